@@ -1,0 +1,34 @@
+"""Laggard names the node that slows or hangs a distributed training job.
+
+The names in `__all__`, and `laggard.recorder`, are public. Every other module is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from laggard.api.replaying import replay
+    from laggard.api.results import open_results
+    from laggard.api.simulating import simulate
+    from laggard.schema.errors import LaggardError
+
+__version__ = "0.1.0"
+__all__ = ["LaggardError", "open_results", "replay", "simulate"]
+
+# Loaded on first use, so that a training process can import the recorder with nothing else installed.
+_HOMES = {
+    "LaggardError": "laggard.schema.errors",
+    "open_results": "laggard.api.results",
+    "replay": "laggard.api.replaying",
+    "simulate": "laggard.api.simulating",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'laggard' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""From closed steps and heartbeats to findings. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""What the packages exchange: telemetry, findings, configuration and errors."""

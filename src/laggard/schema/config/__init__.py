@@ -1,0 +1,17 @@
+"""The one typed configuration. Each section's file gives the reason for its defaults."""
+
+from os import PathLike
+from pathlib import Path
+
+from pydantic import Field
+
+from laggard.schema.config.detection import DetectionConfig
+from laggard.schema.settings import Settings, load_settings
+
+
+class Config(Settings):
+    detection: DetectionConfig = Field(default_factory=DetectionConfig)
+
+
+def load_config(path: str | PathLike[str] | None) -> Config:
+    return Config() if path is None else load_settings(Config, Path(path))

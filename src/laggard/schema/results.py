@@ -1,0 +1,48 @@
+"""What the pipeline hands to the store: verdicts, findings and compact summaries, never raw rows."""
+
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from laggard.schema.findings import Finding, JobSummary
+from laggard.schema.tables import job_table
+
+_TEXT, _INT, _REAL = pl.String(), pl.Int64(), pl.Float64()
+
+# A later row replaces an earlier one with the same key. No key column is ever null.
+# fmt: off
+RESULT_TABLES = {table.name: table for table in (
+    # Where each rank ran.
+    job_table("placements", "rank", "job rank",
+              rank=_INT, node=_TEXT, gpu=_INT, gpu_uuid=_TEXT, nic=_TEXT, role=_TEXT),
+    # The median rank's time for each step.
+    job_table("step_times", "step", "job step",
+              step=_INT, duration_ns=_INT, end_ns=_INT),
+    # Means per step over a window of steps. `factor` is own time over the peers', per token where known.
+    job_table("rank_windows", "first_step rank", "job first_step last_step rank",
+              first_step=_INT, last_step=_INT, rank=_INT, node=_TEXT, own_ns=_INT, wait_ns=_INT,
+              factor=_REAL),
+    # The bytes per step on each connection between nodes. `connection` is empty where the source has none.
+    job_table("traffic", "src_rank dst_rank connection", "job src_rank dst_rank connection",
+              src_rank=_INT, dst_rank=_INT, connection=_TEXT, src=_TEXT, src_nic=_TEXT, dst=_TEXT,
+              dst_nic=_TEXT, bytes=_INT, path=_TEXT),
+)}
+# fmt: on
+
+
+@dataclass
+class Results:
+    """What has changed since the last results. Storing them twice changes nothing."""
+
+    jobs: list[JobSummary] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    frames: list[tuple[str, pl.DataFrame]] = field(default_factory=list)
+    """Rows of `RESULT_TABLES`, by table name, oldest first."""
+
+    def __bool__(self) -> bool:
+        return bool(self.jobs or self.findings or self.frames)
+
+    def extend(self, later: "Results") -> None:
+        self.jobs += later.jobs
+        self.findings += later.findings
+        self.frames += later.frames

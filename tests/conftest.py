@@ -1,0 +1,48 @@
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from laggard.cli import main
+from tests.support import missing
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public recordings."""
+    folder = os.environ.get("LAGGARD_REAL_DATA")
+    if not folder or not Path(folder).is_dir():
+        missing("LAGGARD_REAL_DATA does not name the folder of public recordings")
+    return Path(folder)
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `laggard ARGS...` in this process."""
+
+    def run(*args):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(arg) for arg in args])
+        return Ran(stop.value.code or 0, *capsys.readouterr())
+
+    return run
