@@ -1,0 +1,74 @@
+"""Collectives as flows.
+
+`members` has one row of endpoints per group, in ring order, and `size_bytes` is the whole buffer of a rank:
+one number, or one per group. The steps of a ring use the same connections, so they make one long flow.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from laggard.fabric.arrays import Floats, Ints
+
+_RING_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}
+
+
+@dataclass(frozen=True)
+class Flows:
+    """Transfers that run at the same time."""
+
+    src: Ints
+    dst: Ints
+    bytes: Floats
+    group: Ints
+    """The row of `members` that each belongs to."""
+    steps: int
+    """How many hops follow one another, for counting latency."""
+
+    @classmethod
+    def together(cls, parts: Sequence["Flows"]) -> "Flows":
+        src, dst, size, group = (
+            np.concatenate([getattr(part, name) for part in parts])
+            for name in ("src", "dst", "bytes", "group")
+        )
+        return cls(src, dst, size, group, max(part.steps for part in parts))
+
+
+def _flows(src: Ints, dst: Ints, bytes_by_group: ArrayLike, steps: int) -> Flows:
+    """`src` and `dst` have the group as their first axis."""
+    group = np.repeat(np.arange(len(src)), src[0].size if len(src) else 0)
+    size = np.broadcast_to(np.asarray(bytes_by_group, np.float64), len(src))[group]
+    moving = src.ravel() != dst.ravel()
+    return Flows(src.ravel()[moving], dst.ravel()[moving], size[moving], group[moving], steps)
+
+
+def ring(op: str, members: Ints, size_bytes: ArrayLike, axis: int = -1) -> Flows:
+    """An all_reduce, all_gather or reduce_scatter on the rings that lie along `axis`."""
+    count = members.shape[axis]
+    steps = _RING_PASSES[op] * (count - 1)
+    return _flows(members, np.roll(members, -1, axis), np.asarray(size_bytes) * (steps / count), steps)
+
+
+def all_to_all(members: Ints, size_bytes: ArrayLike) -> Flows:
+    src, dst = np.broadcast_arrays(members[:, :, None], members[:, None, :])
+    return _flows(src, dst, np.asarray(size_bytes) / members.shape[1], 1)
+
+
+def send(src: Ints, dst: Ints, size_bytes: ArrayLike) -> Flows:
+    """Each pair is a group. A receive is the same flow, seen from `dst`."""
+    return _flows(src, dst, size_bytes, 1)
+
+
+def hierarchical_all_reduce(members: Ints, size_bytes: ArrayLike) -> list[Flows]:
+    """Three phases: scatter inside each node, all-reduce each shard across nodes, gather inside each node.
+
+    `members` is by group, node and rank in the node.
+    """
+    shard = np.asarray(size_bytes) / members.shape[2]
+    return [
+        ring("reduce_scatter", members, size_bytes, axis=2),
+        ring("all_reduce", members, shard, axis=1),
+        ring("all_gather", members, size_bytes, axis=2),
+    ]
