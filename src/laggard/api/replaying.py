@@ -1,0 +1,121 @@
+"""Feeds saved logs through the streaming pipeline."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from laggard.api.results import Diagnosis
+from laggard.ingest import read_logs
+from laggard.pipeline import Pipeline, load_model
+from laggard.schema.config import load_config
+from laggard.schema.findings import Finding, JobSummary, finding_order
+from laggard.schema.progress import OnProgress, no_progress
+from laggard.schema.queries import Report
+from laggard.schema.records import latest_revisions
+from laggard.schema.results import RESULT_TABLES, Results
+
+if TYPE_CHECKING:
+    from laggard.store import Store
+
+AnyPath = str | PathLike[str]
+
+
+def replay(
+    paths: AnyPath | Iterable[AnyPath],
+    *,
+    db: AnyPath | None = None,
+    job: str | None = None,
+    hosts: AnyPath | None = None,
+    nodelist: str | None = None,
+    config: AnyPath | None = None,
+    model: AnyPath | None = None,
+) -> Diagnosis:
+    """Diagnoses recordings and other tools' logs. The options are those of `laggard replay`.
+
+    Raises `LaggardError` if nothing in `paths` is usable.
+    """
+    frames: list[tuple[str, pl.DataFrame]] = []
+    report = diagnose(
+        [Path(paths)] if isinstance(paths, str | PathLike) else [Path(path) for path in paths],
+        db=db,
+        job=job,
+        hosts=hosts,
+        nodelist=nodelist,
+        config=config,
+        model=model,
+        on_results=lambda results: frames.extend(results.frames),
+    )
+
+    def load_frame(name: str) -> pl.DataFrame:
+        table = RESULT_TABLES[name]
+        rows = pl.concat([table.frame(), *(frame for of, frame in frames if of == name)])
+        return rows.unique(table.key, keep="last").sort(table.key)
+
+    return Diagnosis(report, load_frame)
+
+
+def diagnose(
+    paths: Sequence[Path],
+    *,
+    db: AnyPath | None = None,
+    job: str | None = None,
+    hosts: AnyPath | None = None,
+    nodelist: str | None = None,
+    config: AnyPath | None = None,
+    model: AnyPath | None = None,
+    on_progress: OnProgress = no_progress,
+    on_results: Callable[[Results], None] | None = None,
+) -> Report:
+    """A replay that keeps no summaries in memory. With `db`, it is stored whole or not at all."""
+    settings = load_config(config)
+    pipeline = Pipeline(settings, load_model(None if model is None else Path(model)))
+    jobs: dict[tuple[str, int], JobSummary] = {}
+    findings: list[Finding] = []
+    with ExitStack() as stack:
+        host_file = None if hosts is None else Path(hosts)
+        logs = stack.enter_context(
+            read_logs(paths, job=job, hosts=host_file, nodelist=nodelist, on_progress=on_progress)
+        )
+        writer = None if db is None else _ReplayWriter(_begin(db, stack))
+        for results in pipeline.run(logs.batches()):
+            jobs |= {(summary.job, summary.attempt): summary for summary in results.jobs}
+            findings = latest_revisions(findings + results.findings)
+            if writer:
+                writer.write(results)
+            if on_results:
+                on_results(results)
+        logs.report.late_rows = pipeline.late_rows
+        if writer:
+            writer.store.write_replay_input(jobs, logs.report)
+            writer.store.expire(settings.service.keep_summaries_days)
+    return Report([jobs[key] for key in sorted(jobs)], sorted(findings, key=finding_order), logs.report)
+
+
+def _begin(db: AnyPath, stack: ExitStack) -> "Store":
+    from laggard.store import Store  # DuckDB takes a while to load, and most replays store nothing.
+
+    store = stack.enter_context(Store.open(db))
+    stack.enter_context(store.transaction())
+    return store
+
+
+class _ReplayWriter:
+    """Clears what was stored for an attempt before the first new result for it."""
+
+    def __init__(self, store: "Store") -> None:
+        self.store = store
+        self._cleared: set[tuple[str, int]] = set()
+
+    def write(self, results: Results) -> None:
+        attempts = {(summary.job, summary.attempt) for summary in results.jobs}
+        attempts |= {(finding.job, finding.attempt) for finding in results.findings}
+        for _, frame in results.frames:
+            attempts |= set(frame.select("job", "attempt").unique().iter_rows())
+        for attempt in attempts - self._cleared:
+            self.store.forget(*attempt)
+        self._cleared |= attempts
+        self.store.write(results)

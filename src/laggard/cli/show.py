@@ -1,0 +1,227 @@
+"""Verdicts and findings on a terminal: worst first, with who, why, what it costs and what to do."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from laggard.cli.common import DEFAULT_DB, console, plain, print_json, print_table, warn
+from laggard.schema.findings import Evidence, Finding, InputReport, JobSummary, Series, document
+from laggard.schema.wording import KINDS, cost, counted, culprits, listed, next_step, period, rank_list
+
+if TYPE_CHECKING:
+    from laggard.schema.queries import Report
+
+# Both are ordered worst first.
+_VERDICT_STYLES = {
+    "failed": "red",
+    "hung": "red",
+    "degraded": "yellow",
+    "unknown": "cyan",
+    "healthy": "green",
+}
+_ACTION_STYLES = {"restart_now": "red", "at_checkpoint": "yellow", "watch": "cyan", "none": ""}
+_ID_SHOWN = 8
+_PAST_SHOWN = 10
+_FILES_SHOWN = 10
+_STEPS_SHOWN = 16
+_BAR_WIDTH = 30
+
+
+def explain_hint(db: Path | None, url: str | None = None) -> str:
+    if db is None:
+        return f"For the evidence, replay with --db {DEFAULT_DB}, then run: laggard explain ID"
+    where = ["--url", url] if url else [] if db == DEFAULT_DB else ["--db", str(db)]
+    return f"For the evidence: {shlex.join(['laggard', 'explain', 'ID', *where])}"
+
+
+def print_report(report: "Report", as_json: bool, hint: str = "") -> None:
+    if as_json:
+        print_json(document(report.jobs, report.findings, report.input))
+        for line in _input_problems(report.input):
+            warn(line)
+        return
+    by_attempt = defaultdict(list)
+    for finding in report.findings:
+        by_attempt[finding.job, finding.attempt].append(finding)
+    for job in sorted(report.jobs, key=lambda job: list(_VERDICT_STYLES).index(job.verdict)):
+        _print_job(job, by_attempt.pop((job.job, job.attempt), []))
+    for (name, _), findings in by_attempt.items():
+        _say(name or "Outside any job", "bold")
+        _print_incidents(findings, None)
+    if not report.jobs and not report.findings:
+        _say("No jobs and no findings.")
+    _say(f"Read {counted(report.input.rows, 'row')}.", "dim")
+    for line in _input_problems(report.input):
+        _say(line, "yellow")
+    if report.findings and hint:
+        _say(hint.replace(" ID", f" {min(report.findings, key=_urgency).id[:_ID_SHOWN]}", 1), "dim")
+
+
+def print_explanation(finding: Finding, of_job: "Report") -> None:
+    job = next((job for job in of_job.jobs if job.attempt == finding.attempt), None)
+    evidence = finding.evidence
+    others = [f for f in of_job.findings if f.incident == finding.incident != "" and f.id != finding.id]
+    if job:
+        _print_headline(job)
+        _say("")
+    _print_incident([finding], job)
+    _print_fields(
+        [
+            ("Evidence", "\n".join(evidence.facts)),
+            ("Compared with", rank_list(evidence.peers, evidence.peer_count) if evidence.peer_count else ""),
+            ("Only waiting", _waiting(evidence)),
+            ("Same incident", listed([f"{f.id[:_ID_SHOWN]} {culprits([f])}".strip() for f in others])),
+            ("Confidence", "" if finding.confidence is None else f"{finding.confidence:.3f}"),
+            ("Record", f"{finding.id}, revision {finding.revision}, {finding.kind}, {finding.status}"),
+            ("Model", finding.model),
+        ]
+    )
+    if evidence.series and evidence.series.steps:
+        _print_series(evidence.series)
+    _print_section(
+        "Hardware counters",
+        ["device", "counter", "value", "job's median"],
+        [(one.device, one.name, _number(one.value), _number(one.peers)) for one in evidence.counters],
+    )
+    _print_section(
+        "Who waits for whom",
+        ["group", "waiting", "for"],
+        [(wait.group, rank_list(wait.waiting), rank_list(wait.waits_for)) for wait in evidence.chain],
+    )
+    _print_section(
+        "Time per byte, over that of like connections",
+        ["from", "to", "factor"],
+        [(cell.src, cell.dst, f"{cell.factor:.2f}x") for cell in evidence.matrix],
+    )
+
+
+def _print_job(job: JobSummary, findings: list[Finding]) -> None:
+    _print_headline(job)
+    if findings:
+        _print_incidents(findings, job)
+    elif job.verdict == "unknown":
+        _say("  The logs cannot tell whether this job is healthy.")
+
+
+def _print_headline(job: JobSummary) -> None:
+    from rich.text import Text
+
+    size = [counted(job.ranks, "rank") + (f" on {counted(job.nodes, 'node')}" if job.nodes else "")]
+    if job.steps:
+        size.append(
+            counted(job.steps, "step") + (f" of {job.step_seconds:.3g} s" if job.step_seconds else "")
+        )
+    name = _one_line(job.job) + (f" (attempt {job.attempt})" if job.attempt else "")
+    verdict = (job.verdict.upper(), f"bold {_VERDICT_STYLES[job.verdict]}")
+    console().print(Text.assemble((name, "bold"), ": ", verdict, f"  {', '.join(size)}"))
+
+
+def _print_incidents(findings: list[Finding], job: JobSummary | None) -> None:
+    incidents = defaultdict(list)
+    for finding in sorted(findings, key=_urgency):
+        incidents[finding.incident or finding.id, finding.status].append(finding)
+    past = [incident for incident in incidents.values() if incident[0].status != "open"]
+    _say("")
+    for incident in [one for one in incidents.values() if one[0].status == "open"] + past[:_PAST_SHOWN]:
+        _print_incident(incident, job)
+    if len(past) > _PAST_SHOWN:
+        _say(f"  {len(past) - _PAST_SHOWN:,} more are over; --json lists all.\n")
+
+
+def _print_incident(findings: Sequence[Finding], job: JobSummary | None) -> None:
+    from rich.text import Text
+
+    lead = findings[0]
+    is_open = lead.status == "open"
+    title = KINDS[lead.kind].capitalize() + (f": {blamed}" if (blamed := culprits(findings)) else "")
+    tags = [] if lead.cause == "unknown" else [f"cause: {lead.cause}"]
+    tags += [] if is_open else [lead.status]
+    tags.append(", ".join(finding.id[:_ID_SHOWN] for finding in findings[:3]))
+    style = f"bold {_ACTION_STYLES[lead.action]}" if is_open else "bold"
+    console().print(Text.assemble("  ", (_one_line(title), style), (plain(f"  [{'; '.join(tags)}]"), "dim")))
+
+    why = list(dict.fromkeys(finding.summary for finding in findings))
+    if len(why) > 3:
+        why[3:] = [f"And {len(why) - 3:,} more in this incident."]
+    if any(finding.inferred for finding in findings):
+        why.append("Blame is inferred from silence, so check before you drain.")
+    advice = lead.evidence.advice if is_open else ""
+    _print_fields(
+        [
+            ("Why", "\n".join(why)),
+            ("Devices", listed([device for finding in findings for device in finding.devices])),
+            ("Suspects", listed(sorted({name for finding in findings for name in finding.suspects}))),
+            ("Cost", cost(findings)),
+            ("When", period(lead)),
+            ("Do", "\n".join(filter(None, [next_step(findings, job), advice]))),
+        ]
+    )
+
+
+def _print_fields(fields: Iterable[tuple[str, str]]) -> None:
+    from rich.padding import Padding
+    from rich.table import Table
+
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", no_wrap=True, min_width=4)
+    grid.add_column(overflow="fold")
+    for label, text in fields:
+        if text:
+            grid.add_row(label, plain(text), style="bold" if label == "Do" else None)
+    console().print(Padding(grid, (0, 0, 0, 4), expand=False))
+    _say("")
+
+
+def _print_series(series: Series) -> None:
+    points = list(zip(series.steps, series.values, series.peers, strict=False))
+    if len(points) > _STEPS_SHOWN:
+        points = [points[round(i * (len(points) - 1) / (_STEPS_SHOWN - 1))] for i in range(_STEPS_SHOWN)]
+    longest = max(value or 0 for _, value, _ in points)
+    rows = []
+    for step, value, peers in points:
+        bar = "#" * round(_BAR_WIDTH * value / longest) if value and longest > 0 else ""
+        ratio = f"{value / peers:.2f}x" if value is not None and peers else None
+        rows.append((step, _number(value), _number(peers), ratio, bar))
+    title = series.label[:1].upper() + series.label[1:] + (f" ({series.unit})" if series.unit else "")
+    _print_section(title, ["step", "value", "peers", "ratio", ""], rows)
+
+
+def _print_section(title: str, header: list[str], rows: Sequence[Sequence[object]]) -> None:
+    if rows:
+        print_table(header, rows, title)
+        _say("")
+
+
+def _waiting(evidence: Evidence) -> str:
+    if not evidence.waiting_count:
+        return ""
+    return f"{rank_list(evidence.waiting, evidence.waiting_count)}; not at fault"
+
+
+def _input_problems(read: InputReport) -> list[str]:
+    lines = [f"Rejected {counted(read.rejected_rows, 'row')}."] if read.rejected_rows else []
+    if read.late_rows:
+        lines.append(f"Dropped {counted(read.late_rows, 'row')} that came after their step had closed.")
+    lines += [f"Skipped {file.path}: {file.reason}" for file in read.skipped_files[:_FILES_SHOWN]]
+    if len(read.skipped_files) > _FILES_SHOWN:
+        lines.append(f"Skipped {len(read.skipped_files):,} files in all; --json lists them.")
+    return lines + [f"Note: {note}" for note in read.notes]
+
+
+def _urgency(finding: Finding) -> tuple[bool, bool, int, float]:
+    action = list(_ACTION_STYLES).index(finding.action)
+    return finding.status != "open", finding.status == "withdrawn", action, -(finding.job_slowdown or 0)
+
+
+def _number(value: float | None) -> str | None:
+    return None if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def _one_line(text: str) -> str:
+    return plain(text).replace("\n", "\\n")
+
+
+def _say(text: str, style: str | None = None) -> None:
+    console().print(plain(text), style=style, soft_wrap=True)

@@ -1,0 +1,20 @@
+"""The `[service]` section."""
+
+from pydantic import Field
+
+from laggard.schema.settings import Settings
+
+
+class ServiceConfig(Settings):
+    # Long enough to look back at last week's incident. Findings and placements never expire.
+    keep_summaries_days: float = Field(14.0, gt=0)
+
+    # Agents ship every second, so a minute without a row is no hiccup.
+    job_silence_s: float = Field(60.0, gt=0)
+    # A job without heartbeats is quiet for a whole step, however long that takes.
+    job_silence_steps: float = Field(5.0, gt=1)
+
+    # Ranks say that they finished at different moments, and their last rows may still be on the way.
+    ended_grace_s: float = Field(15.0, ge=0)
+    # A job that was killed never says that it ended. Its state is freed after this much silence.
+    abandon_after_s: float = Field(6 * 3600.0, gt=0)

@@ -1,0 +1,101 @@
+"""Findings in plain words, for every view of them."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from laggard.schema.findings import Finding, JobSummary
+
+_LISTED = 12
+
+KINDS = {
+    "rank_slow": "slow rank",
+    "network_slow": "slow network",
+    "rank_hang": "hung rank",
+    "network_hang": "hung network",
+    "rank_crash": "crashed rank",
+    "stall": "stall",
+    "collective_mismatch": "mismatched collectives",
+    "stage_imbalance": "heavy pipeline stage",
+    "work_imbalance": "uneven work",
+    "pauses": "pauses that move between ranks",
+    "job_slow": "whole job slower",
+    "hardware_warning": "hardware warning",
+    "data_gap": "gap in the telemetry",
+}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _LISTED
+    return ", ".join(names[:_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def rank_list(ranks: Iterable[int], count: int = 0) -> str:
+    """`ranks 0-7, 12`. `count` is the whole number, where `ranks` is only the start."""
+    ordered = sorted(set(ranks))
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda at: at[1] - at[0])]
+    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_LISTED])
+    count = max(count, len(ordered))
+    if not ordered:
+        return counted(count, "rank")
+    more = count - sum(map(len, runs[:_LISTED]))
+    return f"{'rank' if count == 1 else 'ranks'} {text}" + (f" and {more:,} more" if more else "")
+
+
+def culprits(findings: Sequence[Finding]) -> str:
+    """Whom the findings blame, or nothing."""
+    nodes = sorted({node for finding in findings for node in finding.nodes})
+    ranks = [rank for finding in findings for rank in finding.ranks]
+    links = sorted({link for finding in findings for link in finding.links})
+    if nodes:
+        return listed(nodes) + (f" ({rank_list(ranks)})" if ranks else "")
+    if ranks:
+        return rank_list(ranks)
+    return f"{'link' if len(links) == 1 else 'links'} {listed(links)}" if links else ""
+
+
+def cost(findings: Sequence[Finding]) -> str:
+    """What one incident costs. Its findings share the cost, so it counts once."""
+    slowdown = max(finding.job_slowdown or 0 for finding in findings)
+    hours = max(finding.gpu_hours_lost or 0 for finding in findings)
+    parts = [f"steps take {slowdown:.2f}x as long"] if slowdown >= 1.005 else []
+    if hours > 0:
+        amount = f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}" if hours >= 0.01 else "under 0.01"
+        parts.append(f"{amount} GPU-hours lost")
+    return "; ".join(parts)
+
+
+def period(finding: Finding) -> str:
+    first, last = finding.first_step, finding.last_step
+    parts = []
+    if first is not None and last is None:
+        parts.append(f"since step {first}")
+    elif first is not None:
+        parts.append(f"step {first}" if last == first else f"steps {first} to {last}")
+    if finding.started_at:
+        parts.append(f"began {finding.started_at.replace('T', ' ').replace('Z', ' UTC')}")
+    if finding.detected_step is not None:
+        parts.append(f"found at step {finding.detected_step}")
+    return ", ".join(parts)
+
+
+def next_step(findings: Sequence[Finding], job: JobSummary | None) -> str:
+    """The action of an incident's first finding as an instruction, or nothing."""
+    lead = findings[0]
+    nodes = sorted({node for finding in findings for node in finding.nodes})
+    ranks = [rank for finding in findings for rank in finding.ranks]
+    # A crash or a bug is blamed on its rank, but only hardware evidence makes it the node's fault.
+    unmapped = ranks and lead.kind != "rank_crash" and lead.cause != "software"
+    hosts = "the node of" if len(ranks) == 1 else "the nodes of"
+    target = listed(nodes) if nodes else f"{hosts} {rank_list(ranks)}" if unmapped else ""
+    if lead.status != "open" or lead.action == "none":
+        return ""
+    if lead.action == "watch":
+        return f"Watch {target or 'it'}; no restart is needed yet."
+    if job and (job.ended or job.verdict == "failed"):
+        return f"Leave {target} out when you restart." if target else "Fix this before you restart."
+    when = "now" if lead.action == "restart_now" else "at the next checkpoint"
+    return f"Restart {when}, without {target}." if target else f"Restart {when}."

@@ -1,0 +1,147 @@
+"""Writing and reading verdicts, findings and summaries."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import polars as pl
+
+from laggard.schema.errors import LaggardError
+from laggard.schema.findings import Finding, InputReport, JobSummary, finding_order
+from laggard.schema.queries import NotFoundError, Report, Selection, parse_since
+from laggard.schema.records import findings_frame, from_plain, jobs_frame, latest_revisions
+from laggard.schema.results import RESULT_TABLES, Results
+from laggard.store.database import Database
+
+Attempt = tuple[str, int]
+
+_EXPIRING = ("step_times", "rank_windows", "traffic")
+# Data without a clock counts from when it was stored.
+_UPDATED = "coalesce(try_cast(updated_at AS TIMESTAMP), stored_at)"
+
+
+class Store(Database):
+    def write(self, results: Results) -> None:
+        """Storing the same results again, or older ones, changes no finding and no verdict."""
+        with self.transaction():
+            self._write_jobs(results.jobs)
+            self._write_findings(latest_revisions(results.findings))
+            for name, table in RESULT_TABLES.items():
+                if frames := [frame for of, frame in results.frames if of == name]:
+                    self.upsert(name, pl.concat(frames), table.key)
+
+    def forget(self, job: str, attempt: int) -> None:
+        with self.transaction():
+            for table in ("jobs", "findings", *RESULT_TABLES):
+                self.execute(f"DELETE FROM {table} WHERE job = ? AND attempt = ?", [job, attempt])
+
+    def expire(self, keep_days: float) -> None:
+        """Drops summaries by when they were stored, so a replay of an old recording keeps its own."""
+        oldest = datetime.now(UTC).replace(tzinfo=None) - timedelta(days=min(keep_days, 36500))
+        with self.transaction():
+            for table in _EXPIRING:
+                self.execute(f"DELETE FROM {table} WHERE stored_at < ?", [oldest])
+
+    def write_replay_input(self, attempts: Iterable[Attempt], report: InputReport) -> None:
+        """Replaces the report of every earlier replay that this one covers."""
+        names = sorted(f"{attempt}:{job}" for job, attempt in attempts)
+        with self.transaction():
+            self.execute("DELETE FROM inputs WHERE list_has_all(?::VARCHAR[], attempts)", [names])
+            self.execute("INSERT INTO inputs VALUES ('replay', ?, ?)", [names, json.dumps(asdict(report))])
+
+    def write_stream_inputs(self, reports: Mapping[str, InputReport]) -> None:
+        """Running totals, by the name of what was read."""
+        rows = {"source": list(reports), "report": [json.dumps(asdict(one)) for one in reports.values()]}
+        self.upsert("inputs", pl.DataFrame(rows), ["source"])
+
+    def report(self, selection: Selection) -> Report:
+        with self.transaction():
+            findings = self.findings(selection)
+            jobs = self.jobs(selection.job)
+            if selection.node or selection.since or selection.open:
+                concerned = {(finding.job, finding.attempt) for finding in findings}
+                jobs = [job for job in jobs if (job.job, job.attempt) in concerned]
+            return Report(jobs, findings, self.input())
+
+    def jobs(self, job: str | None = None) -> list[JobSummary]:
+        sql = "SELECT * FROM jobs WHERE $1::VARCHAR IS NULL OR job = $1 ORDER BY job, attempt"
+        return [from_plain(JobSummary, row) for row in self.rows(sql, [job])]
+
+    def findings(self, selection: Selection | None = None) -> list[Finding]:
+        selection = selection or Selection()
+        conditions = {
+            "job = ?": selection.job,
+            "list_contains(nodes || suspects, ?)": selection.node,
+            f"{_UPDATED} >= ?": None if selection.since is None else parse_since(selection.since),
+            "status = ?": "open" if selection.open else None,
+        }
+        given = {condition: value for condition, value in conditions.items() if value is not None}
+        rows = self.rows(
+            f"SELECT * FROM findings WHERE {' AND '.join(given) or 'true'}", list(given.values())
+        )
+        return sorted(map(_finding, rows), key=finding_order)
+
+    def finding(self, id_prefix: str) -> Finding:
+        rows = self.rows("SELECT * FROM findings WHERE starts_with(id, ?) ORDER BY id LIMIT 5", [id_prefix])
+        if not rows:
+            raise NotFoundError(f"no finding's id starts with {id_prefix!r}; `laggard findings` lists them")
+        if len(rows) > 1 and rows[0]["id"] != id_prefix:
+            ids = ", ".join(row["id"] for row in rows)
+            raise LaggardError(f"more than one finding's id starts with {id_prefix!r}: {ids}")
+        return _finding(rows[0])
+
+    def frame(self, table: str) -> pl.DataFrame:
+        """One of `RESULT_TABLES`, whole and in key order."""
+        if table not in RESULT_TABLES:
+            raise NotFoundError(f"no table {table!r}; there are {', '.join(RESULT_TABLES)}")
+        spec = RESULT_TABLES[table]
+        return spec.frame(self.query(f"SELECT * FROM {table}")).sort(spec.key)
+
+    def input(self) -> InputReport:
+        total = InputReport()
+        for row in self.rows("SELECT report FROM inputs ORDER BY source, attempts"):
+            part = from_plain(InputReport, json.loads(row["report"]))
+            total.rows += part.rows
+            total.rejected_rows += part.rejected_rows
+            total.late_rows += part.late_rows
+            total.skipped_files += [file for file in part.skipped_files if file not in total.skipped_files]
+            total.notes += [note for note in part.notes if note not in total.notes]
+        return total
+
+    def offsets(self, topic: str) -> dict[int, int]:
+        """The next offset to read, by partition."""
+        rows = self.rows("SELECT partition, next_offset FROM offsets WHERE topic = ?", [topic])
+        return {row["partition"]: row["next_offset"] for row in rows}
+
+    def write_offsets(self, topic: str, offsets: Mapping[int, int]) -> None:
+        rows = {
+            "topic": [topic] * len(offsets),
+            "partition": list(offsets),
+            "next_offset": [*offsets.values()],
+        }
+        self.upsert("offsets", pl.DataFrame(rows), ["topic", "partition"])
+
+    def _write_jobs(self, jobs: list[JobSummary]) -> None:
+        if not jobs:
+            return
+        sql = "SELECT job, attempt, steps FROM jobs WHERE list_contains(?, job)"
+        stored = self.rows(sql, [sorted({job.job for job in jobs})])
+        steps = {(row["job"], row["attempt"]): row["steps"] for row in stored}
+        # A summary has no revision, but one that has seen fewer steps is older.
+        newer = [job for job in jobs if job.steps >= steps.get((job.job, job.attempt), 0)]
+        self.upsert("jobs", jobs_frame(sorted(newer, key=lambda job: job.steps)), ["job", "attempt"])
+
+    def _write_findings(self, findings: list[Finding]) -> None:
+        if not findings:
+            return
+        sql = "SELECT id, revision FROM findings WHERE list_contains(?, id)"
+        revisions = {row["id"]: row["revision"] for row in self.rows(sql, [[one.id for one in findings]])}
+        newer = [finding for finding in findings if finding.revision >= revisions.get(finding.id, 0)]
+        evidence = pl.Series("evidence", [json.dumps(asdict(one.evidence)) for one in newer], pl.String)
+        self.upsert("findings", findings_frame(newer).with_columns(evidence), ["id"])
+
+
+def _finding(row: dict[str, Any]) -> Finding:
+    return from_plain(Finding, row | {"evidence": json.loads(row["evidence"])})
