@@ -62,3 +62,12 @@ def link_loads(links: Ints, amounts: Floats, link_count: int) -> Floats:
     """For each link, the sum of the amounts of the rows that cross it."""
     rows, hops = np.nonzero(links != NO_LINK)
     return np.bincount(links[rows, hops], amounts[rows], link_count).astype(np.float64)
+
+
+def occurrences(keys: Ints) -> Ints:
+    """For each key, how many equal ones come before it."""
+    order = np.argsort(keys, kind="stable")
+    ordered = keys[order]
+    earlier = np.empty(len(keys), np.int64)
+    earlier[order] = np.arange(len(keys)) - np.searchsorted(ordered, ordered)
+    return earlier

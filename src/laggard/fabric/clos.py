@@ -169,9 +169,6 @@ class Clos(Fabric):
     def switch_path(self, links: Sequence[int]) -> list[str]:
         return [self.places[self.link_start[link]] for link in links[1:] if link != NO_LINK]
 
-    def link_name(self, link: int) -> str:
-        return f"{self._start_name(link)}>{self._start_name(link ^ 1)}"
-
     def _start_name(self, link: int) -> str:
         if link < self.host_links and link % 2 == 0:
             return self._nic_name(int(self._port_endpoint[link // 2]))

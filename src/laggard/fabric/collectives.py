@@ -72,3 +72,33 @@ def hierarchical_all_reduce(members: Ints, size_bytes: ArrayLike) -> list[Flows]
         ring("all_reduce", members, shard, axis=1),
         ring("all_gather", members, size_bytes, axis=2),
     ]
+
+
+def two_way_rings(op: str, members: Ints, size_bytes: ArrayLike, axis: int) -> Flows:
+    """Half of the data goes each way round."""
+    half = np.asarray(size_bytes) / 2
+    return Flows.together([ring(op, members, half, axis), ring(op, np.flip(members, axis), half, axis)])
+
+
+def all_reduce_2d(members: Ints, size_bytes: ArrayLike) -> list[Flows]:
+    """Four phases on a grid: `members` is by group, row and column.
+
+    Half of the data goes along rows and then columns, while the other half does the reverse.
+    """
+    half = np.asarray(size_bytes) / 2
+    _, rows, columns = members.shape
+
+    def phase(op: str, along_rows: ArrayLike, along_columns: ArrayLike) -> Flows:
+        return Flows.together(
+            [
+                two_way_rings(op, members, along_rows, axis=2),
+                two_way_rings(op, members, along_columns, axis=1),
+            ]
+        )
+
+    return [
+        phase("reduce_scatter", half, half),
+        phase("reduce_scatter", half / rows, half / columns),
+        phase("all_gather", half / rows, half / columns),
+        phase("all_gather", half, half),
+    ]

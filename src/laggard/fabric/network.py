@@ -52,7 +52,10 @@ class Fabric(ABC):
         """The switches (on RailX, the rail ports) that one row of `Routes.links` crosses."""
 
     @abstractmethod
-    def link_name(self, link: int) -> str: ...
+    def _start_name(self, link: int) -> str: ...
+
+    def link_name(self, link: int) -> str:
+        return f"{self._start_name(link)}>{self._start_name(link ^ 1)}"
 
     @abstractmethod
     def links_between(self, start: str, end: str) -> list[int]:

@@ -12,13 +12,13 @@ MAX_LINKS = 8_000_000
 
 Count = Annotated[int, Field(ge=1, le=1 << 20)]
 Gbps = Annotated[float, Field(ge=1e-3, le=1e9)]
+Hosts = str | list[str]
+"""Node names in order: a list, or a node set such as `gpu-[001-064]`."""
 
 
 class CommonSettings(Settings):
     link_gbps: Gbps = 400.0
     """Of one NIC port or one rail port."""
-    hosts: str | list[str] | None = None
-    """Names for the nodes, in order: a list, or a node set such as `gpu-[001-064]`."""
     failed: list[str] = Field(default_factory=list)
     slow: dict[str, Annotated[float, Field(gt=0, le=1)]] = Field(default_factory=dict)
     """The share of its speed that a cable still has."""
@@ -27,6 +27,7 @@ class CommonSettings(Settings):
 
 class ClosSettings(CommonSettings):
     kind: Literal["clos"] = "clos"
+    hosts: Hosts | None = None
     leaves: Count
     """Per pod."""
     spines: Count
@@ -90,6 +91,7 @@ class Dimension(Settings):
 
 class RailXSettings(CommonSettings):
     kind: Literal["railx"] = "railx"
+    hosts: Hosts | None = None
     mesh: int = Field(ge=1, le=16)
     """m: a node is m x m chips."""
     ports: int = Field(ge=1, le=64)
@@ -111,7 +113,3 @@ class RailXSettings(CommonSettings):
 
 
 FabricSettings = Annotated[ClosSettings | RailXSettings, Field(discriminator="kind")]
-
-
-class FabricFile(Settings):
-    fabric: FabricSettings

@@ -1,0 +1,262 @@
+"""RailX at chip level: meshes of chips, whose edge ports are joined into rails by circuit switches."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from laggard.fabric.arrays import NO_LINK, Flags, Floats, Ints, mix, pack, pick, stack, widen
+from laggard.fabric.circuits import UNUSED
+from laggard.fabric.mesh import FAR, MeshRoutes, mesh_cables
+from laggard.fabric.network import FIRST_SOURCE_PORT, Fabric, Routes, as_connections
+from laggard.fabric.settings import BYTES_PER_GBIT, RailXSettings
+from laggard.schema.errors import LaggardError
+
+SIDES = ("east", "west", "north", "south")
+"""The plus and minus ports of X, then those of Y."""
+
+_CELLS_AT_ONCE = 1 << 22
+_ADAPTIVE_ROUNDS = 64
+_RAIL_CHOICES, _DETOUR_CHOICES = 8, 4
+
+
+class RailX(Fabric):
+    """Nodes are numbered row by row. Port `side * rails + rail` of a node is named like `node5/east3`."""
+
+    kind = "railx"
+
+    def __init__(self, settings: RailXSettings, nodes: Sequence[str], rows: Ints, columns: Ints):
+        self.settings = settings
+        self.height, self.width = len(rows), len(columns)
+        side, rails = settings.mesh, settings.rails
+        self._mesh_cables = mesh_cables(side)
+        self.mesh_links = 2 * len(self._mesh_cables) * len(nodes)
+        """The links below this number are inside nodes."""
+
+        lane = np.arange(rails) // settings.ports
+        self.port_chip = np.concatenate([lane * side + side - 1, lane * side, (side - 1) * side + lane, lane])
+        self._link_port = self._rail_cables(rows, columns).ravel()
+        self.port_link: Ints = np.full((len(nodes), 4 * rails), NO_LINK)
+        """By node and port, the link that leaves there."""
+        self.port_link.ravel()[self._link_port] = self.mesh_links + np.arange(len(self._link_port))
+
+        chips = side * side
+        in_meshes = (np.arange(len(nodes))[:, None] * chips + self._mesh_cables.ravel()).ravel()
+        node, port = np.divmod(self._link_port, 4 * rails)
+        self.link_start: Ints = np.concatenate([in_meshes, node * chips + self.port_chip[port]])
+        """By link, its first chip's endpoint."""
+        self.far_node, self._far_chip = np.divmod(self.link_start[self.port_link ^ 1], chips)
+
+        speeds = np.full(len(self.link_start) // 2, settings.link_gbps * BYTES_PER_GBIT)
+        speeds[: self.mesh_links // 2] *= settings.mesh_speedup * settings.ports
+        super().__init__(nodes, chips, speeds, settings.hash_seed)
+        self._views: dict[bytes, _View] = {}
+
+    def _rail_cables(self, rows: Ints, columns: Ints) -> Ints:
+        """The plus and minus port of each cable, numbered across all nodes."""
+        rails, cables = self.settings.rails, []
+        for axis, (circuits, line_stride, stride) in enumerate(
+            [(rows, self.width, 1), (columns, 1, self.width)]
+        ):
+            line, rail, position = np.nonzero(circuits != UNUSED)
+            ends = np.stack([position, circuits[line, rail, position]], axis=1)
+            node = line[:, None] * line_stride + ends * stride
+            cables.append((node * 4 + 2 * axis + np.arange(2)) * rails + rail[:, None])
+        return np.concatenate(cables)
+
+    def _view(self, capacity: Floats) -> "_View":
+        up = (capacity[::2] > 0) & (capacity[1::2] > 0)
+        key = np.flatnonzero(~up).tobytes()
+        if key not in self._views:
+            self._views = {kept: view for kept, view in self._views.items() if not kept}
+            self._views[key] = _View(self, up)
+        return self._views[key]
+
+    def node_distances(self) -> Ints:
+        """Rail hops between every two nodes over live links; `FAR` where there is no way."""
+        return self._view(self.capacity).distance
+
+    def virtual_channels(self, links: Ints) -> Ints:
+        """Each hop's channel: the number of rails crossed so far. That order rules out deadlock."""
+        return np.cumsum(links >= self.mesh_links, axis=1)
+
+    def route(self, src: ArrayLike, dst: ArrayLike, source_ports: ArrayLike = FIRST_SOURCE_PORT) -> Routes:
+        """Consecutive source ports of one pair take parallel rails in turn."""
+        src, dst, ports = as_connections(src, dst, source_ports)
+        links, reachable = self._paths(src, dst, mix(self.hash_seed, src, dst) // 2 + ports, self.capacity)
+        if self.settings.routing == "adaptive" and len(src):
+            links = self._least_loaded(self.alternatives(src, dst, links))
+        if len(cut := np.flatnonzero(~reachable)):
+            dead, _ = self._paths(src[cut], dst[cut], ports[cut], self.nominal)
+            links = widen(links, max(links.shape[1], dead.shape[1]))
+            links[cut] = widen(dead, links.shape[1])
+        return Routes(links, reachable)
+
+    def alternatives(self, src: Ints, dst: Ints, first: Ints) -> Ints:
+        """By connection, live paths to choose from: `first`, others with as few rails, and detours of one more."""
+        found = [first]
+        for choice in range(_RAIL_CHOICES + _DETOUR_CHOICES):
+            hashes = mix(src, dst, np.arange(len(src))) // 2 + choice
+            links, reachable = self._paths(
+                src,
+                dst,
+                hashes,
+                self.capacity,
+                nearest=choice < _RAIL_CHOICES // 2,
+                detour=choice >= _RAIL_CHOICES,
+            )
+            links, fallback = np.split(stack([links, first]), 2)
+            found.append(np.where(reachable[:, None], links, fallback))
+        return np.stack(np.split(stack(found), len(found)), axis=1)
+
+    def _least_loaded(self, choices: Ints) -> Ints:
+        """Connections start a few at a time, each on the path where those before it left the least queueing."""
+        with np.errstate(divide="ignore"):
+            per_flow = np.append(self.nominal.min() / self.capacity, 0)
+        flows = np.ones(len(per_flow))
+        chosen = np.empty_like(choices[:, 0])
+        for rows in np.array_split(np.argsort(mix(np.arange(len(choices)))), _ADAPTIVE_ROUNDS):
+            cost = ((flows[choices[rows]] * per_flow[choices[rows]]) ** 4).sum(axis=2)
+            chosen[rows] = choices[rows, cost.argmin(axis=1)]
+            np.add.at(flows, chosen[rows], 1)
+        return pack(chosen)
+
+    def _paths(
+        self, src: Ints, dst: Ints, hashes: Ints, capacity: Floats, nearest: bool = True, detour: bool = False
+    ) -> tuple[Ints, Flags]:
+        view = self._view(capacity)
+        batches = np.array_split(np.arange(len(src)), 1 + len(src) * len(self.port_chip) // _CELLS_AT_ONCE)
+        parts = [self._walk(src[rows], dst[rows], hashes[rows], view, nearest, detour) for rows in batches]
+        return stack([links for links, _ in parts]), np.concatenate([found for _, found in parts])
+
+    def _walk(
+        self, src: Ints, dst: Ints, hashes: Ints, view: "_View", nearest: bool, detour: bool
+    ) -> tuple[Ints, Flags]:
+        """Through the mesh to a rail that leads closer, across it, and so on."""
+        (node, chip), (goal, goal_chip) = (
+            np.divmod(src, self.nics_per_node),
+            np.divmod(dst, self.nics_per_node),
+        )
+        reachable = view.distance[goal, node] < FAR
+        legs = []
+        while len(rows := np.flatnonzero(reachable & (node != goal))):
+            here, there = node[rows], goal[rows, None]
+            left, beyond = view.distance[there, here[:, None]], view.distance[there, self.far_node[here]]
+            useful = (beyond <= left) & (beyond > 0) if detour and not legs else beyond < left
+            row, port = np.nonzero(useful & view.port_up[here])
+            # Mesh hops to the port, and from its far end to the goal if that is on the next node.
+            at, flow = here[row], rows[row]
+            hops = view.mesh.hops(at, chip[flow], self.port_chip[port])
+            last = view.mesh.hops(goal[flow], self._far_chip[at, port], goal_chip[flow])
+            cost = np.full(useful.shape, FAR, np.int16)
+            cost[row, port] = hops + np.where(beyond[row, port] == 0, last, 0)
+            allowed = cost < FAR
+            if nearest:
+                allowed &= cost == cost.min(axis=1, keepdims=True)
+            port = pick(allowed, hashes[rows])
+            reachable[rows[port < 0]] = False
+            rows, here, port = rows[port >= 0], here[port >= 0], port[port >= 0]
+            inside = view.mesh.walk(here, chip[rows], self.port_chip[port])
+            legs.append(np.full((len(src), inside.shape[1] + 1), NO_LINK))
+            legs[-1][rows] = np.column_stack([inside, self.port_link[here, port]])
+            node[rows], chip[rows] = self.far_node[here, port], self._far_chip[here, port]
+        reachable &= view.mesh.hops(node, chip, goal_chip) < FAR
+        return pack(np.hstack([*legs, view.mesh.walk(node, chip, goal_chip)])), reachable
+
+    def pin(self, src: int, dst: int, switches: Sequence[str]) -> list[int]:
+        hops = [self._chip_name(src), *switches, self._chip_name(dst)]
+        missing = LaggardError(f"the fabric has no path {'>'.join(hops)}")
+        if len(switches) % 2:
+            raise missing
+        links: list[int] = []
+        for at in range(0, len(hops), 2):
+            inside = self._through_mesh(hops[at], hops[at + 1], self.capacity)
+            rail = self._rail_between(hops[at + 1], hops[at + 2]) if at + 2 < len(hops) else []
+            if inside is None or rail is None:
+                raise missing
+            links += inside + rail
+        return links
+
+    def switch_path(self, links: Sequence[int]) -> list[str]:
+        return [
+            self._start_name(end) for link in links if link >= self.mesh_links for end in (link, link ^ 1)
+        ]
+
+    def _start_name(self, link: int) -> str:
+        if link < self.mesh_links:
+            return self._chip_name(int(self.link_start[link]))
+        node_and_side, rail = divmod(int(self._link_port[link - self.mesh_links]), self.settings.rails)
+        return f"{self.nodes[node_and_side // 4]}/{SIDES[node_and_side % 4]}{rail}"
+
+    def _chip_name(self, endpoint: int) -> str:
+        return f"{self.nodes[endpoint // self.nics_per_node]}/chip{endpoint % self.nics_per_node}"
+
+    def links_between(self, start: str, end: str) -> list[int]:
+        """Two nodes name all rails between them; two places in one node name the way through its mesh."""
+        if start in self.node_numbers and end in self.node_numbers:
+            node = self.node_numbers[start]
+            leaving = self.port_link[node][self.far_node[node] == self.node_numbers[end]]
+            return list(leaving[leaving != NO_LINK].tolist())
+        return self._rail_between(start, end) or self._through_mesh(start, end, self.nominal) or []
+
+    def _place(self, name: str) -> tuple[int, int, int] | None:
+        """A port's or a chip's node and chip, and the rail link that leaves there, if any."""
+        match = re.fullmatch(rf"(.*)/(chip|{'|'.join(SIDES)})([0-9]{{1,6}})", name)
+        if not match or match[1] not in self.node_numbers:
+            return None
+        node, number = self.node_numbers[match[1]], int(match[3])
+        if match[2] == "chip":
+            return (node, number, NO_LINK) if number < self.nics_per_node else None
+        if number >= self.settings.rails:
+            return None
+        port = SIDES.index(match[2]) * self.settings.rails + number
+        return node, int(self.port_chip[port]), int(self.port_link[node, port])
+
+    def _rail_between(self, start: str, end: str) -> list[int] | None:
+        place = self._place(start)
+        return [place[2]] if place and place[2] != NO_LINK and self._start_name(place[2] ^ 1) == end else None
+
+    def _through_mesh(self, start: str, end: str, capacity: Floats) -> list[int] | None:
+        first, last = self._place(start), self._place(end)
+        if not first or not last or first[0] != last[0]:
+            return None
+        ends = np.array([[first[0]], [first[1]], [last[1]]])
+        links: list[int] = self._view(capacity).mesh.walk(*ends)[0].tolist()
+        return links or self._view(self.nominal).mesh.walk(*ends)[0].tolist()
+
+    def nic_links(self, endpoint: int) -> Ints:
+        node, chip = divmod(endpoint, self.nics_per_node)
+        inside = node * self._mesh_cables.size + np.flatnonzero(self._mesh_cables.ravel() == chip)
+        rails = self.port_link[node, self.port_chip == chip]
+        return np.concatenate([inside, rails[rails != NO_LINK]])
+
+
+class _View:
+    """Distances, given the cables that are up."""
+
+    def __init__(self, fabric: RailX, up: Flags):
+        self.mesh = MeshRoutes(
+            fabric.settings.mesh, up[: fabric.mesh_links // 2].reshape(len(fabric.nodes), -1)
+        )
+        self.port_up = (fabric.port_link != NO_LINK) & up[fabric.port_link // 2]
+        self.distance = _all_distances(fabric.far_node, self.port_up)
+
+
+def _all_distances(far_node: Ints, port_up: Flags) -> Ints:
+    """Breadth-first search from all nodes at once, with one bit for each."""
+    count = len(far_node)
+    own = np.arange(count)[:, None]
+    neighbours = np.sort(np.where(port_up, far_node, own), axis=1)
+    neighbours = pack(np.where(np.diff(neighbours, axis=1, prepend=-1) > 0, neighbours, NO_LINK))
+    seen = np.packbits(np.eye(count, dtype=bool), axis=1)
+    distance = np.zeros((count, count), np.int16)
+    while True:
+        unseen = np.unpackbits(~seen, axis=1, count=count)
+        wider = seen.copy()
+        for column in np.where(neighbours == NO_LINK, own, neighbours).T:
+            wider |= seen[column]
+        if np.array_equal(wider, seen):
+            return np.where(unseen, FAR, distance)
+        distance += unseen
+        seen = wider
