@@ -65,6 +65,8 @@ def _path_through_every_ring(rings: list[list[int]], nodes: int, chance: random.
         return rest
 
     for _ in range(_MOVES_PER_NODE * nodes):
+        if len(after) == len(rings):
+            return fragment(free[1][0])
         start, end, index = (chance.choice(unused) for unused in free)
         ring, move = rings[index], chance.randrange(3)
         if move == 0:
@@ -83,6 +85,4 @@ def _path_through_every_ring(rings: list[list[int]], nodes: int, chance: random.
         for part, needed in enumerate(needs):
             arc_using[part][needed] = (start, end)
             free[part].remove(needed)
-        if len(after) == len(rings):
-            return fragment(free[1][0])
     return None
