@@ -1,0 +1,184 @@
+"""Where readers put what they read: rows, notes, and the files that they had to skip."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import polars as pl
+
+from laggard.ingest.merge import Attempt
+from laggard.ingest.source import Source
+from laggard.ingest.spool import Spool, SpoolError
+from laggard.schema.errors import LaggardError
+from laggard.schema.findings import InputReport, SkippedFile
+from laggard.schema.progress import OnProgress
+from laggard.schema.tables import TABLES
+from laggard.schema.validation import Problem, conform
+
+RUN_ROWS = 250_000
+"""Rows are held until there are this many, so that small files cost no more than large ones."""
+_MAX_KINDS_SHOWN = 30
+
+Parsed = TypeVar("Parsed")
+Owner = tuple[str, int]
+"""A job and one of its attempts."""
+
+
+@dataclass
+class _Tally:
+    first: Problem
+    place: str
+    rows: int = 0
+
+
+class Collector:
+    def __init__(self, spool: Spool, job: str | None, on_progress: OnProgress, track_ranks: bool) -> None:
+        self.given_job = job
+        self.attempts: dict[tuple[str | None, int], Attempt] = {}
+        self.seen_ranks: dict[Owner, set[int]] = {}
+        self.recorded: dict[Path, set[Owner]] = {}
+        """The attempts that recordings name, by the folder that the user gave."""
+        self.gpu_at_bus: dict[tuple[str, str], int] = {}
+        """A GPU's index by its node and PCI address."""
+        self.total_bytes = 0
+        self._spool, self._on_progress, self._track_ranks = spool, on_progress, track_ranks
+        self._report = InputReport()
+        self._skipped: dict[Path, str] = {}
+        self._tallies: dict[tuple[str, bool], _Tally] = {}
+        self._held: dict[str, list[pl.DataFrame]] = {}
+        self._held_rows = self._done_bytes = 0
+
+    def owner(self, source: Source) -> Owner:
+        """Whose rows these are, for a format that does not say: the job recorded beside it, or its folder."""
+        recorded = self.recorded.get(source.folder) or set().union(*self.recorded.values())
+        jobs = {job for job, _ in recorded}
+        job = self.given_job or (jobs.pop() if len(jobs) == 1 else folder_name(source.folder))
+        return job, max((attempt for name, attempt in recorded if name == job), default=0)
+
+    def add(self, table: str, rows: pl.DataFrame) -> None:
+        """Takes valid rows."""
+        self._report.rows += rows.height
+        self.hold(table, rows)
+
+    def emit(
+        self, source: Source, table: str, data: pl.DataFrame | Mapping[str, Any], owner: Owner | None = None
+    ) -> None:
+        """Takes rows made from another tool's output, which may not know a rank's node or a GPU's index."""
+        rows = data if isinstance(data, pl.DataFrame) else pl.DataFrame(dict(data), strict=False)
+        if rows.is_empty():
+            return
+        if owner is not None:
+            rows = rows.with_columns(job=pl.lit(owner[0]), attempt=owner[1])
+        conformed = conform(table, rows, optional=("node",) if table == "ranks" else ("gpu",))
+        for problem in conformed.problems:
+            self.complain(problem, str(source.path))
+        self.add(table, conformed.rows)
+
+    def hold(self, table: str, rows: pl.DataFrame) -> None:
+        if rows.height:
+            self._held.setdefault(table, []).append(rows)
+            self._held_rows += rows.height
+        if self._held_rows >= RUN_ROWS:
+            self.flush()
+
+    def flush(self) -> None:
+        held, self._held, self._held_rows = self._held, {}, 0
+        for table, frames in held.items():
+            for (job, attempt), rows in by_owner(pl.concat(frames)).items():
+                if (job, attempt) not in self.attempts:
+                    self.attempts[job, attempt] = Attempt(self._spool, job, attempt)
+                self.attempts[job, attempt].add(table, rows)
+                if self._track_ranks and job is not None:
+                    seen = self.seen_ranks.setdefault((job, attempt), set())
+                    for name in {"rank", "src_rank", "dst_rank"} & TABLES[table].columns.keys():
+                        seen.update(rows[name].drop_nulls().unique())
+
+    def nodes(self) -> set[str]:
+        """The nodes that ranks are known to run on so far."""
+        self.flush()
+        return {node for each in self.attempts.values() for node in each.table("ranks")["node"] if node}
+
+    def note(self, text: str) -> None:
+        if text not in self._report.notes:
+            self._report.notes.append(text)
+
+    def complain(self, problem: Problem, place: str) -> None:
+        """Counts rows with one defect. The first place stands for all in the notes."""
+        self._tallies.setdefault(
+            (problem.reason, problem.rejected), _Tally(problem, place)
+        ).rows += problem.rows
+        self._report.rejected_rows += problem.rows * problem.rejected
+
+    def skip(self, path: Path, reason: str) -> None:
+        self._skipped.setdefault(path, reason)
+
+    @contextmanager
+    def guard(self, source: Source) -> Iterator[None]:
+        """A file that cannot be read is listed, and the others are still read."""
+        rows_before = self._report.rows
+        try:
+            yield
+        except SpoolError:
+            raise
+        except READ_ERRORS as error:
+            kept = self._report.rows - rows_before
+            self.skip(
+                source.path, _reason(error) + (f"; the {kept:,} rows before that were kept" if kept else "")
+            )
+
+    def each(
+        self, sources: Iterable[Source], parse: Callable[[Source], Parsed]
+    ) -> Iterator[tuple[Source, Parsed]]:
+        """Every file that `parse` can read, with its result."""
+        for source in sources:
+            parsed = []
+            with self.guard(source):
+                parsed.append((source, parse(source)))
+            self.advance(source.size)
+            yield from parsed
+
+    def advance(self, read_bytes: int) -> None:
+        self._done_bytes += read_bytes
+        self._on_progress("Reading", min(self._done_bytes, self.total_bytes), self.total_bytes)
+
+    def report(self) -> InputReport:
+        tallies = sorted(self._tallies.values(), key=lambda tally: (not tally.first.rejected, -tally.rows))
+        problems = [
+            f"{tally.rows:,} {'row' if tally.rows == 1 else 'rows'} "
+            f"{'rejected' if tally.first.rejected else 'kept in part'}: {tally.first}, first in {tally.place}"
+            for tally in tallies[:_MAX_KINDS_SHOWN]
+        ]
+        skipped = [SkippedFile(_printable(str(path)), why) for path, why in sorted(self._skipped.items())]
+        notes = [_printable(note) for note in problems + self._report.notes]
+        return replace(self._report, skipped_files=skipped, notes=notes)
+
+
+READ_ERRORS = (LaggardError, OSError, UnicodeError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, LaggardError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return f"it is cut short or damaged ({str(error).strip().partition(chr(10))[0][:120]})"
+
+
+def _printable(text: str) -> str:
+    """File names need not be UTF-8."""
+    return text.encode(errors="replace").decode()
+
+
+def folder_name(folder: Path) -> str:
+    return _printable(folder.resolve().name) or "job"
+
+
+def by_owner(rows: pl.DataFrame) -> dict[tuple[Any, ...], pl.DataFrame]:
+    if rows.is_empty():
+        return {}
+    job, attempt = rows["job"][0], rows["attempt"][0]
+    if rows["job"].eq_missing(job).all() and (rows["attempt"] == attempt).all():
+        return {(job, attempt): rows}
+    return rows.partition_by("job", "attempt", as_dict=True)

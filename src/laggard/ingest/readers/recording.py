@@ -1,0 +1,119 @@
+"""Laggard's own recordings: files named after the telemetry tables."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+
+import polars as pl
+
+from laggard.ingest import tabular
+from laggard.ingest.collector import READ_ERRORS, Collector, by_owner, folder_name
+from laggard.ingest.operations import OPERATIONS
+from laggard.ingest.readers import Claim, Reader
+from laggard.ingest.source import Source
+from laggard.schema.tables import TABLES
+from laggard.schema.validation import Conformed, column_name, conform
+
+_NAME = re.compile(
+    rf"(?P<table>{'|'.join(TABLES)})([-_. ].*)?\.(?P<kind>parquet|jsonl|ndjson|csv|tsv)(\.gz)?", re.IGNORECASE
+)
+_SMALL_BYTES = 1 << 20
+_BUNDLE_BYTES = 12 << 20
+_OPERATIONS_SHOWN = 8
+
+
+def _read(sources: list[Source], out: Collector) -> None:
+    recording = _Recording(out)
+    for (table, kind, _), files in groupby(sorted(sources, key=_sort_key), _sort_key):
+        for bundle in _bundles(list(files)):
+            if len(bundle) > 1 and recording.read_together(table, kind, bundle):
+                out.advance(sum(source.size for source in bundle))
+                continue
+            for source in bundle:
+                with out.guard(source):
+                    recording.read_alone(table, source)
+                out.advance(source.size)
+    if other := recording.other_operations.most_common(_OPERATIONS_SHOWN):
+        counts = ", ".join(f"{name[:40]} ({rows:,} rows)" for name, rows in other)
+        out.note(f"Operations that Laggard does not know were timed like any collective: {counts}.")
+
+
+def _sort_key(source: Source) -> tuple[str, str, str]:
+    name = _NAME.fullmatch(source.path.name)
+    assert name
+    return name["table"].lower(), name["kind"].lower(), str(source.folder)
+
+
+def _bundles(sources: list[Source]) -> Iterator[list[Source]]:
+    """Small files in bundles, because each call into polars costs as much as a thousand rows."""
+    bundle: list[Source] = []
+    bundle_bytes = 0
+    for source in sources:
+        size = source.size * (20 if source.path.suffix.lower() == ".gz" else 1)
+        if size > _SMALL_BYTES:
+            yield [source]
+            continue
+        bundle.append(source)
+        if (bundle_bytes := bundle_bytes + size) >= _BUNDLE_BYTES:
+            yield bundle
+            bundle, bundle_bytes = [], 0
+    yield bundle
+
+
+class _Recording:
+    def __init__(self, out: Collector) -> None:
+        self.out = out
+        self.other_operations: Counter[str] = Counter()
+
+    def read_together(self, table: str, kind: str, bundle: list[Source]) -> bool:
+        """Takes the files as one if nothing is wrong with any. Otherwise each must say where it is wrong."""
+        frames, height = [], 0
+        try:
+            if kind == "parquet":
+                scan, height = tabular.scan_parquet(bundle, _columns(table))
+                if height > 4 * tabular.PIECE_ROWS:
+                    return False
+                frames.append(scan.collect())
+            else:
+                for piece in (p for source in bundle for p in tabular.read_table(source, _columns(table))):
+                    if piece.unreadable or (height := height + piece.rows.height) > 4 * tabular.PIECE_ROWS:
+                        return False
+                    frames.append(piece.rows)
+            conformed = self._conform(table, pl.concat(frames or [pl.DataFrame()], how="diagonal"), bundle[0])
+        except READ_ERRORS:
+            return False
+        if not conformed.problems:
+            self._add(table, conformed.rows, bundle[0])
+        return not conformed.problems
+
+    def read_alone(self, table: str, source: Source) -> None:
+        for piece in tabular.read_table(source, _columns(table)):
+            for problem, number in piece.unreadable:
+                self.out.complain(problem, f"{source.path}, line {number}")
+            conformed = self._conform(table, piece.rows, source)
+            for problem in conformed.problems:
+                self.out.complain(problem, f"{source.path}, {piece.unit} {piece.numbers[problem.first_row]}")
+            self._add(table, conformed.rows, source)
+
+    def _conform(self, table: str, raw: pl.DataFrame, source: Source) -> Conformed:
+        jobs = [column for column in raw.get_columns() if column_name(column.name) == "job"]
+        if "job" in TABLES[table].required and all(job.null_count() == raw.height for job in jobs):
+            default = self.out.given_job or folder_name(source.folder)
+            raw = raw.drop(job.name for job in jobs).with_columns(job=pl.lit(default))
+        return conform(table, raw)
+
+    def _add(self, table: str, rows: pl.DataFrame, source: Source) -> None:
+        for (job, attempt), owned in by_owner(rows).items():
+            if job is not None:
+                self.out.recorded.setdefault(source.folder, set()).add((job, attempt))
+            self.out.add(table, owned)
+        if table == "collectives":
+            self.other_operations.update(rows["op"].filter(~rows["op"].is_in([*OPERATIONS, "mixed"])))
+
+
+def _columns(table: str) -> list[str]:
+    return [*TABLES[table].columns, "format"]
+
+
+READER = Reader(lambda source: bool(_NAME.fullmatch(source.path.name)), _read, Claim.NAME, turn=0)
