@@ -1,0 +1,163 @@
+"""One run of a job on fixed nodes: its steps under the faults, and how it stops."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from laggard.sim.arrays import Floats, Ints
+from laggard.sim.counters import Counters, Load
+from laggard.sim.faults import Fault, Levels
+from laggard.sim.hardware import Hardware
+from laggard.sim.layout import Layout
+from laggard.sim.network import Network, Traffic, Wire
+from laggard.sim.outbox import Outbox
+from laggard.sim.positions import Position, behind_rank, inside_collective
+from laggard.sim.reporter import Reporter, Sheet, Stretch, sample_times
+from laggard.sim.scenario import WIRE_KINDS, Scenario
+from laggard.sim.timeline import build_timeline
+from laggard.sim.workload import Workload
+
+_OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
+_ECC_ERROR = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
+
+
+@dataclass(frozen=True)
+class Site:
+    """What all jobs share."""
+
+    scenario: Scenario
+    hardware: Hardware
+    network: Network
+    outbox: Outbox
+    faults: list[Fault]
+
+
+@dataclass(frozen=True)
+class Stuck:
+    fault: Fault
+    rank: int
+    step: int
+    position: Position
+    odd_ops: dict[str, pl.Series]
+    timeout_at_s: float
+
+
+class Attempt:
+    def __init__(self, site: Site, layout: Layout, number: int, nodes: Ints, step: int, now_s: float) -> None:
+        scenario, hardware, name = site.scenario, site.hardware, layout.spec.name
+        self._site, self._layout = site, layout
+        self.number, self.first_step, self._started_s = number, step, now_s
+        self.gpus = hardware.gpus_of(nodes)
+        self.traffic = Traffic(layout, self.gpus, hardware.gpus_per_node)
+        self.workload = Workload(scenario, layout, number, hardware.slowness[self.gpus])
+        sheet = Sheet(site.outbox, name, number)
+        self.reporter = Reporter(scenario, hardware, layout, self.gpus, sheet)
+        self._counters = Counters(hardware, nodes, sheet, scenario.seed, name, number)
+        site.network.carry(name, self.traffic)
+        self.reporter.started(now_s)
+
+    def ranks_under(self, fault: Fault) -> Ints:
+        if fault.place.rank is not None:
+            return np.array([fault.place.rank])
+        return np.flatnonzero(np.isin(self.gpus, fault.place.gpus))
+
+    def work_out(self, steps: Ints, now_s: float, levels: Levels) -> tuple[Stretch, Load]:
+        since_start = steps - self.first_step
+        work = self.workload.draw(steps, since_start, self._started_s)
+        working_s, launching_s = work.compute_s.copy(), np.zeros_like(work.compute_s)
+        for fault, level in levels:
+            if fault.slows_compute:
+                ranks = self.ranks_under(fault)
+                before_s = work.compute_s[:, ranks]
+                fault.slow_down(work, ranks, level)
+                if fault.kind == "cpu":
+                    launching_s[:, ranks] += work.compute_s[:, ranks] - before_s
+        wires, wire_of_step = self._wires(levels, len(steps))
+        wire_s = {
+            kind: np.stack([wire.rank_s[kind] for wire in wires])[wire_of_step]
+            * work.volume(kind)
+            * work.wire_noise
+            + latency_s
+            for kind, latency_s in self.traffic.latency_s.items()
+        }
+        timeline = build_timeline(self._layout, work, wire_s)
+        bounds_s = np.concatenate([[now_s], timeline.step_s]).cumsum()
+        idle_s = launching_s + work.input_s + work.gc_s + work.saving_s
+        load = Load(working_s / timeline.step_s[:, None], idle_s / timeline.step_s[:, None])
+        return Stretch(steps, since_start, bounds_s, work, timeline, wires, wire_of_step), load
+
+    def _wires(self, levels: Levels, steps: int) -> tuple[list[Wire], Ints]:
+        """Each state of the network in these steps, and the state of each step."""
+        on_wire = [(fault, level) for fault, level in levels if fault.kind in WIRE_KINDS]
+        states = [
+            tuple(fault.damage(level[row]) for fault, level in on_wire if level[row]) for row in range(steps)
+        ]
+        numbers = {state: number for number, state in enumerate(dict.fromkeys(states))}
+        wires = [self._site.network.wire(self._layout.spec.name, state) for state in numbers]
+        return wires, np.array([numbers[state] for state in states])
+
+    def report(self, stretch: Stretch, load: Load, levels: Levels) -> None:
+        self.reporter.report(stretch, self.traffic)
+        every_s = self._site.scenario.telemetry.counters_s
+        times_s = sample_times(stretch.bounds_s[0], stretch.bounds_s[-1], every_s)
+        rows, into_s = stretch.locate(times_s)
+        sampled = [(fault, level[rows]) for fault, level in levels]
+        self._counters.sample_gpus(times_s, Load(load.working[rows], load.idle[rows]), sampled)
+
+        nics, totals = self._counters.nics, self._site.hardware.nic_sent
+        per_step = np.stack([wire.nic_bytes[nics] for wire in stretch.wires]).round()[stretch.wire_of_step]
+        after = totals[nics] + per_step.cumsum(axis=0)
+        unsent = per_step[rows] * (1 - into_s / stretch.timeline.step_s[rows])[:, None]
+        self._counters.sample_nics(times_s, after[rows] - unsent, sampled, every_s)
+        totals[nics] = after[-1]
+
+    def get_stuck(self, fault: Fault, step: int, now_s: float) -> Stuck:
+        layout, rank, odd_ops = self._layout, int(self.ranks_under(fault)[0]), {}
+        if fault.kind in ("rank_hang", "crash"):
+            position = behind_rank(layout, rank, int(fault.trait * layout.spec.microbatches))
+        else:
+            per_node = self._site.hardware.gpus_per_node
+            position, kind = inside_collective(layout, rank, fault.kind == "network_hang", per_node)
+            if fault.kind == "mismatch":
+                odd_ops[kind] = pl.Series(np.where(layout.ranks == rank, "all_gather", "all_reduce"))
+        if fault.kind == "crash":
+            self.reporter.crashed(
+                np.array([rank]), now_s, _ECC_ERROR if fault.spec.hardware else _OUT_OF_MEMORY
+            )
+        return Stuck(fault, rank, step, position, odd_ops, now_s + layout.spec.timeout_s)
+
+    def report_stuck(self, stuck: Stuck, start_s: float, end_s: float, lasting: list[Fault]) -> None:
+        """Heartbeats and counters while nothing moves. `lasting` are the other faults that show meanwhile."""
+        telemetry, waiting = self._site.scenario.telemetry, stuck.position.waiting
+        self._beat_stuck(stuck, sample_times(start_s, end_s, telemetry.heartbeat_s), timed_out=False)
+        times_s = sample_times(start_s, end_s, telemetry.counters_s)
+        levels = [(fault, np.ones(len(times_s))) for fault in (stuck.fault, *lasting)]
+        self._counters.sample_gpus(times_s, Load(np.zeros(waiting.shape), 1.0 - waiting), levels)
+        sent = self._site.hardware.nic_sent[self._counters.nics]
+        self._counters.sample_nics(times_s, sent, levels, telemetry.counters_s)
+
+    def time_out(self, stuck: Stuck) -> float:
+        """The watchdogs of the waiting ranks fire, and the launcher ends the job. Returns when."""
+        self._beat_stuck(stuck, np.array([stuck.timeout_at_s]), timed_out=True)
+        message = f"Watchdog caught collective operation timeout after {self._layout.spec.timeout_s:g} s"
+        waiting = np.flatnonzero(stuck.position.waiting[0] & self._alive(stuck))
+        self.reporter.crashed(waiting, stuck.timeout_at_s + 1, message)
+        return stuck.timeout_at_s + 2
+
+    def _alive(self, stuck: Stuck) -> np.ndarray:
+        silenced = stuck.fault.kind == "crash" or stuck.fault.spec.silent
+        return np.asarray((self._layout.ranks != stuck.rank) | (not silenced))
+
+    def _beat_stuck(self, stuck: Stuck, times_s: Floats, timed_out: bool) -> None:
+        steps = np.full(len(times_s), stuck.step)
+        self.reporter.beat(
+            times_s,
+            stuck.position,
+            steps,
+            steps - self.first_step,
+            np.zeros_like(steps),
+            alive=self._alive(stuck),
+            timed_out=timed_out,
+            odd_ops=stuck.odd_ops,
+        )

@@ -1,0 +1,220 @@
+"""A running cluster: it yields telemetry, and takes commands in between."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+import polars as pl
+
+from laggard.schema.errors import LaggardError
+from laggard.schema.tables import Batch
+from laggard.schema.truth import Truth
+from laggard.sim.arrays import stream
+from laggard.sim.attempt import Site
+from laggard.sim.faults import Fault
+from laggard.sim.hardware import Hardware
+from laggard.sim.job import Job
+from laggard.sim.network import Network, Pin
+from laggard.sim.outbox import Outbox
+from laggard.sim.placing import Placer
+from laggard.sim.scenario import FaultSpec, Scenario
+from laggard.sim.sweep import Sweep, run_sweep
+
+EPOCH_NS = 1_767_600_000 * 10**9
+"""2026-01-05 08:00 UTC. It is fixed so that a seed always gives the same telemetry."""
+_DEFAULT_START = 0.4
+
+
+class PlannedConnection(Protocol):
+    @property
+    def src(self) -> str: ...
+    @property
+    def dst(self) -> str: ...
+    @property
+    def src_nic(self) -> int: ...
+    @property
+    def dst_nic(self) -> int: ...
+    @property
+    def path(self) -> Sequence[str]: ...
+    @property
+    def source_port(self) -> int | None: ...
+
+
+class Emulation:
+    def __init__(self, scenario: Scenario, epoch_ns: int = EPOCH_NS) -> None:
+        self.scenario = scenario
+        self.now_s = 0.0
+        """Emulated seconds since the start. Every row that exists by now has been yielded."""
+        hardware = self._hardware = Hardware(scenario, epoch_ns)
+        network = Network(hardware, scenario.cluster.nvlink_gbps)
+        self._site = Site(scenario, hardware, network, Outbox(scenario.telemetry, scenario.seed), [])
+        self._placer = Placer(hardware, network)
+        self._sweeps = stream(scenario.seed, "sweeps")
+        self.nodes: list[str] = hardware.node_names.to_list()
+        *shares, idle = np.split(np.arange(hardware.node_count), np.cumsum(scenario.job_nodes()))
+        self.jobs = {
+            spec.name: Job(self._site, spec, nodes) for spec, nodes in zip(scenario.jobs, shares, strict=True)
+        }
+        self.spares: list[str] = [self.nodes[node] for node in idle]
+        """`replace` takes from the front. Append a node to return it to the pool."""
+        self._add_scheduled_faults()
+
+    def _add_scheduled_faults(self) -> None:
+        """Those that name their node come first, so that the others can avoid it."""
+        taken: set[int] = set()
+        numbered = enumerate(self.scenario.faults)
+        for number, spec in sorted(numbered, key=lambda item: item[1].node is None and item[1].rank is None):
+            try:
+                self._add_fault(spec, 0 if spec.shape == "chronic" else _DEFAULT_START, taken)
+            except LaggardError as error:
+                raise LaggardError(f"faults.{number}: {error}") from None
+
+    def batches(self, every_s: float | None = None) -> Iterator[Batch]:
+        """All telemetry to the end of the jobs, in large batches, or in one per table for every `every_s`.
+
+        While a batch is being handled, `now_s` is the time at which its last row exists.
+        """
+        outbox = self._site.outbox
+        while self._active():
+            self._earliest().advance(math.inf)
+            known_s = min((job.time_s for job in self._active()), default=outbox.last_due_s)
+            while every_s and (
+                self.now_s + every_s <= known_s or (self.now_s < known_s and not self._active())
+            ):
+                yield from self._release(self.now_s + every_s)
+            if not every_s:
+                yield from self._release(known_s)
+
+    def advance(self, seconds: float) -> Iterator[Batch]:
+        """The telemetry of the next `seconds`. Time moves only as the iterator is used."""
+        until_s = self.now_s + seconds
+        while self._active() and (job := self._earliest()).time_s < until_s:
+            job.advance(until_s)
+            if len(self.jobs) == 1 and job.time_s < until_s:
+                yield from self._release(job.time_s)
+        yield from self._release(until_s)
+
+    def skip(self, seconds: float) -> None:
+        """Lets time pass without telemetry, but for events. Jobs go on at the speed that their faults allow."""
+        self.now_s += seconds
+        while self._active() and (job := self._earliest()).time_s < self.now_s:
+            job.skip(self.now_s)
+
+    def truth(self) -> list[Truth]:
+        """The faults that jobs have felt so far, and their look-alikes."""
+        return [truth for job in self.jobs.values() for truth in job.ledger.truths()]
+
+    def nodes_of(self, job: str) -> list[str]:
+        """In rank order, with the replacements that the next attempt will use."""
+        return [self.nodes[node] for node in self._job(job).nodes]
+
+    def inject(self, spec: FaultSpec) -> None:
+        """Adds a fault, also on an idle node. Its `start` and `end` count from now."""
+        self._add_fault(spec, 0, set())
+
+    def faults_on(self, node: str) -> list[FaultSpec]:
+        """The unrepaired hardware faults of a node that have begun and not ended."""
+        now = np.array([self.now_s])
+        return [
+            fault.spec
+            for fault in self._faults_on(node)
+            if fault.start <= max(fault.owner.ticks, fault.owner.ticks_at(now)[0]) < fault.end
+        ]
+
+    def repair(self, node: str) -> None:
+        """Ends the faults of a node that have begun."""
+        for fault in self._faults_on(node):
+            fault.repaired = fault.start <= fault.owner.ticks
+
+    def replace(self, node: str, spare: str | None = None) -> str:
+        """Gives a node's place to a spare from its job's next restart, and returns the spare."""
+        number = self._hardware.node_number(node)
+        job = next((job for job in self.jobs.values() if number in job.nodes), None)
+        if job is None:
+            raise LaggardError(f"{node} is in no job")
+        chosen = spare or next(iter(self.spares), None)
+        if chosen not in self.spares:
+            raise LaggardError(f"{spare} is not a spare" if spare else f"no spare is left to replace {node}")
+        self.spares.remove(chosen)
+        job.nodes = np.where(job.nodes == number, self._hardware.node_number(chosen), job.nodes)
+        return chosen
+
+    def restart(self, job: str, delay_s: float = 0) -> None:
+        """Ends the attempt, and after the delay starts another from the last checkpoint."""
+        if self._job(job).state == "finished":
+            raise LaggardError(f"job '{job}' has finished")
+        self._job(job).restart(self.now_s, delay_s)
+
+    def connections(self) -> pl.DataFrame:
+        """The running jobs' connections between nodes, with their bytes and healthy wire time per step."""
+        hardware, frames = self._hardware, []
+        for job in self._active():
+            traffic = job.attempt.traffic
+            rows = traffic.remote
+            columns: dict[str, object] = {
+                "job": job.name,
+                "kind": pl.Series(traffic.kind[rows], dtype=pl.String),
+            }
+            for end, gpus in (("src", traffic.src_gpu[rows]), ("dst", traffic.dst_gpu[rows])):
+                nodes, nics = np.divmod(hardware.nic_of(gpus), hardware.nics_per_node)
+                columns |= {end: hardware.node_names.gather(nodes), f"{end}_nic": nics}
+            wire_s = self._site.network.wire(job.name).connection_s[rows]
+            frames.append(
+                pl.DataFrame({**columns, "bytes": traffic.bytes[rows].astype(np.int64), "seconds": wire_s})
+            )
+        return pl.concat(frames) if frames else pl.DataFrame()
+
+    def apply_plan(self, flows: Iterable[PlannedConnection]) -> None:
+        """Pins connections, in the order of `connections`, and frees all others. A dead path falls back to ECMP."""
+        hardware, pins = self._hardware, defaultdict(list)
+        for flow in flows:
+            src = hardware.node_number(flow.src) * hardware.nics_per_node + flow.src_nic
+            dst = hardware.node_number(flow.dst) * hardware.nics_per_node + flow.dst_nic
+            pins[src, dst].append(Pin(tuple(flow.path[1:-1]), flow.source_port))
+        self._site.network.pin(dict(pins))
+
+    def sweep(
+        self, nodes: Sequence[str], pairs: Sequence[tuple[str, str]] = (), seconds: float = 3600
+    ) -> Sweep:
+        """Tests `nodes` alone and `pairs` together, from now. It does not move the emulation's time."""
+        number = self._hardware.node_number
+        alone = np.array([number(node) for node in nodes], np.int64)
+        together = [(number(first), number(second)) for first, second in pairs]
+        return run_sweep(self._site, alone, together, self.now_s, seconds, self._sweeps)
+
+    def _release(self, until_s: float) -> Iterator[Batch]:
+        self.now_s = max(self.now_s, until_s)
+        return self._site.outbox.release(self.now_s)
+
+    def _active(self) -> list[Job]:
+        return [job for job in self.jobs.values() if job.active]
+
+    def _earliest(self) -> Job:
+        return min(self._active(), key=lambda job: job.time_s)
+
+    def _job(self, name: str) -> Job:
+        if name not in self.jobs:
+            raise LaggardError(f"there is no job '{name}' (there is {', '.join(self.jobs)})")
+        return self.jobs[name]
+
+    def _owner(self, spec: FaultSpec) -> Job:
+        """The job that the fault names, else the one on its node, else the first."""
+        if spec.job is not None:
+            return self._job(spec.job)
+        node = None if spec.node is None else self._hardware.node_number(spec.node)
+        return next((job for job in self.jobs.values() if node in job.nodes), next(iter(self.jobs.values())))
+
+    def _faults_on(self, node: str) -> list[Fault]:
+        gpus = self._hardware.gpus_of(np.array([self._hardware.node_number(node)]))
+        return [f for f in self._site.faults if not f.repaired and np.isin(f.place.gpus, gpus).any()]
+
+    def _add_fault(self, spec: FaultSpec, default_start: float, taken: set[int]) -> None:
+        owner, rng = self._owner(spec), stream(self.scenario.seed, "fault", len(self._site.faults))
+        place = self._placer.place(spec, owner, taken, rng)
+        start = self.scenario.step_at(default_start if spec.start is None else spec.start)
+        fault = Fault(spec, place, owner, start, self.scenario, rng)
+        gpus = place.gpus if place.rank is None else owner.attempt.gpus[[place.rank]]
+        taken.update((gpus // self._hardware.gpus_per_node).tolist())
+        self._site.faults.append(fault)

@@ -1,0 +1,190 @@
+"""A job over all its attempts: it runs, gets stuck, times out, finishes and restarts."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from laggard.sim.arrays import Floats, Ints
+from laggard.sim.attempt import Attempt, Site, Stuck
+from laggard.sim.faults import Fault, Levels
+from laggard.sim.layout import Layout
+from laggard.sim.ledger import Ledger
+from laggard.sim.scenario import JobSpec
+
+# Bounds on one stretch of steps, and so on memory.
+_RANK_SAMPLES_AT_ONCE = 1 << 18
+_PASSES_AT_ONCE = 1 << 21
+# Jobs feel each other's faults and ends only between stretches.
+_STEPS_BESIDE_OTHERS = 16
+_STEPS_BEFORE_RELAPSE = 10
+_SAMPLED_STEPS = 8
+
+
+class Job:
+    def __init__(self, site: Site, spec: JobSpec, nodes: Ints) -> None:
+        self._site, self.spec, self.name = site, spec, spec.name
+        self.nodes = nodes
+        """Of the next attempt."""
+        self.layout = Layout(spec, len(nodes) * site.hardware.gpus_per_node)
+        self.ledger = Ledger(site, spec.name)
+        self.state: Literal["running", "stuck", "crashed", "finished"] = "running"
+        self.time_s = 0.0
+        """How far it has been worked out."""
+        self.step = self.ticks = 0
+        self._stuck: Stuck | None = None
+        self.attempt = self._begin(0)
+        self.step_s = self.attempt.workload.nominal_s
+        """The mean of the latest ordinary steps."""
+
+    def _begin(self, number: int) -> Attempt:
+        attempt = Attempt(self._site, self.layout, number, self.nodes, self.step, self.time_s)
+        self.ledger.begin(attempt)
+        return attempt
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("running", "stuck")
+
+    @property
+    def checkpoint_step(self) -> int:
+        """Where a restart begins."""
+        every = self.spec.checkpoint_every
+        return self.step // every * every if every else 0
+
+    def ticks_at(self, time_s: Floats) -> Floats:
+        return np.maximum(self.ticks + (time_s - self.time_s) / self.step_s * (self.state == "running"), 0)
+
+    def restart(self, now_s: float, delay_s: float) -> None:
+        self.time_s = max(self.time_s, now_s)
+        if self.active:
+            self._end("crashed" if self._stuck else "finished")
+        self.time_s += delay_s
+        self.step, self.state, self._stuck = self.checkpoint_step, "running", None
+        self.attempt = self._begin(self.attempt.number + 1)
+
+    def advance(self, until_s: float) -> None:
+        """Works out one stretch, which ends at most about a step after `until_s`."""
+        if self._stuck:
+            self._wait(self._stuck, until_s)
+            return
+        # Aim short, because steps may turn out longer than the last ones.
+        wanted = math.ceil(min(0.7 * (until_s - self.time_s) / self.step_s, self._steps_at_once()))
+        if until_s < math.inf and self.step == self.attempt.first_step:
+            wanted = 1
+        ahead = np.arange(self._steps_before_stop(max(wanted, 1)))
+        if len(ahead):
+            levels = self._levels(ahead)
+            stretch, load = self.attempt.work_out(self.step + ahead, self.time_s, levels)
+            self.attempt.report(stretch, load, levels)
+            ordinary = ~(stretch.work.saving | stretch.work.warming)
+            if ordinary.any():
+                self.step_s = float(stretch.timeline.step_s[ordinary][-_SAMPLED_STEPS:].mean())
+            self._move(len(ahead), float(stretch.bounds_s[-1]))
+
+    def skip(self, until_s: float) -> None:
+        """Like `advance` with no telemetry: a few sampled steps stand for all up to the next change."""
+        if self._stuck:
+            self.time_s = min(until_s, self._stuck.timeout_at_s)
+            self._wait(self._stuck, self.time_s)
+            return
+        spec = self.spec
+        saving_s = spec.checkpoint_s / spec.checkpoint_every if spec.checkpoint_every else 0
+        wanted = min(math.ceil((until_s - self.time_s) / (self.step_s + saving_s)), self._steps_to_change())
+        if not (count := self._steps_before_stop(wanted)):
+            return
+        ahead = np.unique(np.linspace(0, count - 1, _SAMPLED_STEPS).astype(np.int64))
+        stretch, _ = self.attempt.work_out(self.step + ahead, self.time_s, self._levels(ahead))
+        self.step_s = float((stretch.timeline.step_s - stretch.work.saving_s[:, 0]).mean())
+        count = min(count, math.ceil((until_s - self.time_s) / (self.step_s + saving_s)))
+        self._move(count, self.time_s + count * (self.step_s + saving_s))
+
+    def _move(self, steps: int, time_s: float) -> None:
+        self.step, self.ticks, self.time_s = self.step + steps, self.ticks + steps, time_s
+        if self.step >= self._site.scenario.steps:
+            self._end("finished")
+
+    def _end(self, state: Literal["crashed", "finished"]) -> None:
+        self.state = state
+        self.attempt.reporter.job_event(state, self.time_s)
+        self._site.network.carry(self.name, None)
+
+    def _steps_at_once(self) -> float:
+        layout, scenario = self.layout, self._site.scenario
+        samples = max(1, self.step_s / min(scenario.telemetry.heartbeat_s, scenario.telemetry.counters_s))
+        width = max(layout.world * samples, len(self.attempt.traffic.remote) / 4)
+        passes = layout.world // layout.block * self.spec.microbatches
+        most = min(_RANK_SAMPLES_AT_ONCE / width, _PASSES_AT_ONCE / passes)
+        return min(most, _STEPS_BESIDE_OTHERS) if len(scenario.jobs) > 1 else most
+
+    def _steps_to_change(self) -> int:
+        """Until the warm-up ends, or a fault starts, grows by a part or ends."""
+        coming: list[float] = [self.attempt.first_step + self.spec.warmup_steps - self.step]
+        for fault in self._site.faults:
+            if not fault.repaired:
+                marks = np.append(fault.start + fault.ramp * np.linspace(0, 1, 5), fault.end)
+                ahead = (marks - self._ticks_for(fault, np.zeros(1, np.int64))) * fault.owner.step_s
+                coming += (ahead / self.step_s).round(6).tolist()
+        return math.ceil(min([self._site.scenario.steps, *(steps for steps in coming if steps > 0)]))
+
+    def _ticks_for(self, fault: Fault, ahead: Ints) -> Floats | Ints:
+        if fault.owner is self:
+            return self.ticks + ahead
+        return fault.owner.ticks_at(self.time_s + ahead * self.step_s)
+
+    def _levels(self, ahead: Ints) -> Levels:
+        """Of the faults that slow these coming steps. Enters them in the ledger."""
+        levels = []
+        for fault in self._site.faults:
+            if fault.fatal:
+                continue
+            ticks = self._ticks_for(fault, ahead)
+            if fault.repaired or ticks[-1] >= fault.end:
+                self.ledger.over(self.attempt, fault)
+            if not fault.repaired and (level := fault.level(ticks)).any():
+                self.ledger.held(self.attempt, fault, self.step + ahead[level > 0])
+                levels.append((fault, level))
+        return levels
+
+    def _steps_before_stop(self, wanted: int) -> int:
+        """How many of the next steps will finish. If none, the job is now stuck."""
+        count = min(wanted, self._site.scenario.steps - self.step)
+        for fault in filter(self._threatens, self._site.faults):
+            ahead = np.arange(count)
+            ready = (self.step + ahead - self.attempt.first_step >= _STEPS_BEFORE_RELAPSE) | (
+                not fault.strikes
+            )
+            struck = np.flatnonzero((fault.level(self._ticks_for(fault, ahead)) > 0) & ready)
+            count = int(struck[0]) if len(struck) else count
+            if not count:
+                fault.strikes += 1
+                self.ledger.held(self.attempt, fault, np.array([self.step]))
+                self.state, self._stuck = "stuck", self.attempt.get_stuck(fault, self.step, self.time_s)
+                break
+        return count
+
+    def _threatens(self, fault: Fault) -> bool:
+        if not fault.fatal or fault.repaired:
+            return False
+        if fault.place.rank is not None:
+            return fault.owner is self and (fault.spec.repeats or not fault.strikes)
+        return len(self.attempt.ranks_under(fault)) > 0
+
+    def _wait(self, stuck: Stuck, until_s: float) -> None:
+        telemetry = self._site.scenario.telemetry
+        beats = max(_RANK_SAMPLES_AT_ONCE // self.layout.world, 1)
+        most_s = beats * min(telemetry.heartbeat_s, telemetry.counters_s)
+        end_s = min(until_s, stuck.timeout_at_s, self.time_s + most_s)
+        now = np.zeros(1, np.int64)
+        dead_nics = [
+            fault
+            for fault in self._site.faults
+            if fault.kind == "nic_failover"
+            and not fault.repaired
+            and fault.level(self._ticks_for(fault, now))[0]
+        ]
+        self.attempt.report_stuck(stuck, self.time_s, end_s, dead_nics)
+        self.time_s = end_s
+        if end_s >= stuck.timeout_at_s:
+            self.time_s = self.attempt.time_out(stuck)
+            self._end("crashed")

@@ -1,0 +1,253 @@
+"""Wire times: the jobs' collectives become flows, which share the links at max-min fair rates."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from laggard.fabric import FIRST_SOURCE_PORT, collectives, max_min_rates
+from laggard.fabric.arrays import NO_LINK, link_loads, stack
+from laggard.fabric.collectives import Flows
+from laggard.fabric.settings import BYTES_PER_GBIT
+from laggard.schema.errors import LaggardError
+from laggard.sim.arrays import Flags, Floats, Ints
+from laggard.sim.hardware import Hardware
+from laggard.sim.layout import Exchange, Layout
+
+_HOP_LATENCY_S = 3e-6
+_SOLUTIONS_KEPT = 40
+PIPELINE_TRAFFIC = ("forward", "backward")
+
+
+@dataclass(frozen=True)
+class Damage:
+    """What a fault does to the network, for as long as it holds."""
+
+    links: tuple[int, ...] = ()
+    factor: float = 1.0
+    """The links carry their usual load this many times slower. Infinity takes them down."""
+    dead_nics: tuple[int, ...] = ()
+    """Their GPUs use the next NIC of the node."""
+
+
+@dataclass(frozen=True)
+class Pin:
+    """One connection's path. Without switches, the fabric hashes it with the source port."""
+
+    switches: tuple[str, ...] = ()
+    source_port: int | None = None
+
+
+Pins = Mapping[tuple[int, int], Sequence[Pin]]
+"""By source and destination endpoint, for the connections between them in order."""
+
+
+class Traffic:
+    """All connections of one attempt, as arrays of ranks, with each one's bytes per step."""
+
+    def __init__(self, layout: Layout, gpus: Ints, gpus_per_node: int) -> None:
+        self.world = layout.world
+        parts = dict(_flows(layout, gpus_per_node))
+        self.latency_s = {
+            kind: flows.steps * count * _HOP_LATENCY_S for kind, (flows, count) in parts.items()
+        }
+        self.latency_s["world"] = 2 * math.log2(layout.world + 1) * _HOP_LATENCY_S
+        none = np.zeros(0, np.int64)
+        self.src = np.concatenate([none, *(flows.src for flows, _ in parts.values())])
+        self.dst = np.concatenate([none, *(flows.dst for flows, _ in parts.values())])
+        self.bytes: Floats = np.concatenate([none, *(flows.bytes * count for flows, count in parts.values())])
+        self.kind = np.repeat(np.array(list(parts), str), [len(flows.src) for flows, _ in parts.values()])
+        self.rows = {kind: np.flatnonzero(self.kind == kind) for kind in self.latency_s}
+        self.src_gpu, self.dst_gpu = gpus[self.src], gpus[self.dst]
+        self.remote = np.flatnonzero(self.src // gpus_per_node != self.dst // gpus_per_node)
+        """The connections between nodes."""
+        # Pipeline messages are short bursts: only those of one block leave at the same moment.
+        sender = gpus[self.src // layout.block * layout.block]
+        self.cohort = np.where(np.isin(self.kind, PIPELINE_TRAFFIC), sender + 1, 0)
+
+
+def _flows(layout: Layout, gpus_per_node: int) -> Iterator[tuple[str, tuple[Flows, int]]]:
+    for exchange in layout.collectives[:-1]:
+        yield exchange.kind, (_collective(exchange, gpus_per_node), exchange.count)
+    if layout.spec.pp > 1:
+        message, hop = layout.activations, layout.stage_ranks
+        earlier, later = layout.ranks[:-hop], layout.ranks[hop:]
+        yield "forward", (collectives.send(earlier, later, message.op_bytes), message.count)
+        yield "backward", (collectives.send(later, earlier, message.op_bytes), message.count)
+
+
+def _collective(exchange: Exchange, gpus_per_node: int) -> Flows:
+    """As with NCCL's channels, the members on one node each carry a share to the next node on their own rail."""
+    members, size = exchange.axis.members, exchange.op_bytes
+    if exchange.op == "all_to_all":
+        return collectives.all_to_all(members, size)
+    node_changes = np.nonzero(np.diff(members // gpus_per_node))[1] + 1
+    local = int(np.gcd.reduce(node_changes, initial=exchange.axis.size))
+    cube = members.reshape(len(members), -1, local)
+    return Flows.together(
+        [collectives.ring(exchange.op, cube, size / local, axis=1), collectives.ring(exchange.op, cube, size)]
+    )
+
+
+class Wire:
+    """One attempt's connections in one state of the network."""
+
+    def __init__(self, traffic: Traffic, hardware: Hardware, links: Ints, nics: Ints, rates: Floats) -> None:
+        self._hardware, self._traffic = hardware, traffic
+        self.fabric_links = links[traffic.remote]
+        self.connection_s: Floats = traffic.bytes / rates
+        self.rank_s: dict[str, Floats] = {}
+        """By kind of traffic, each rank's slowest outgoing connection."""
+        for kind, rows in traffic.rows.items():
+            self.rank_s[kind] = np.zeros(traffic.world)
+            np.maximum.at(self.rank_s[kind], traffic.src[rows], self.connection_s[rows])
+        self.nic_bytes = np.bincount(
+            nics[traffic.remote], traffic.bytes[traffic.remote], len(hardware.nic_sent)
+        )
+
+    @cached_property
+    def paths(self) -> pl.Series:
+        """Of the connections between nodes."""
+        path = self._hardware.fabric.switch_path
+        return pl.Series([">".join(path(row)) for row in self.fabric_links.tolist()], dtype=pl.String)
+
+
+class Network:
+    """The fabric's links, then a way out and a way in for each GPU's NVLink and for its PCIe slot."""
+
+    def __init__(self, hardware: Hardware, nvlink_gbps: float) -> None:
+        self._hardware, self._fabric = hardware, hardware.fabric
+        self._first_nvlink = len(self._fabric.capacity)
+        self._first_pcie = self._first_nvlink + 2 * hardware.gpu_count
+        nic_speed = self._fabric.nominal[self._fabric.nic_links(0)].sum()
+        inside = np.repeat([nvlink_gbps * BYTES_PER_GBIT, nic_speed], 2 * hardware.gpu_count)
+        self._healthy: Floats = np.concatenate([self._fabric.capacity, inside])
+        self._jobs: dict[str, Traffic] = {}
+        self._pins: Pins = {}
+        self._solved: dict[tuple[Damage, ...], dict[str, Wire]] = {}
+        self._usual_load = np.zeros(len(self._healthy))
+
+    def nvlinks(self, gpus: Ints) -> Ints:
+        """The ways out. XOR with 1 gives the ways in, as for all links."""
+        return self._first_nvlink + 2 * gpus
+
+    def pcie_links(self, gpus: Ints) -> Ints:
+        return self._first_pcie + 2 * gpus
+
+    def carry(self, job: str, traffic: Traffic | None) -> None:
+        """Puts a job's flows on the network, or with None takes them off."""
+        self._jobs.pop(job, None)
+        if traffic is not None:
+            self._jobs[job] = traffic
+        self._solved.clear()
+
+    def pin(self, pins: Pins) -> None:
+        for (src, dst), wanted in pins.items():
+            for pin in wanted:
+                if pin.switches:
+                    self._fabric.pin(src, dst, pin.switches)
+        self._pins = pins
+        self._solved.clear()
+
+    def wire(self, job: str, damage: tuple[Damage, ...] = ()) -> Wire:
+        if len(self._solved) > _SOLUTIONS_KEPT:
+            self._solved.clear()
+        # The healthy state comes first, because damage is measured against its loads.
+        for state in ((), damage):
+            if state not in self._solved:
+                self._solved[state] = self._solve(state)
+        return self._solved[damage][job]
+
+    def probe(self, src_gpus: Ints, dst_gpus: Ints, cohort: Ints, damage: tuple[Damage, ...]) -> Floats:
+        """Bytes per second of test connections, of which those with one `cohort` run together."""
+        capacity = self._capacity(damage)
+        links, _, _ = self._route(src_gpus, dst_gpus, capacity, damage)
+        return _rates(links, capacity, cohort)
+
+    def _solve(self, damage: tuple[Damage, ...]) -> dict[str, Wire]:
+        """Each kind of traffic is solved for all jobs together, as if they were in step."""
+        src, dst, kinds, cohort = (
+            np.concatenate([getattr(traffic, name) for traffic in self._jobs.values()])
+            for name in ("src_gpu", "dst_gpu", "kind", "cohort")
+        )
+        capacity = self._capacity(damage)
+        links, fabric_links, nics = self._route(src, dst, capacity, damage)
+        rates, load = np.zeros(len(src)), np.zeros(len(capacity))
+        for kind in np.unique(kinds):
+            rows = np.flatnonzero(kinds == kind)
+            rates[rows] = _rates(links[rows], capacity, cohort[rows])
+            load = np.maximum(load, link_loads(links[rows], rates[rows], len(capacity)))
+        self._check_connected(src, dst, rates <= 0)
+        if not damage:
+            self._usual_load = np.minimum(load, capacity)
+        wires, first = {}, 0
+        for job, traffic in self._jobs.items():
+            own = slice(first, first := first + len(traffic.src))
+            wires[job] = Wire(traffic, self._hardware, fabric_links[own], nics[own], rates[own])
+        return wires
+
+    def _check_connected(self, src: Ints, dst: Ints, cut: Flags) -> None:
+        if cut.any():
+            a, b = (self._fabric.nodes[gpus[cut][0] // self._hardware.gpus_per_node] for gpus in (src, dst))
+            raise LaggardError(
+                f"no path is left from {a} to {b}; to hang a job, use the fault 'network_hang'"
+            )
+
+    def _capacity(self, damage: tuple[Damage, ...]) -> Floats:
+        capacity = self._healthy.copy()
+        for each in damage:
+            links = np.array(each.links, np.int64)
+            usual = np.where(self._usual_load[links] > 0, self._usual_load[links], self._healthy[links])
+            capacity[links] = np.minimum(capacity[links], usual / each.factor)
+        return capacity
+
+    def _route(
+        self, src: Ints, dst: Ints, capacity: Floats, damage: tuple[Damage, ...]
+    ) -> tuple[Ints, Ints, Ints]:
+        """For connections between GPUs: all their links, those in the fabric, and the sending NIC."""
+        hardware = self._hardware
+        self._fabric.capacity[:] = capacity[: self._first_nvlink]
+        working = np.arange(len(hardware.nic_sent))
+        for nic in (nic for each in damage for nic in each.dead_nics):
+            working[nic] += (nic + 1) % hardware.nics_per_node - nic % hardware.nics_per_node
+        src_nic, dst_nic = working[hardware.nic_of(src)], working[hardware.nic_of(dst)]
+        local = src // hardware.gpus_per_node == dst // hardware.gpus_per_node
+        if self._fabric.kind == "railx":
+            links = self._cross(src_nic, dst_nic, ~local)
+            return links, links, src_nic
+        links = self._cross(src_nic, np.where(local, src_nic, dst_nic), ~local)
+        leaving = np.where(local, self.nvlinks(src), self.pcie_links(src))
+        entering = np.where(local, self.nvlinks(dst), self.pcie_links(dst)) ^ 1
+        return np.column_stack([leaving, entering, links]), links, src_nic
+
+    def _cross(self, src: Ints, dst: Ints, remote: Flags) -> Ints:
+        """Pinned paths while they are up, and the fabric's own choice for the rest."""
+        ports, pinned = np.full(len(src), FIRST_SOURCE_PORT), {}
+        unused = {pair: iter(pins) for pair, pins in self._pins.items()}
+        for row in np.flatnonzero(remote).tolist() if unused else ():
+            pair = int(src[row]), int(dst[row])
+            if pair in unused and (pin := next(unused[pair], None)):
+                ports[row] = pin.source_port or FIRST_SOURCE_PORT
+                path = np.array(self._fabric.pin(*pair, pin.switches) if pin.switches else [], np.int64)
+                if len(path) and self._fabric.alive(path):
+                    pinned[row] = path[None]
+        links = self._fabric.route(src, dst, ports).links
+        if pinned:
+            both = stack([links, *pinned.values()])
+            links = both[: len(src)]
+            links[list(pinned)] = both[len(src) :]
+        return links
+
+
+def _rates(links: Ints, capacity: Floats, cohort: Ints) -> Floats:
+    """Each cohort gets its own copy of the links, so that cohorts do not compete."""
+    if cohort.any():
+        used = links != NO_LINK
+        copies, numbers = np.unique((links + cohort[:, None] * len(capacity))[used], return_inverse=True)
+        links, capacity = links.copy(), capacity[copies % len(capacity)]
+        links[used] = numbers
+    rates = max_min_rates(links, capacity)
+    return np.where(np.isfinite(rates), rates, 0)

@@ -1,0 +1,263 @@
+"""An attempt's own telemetry: layout, events, steps, collectives, heartbeats and transfers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from laggard.sim.arrays import Flags, Floats, Ints, nanoseconds, stream
+from laggard.sim.hardware import Hardware
+from laggard.sim.layout import Layout
+from laggard.sim.network import PIPELINE_TRAFFIC, Traffic, Wire
+from laggard.sim.outbox import Outbox
+from laggard.sim.positions import MESSAGES, Position, while_running
+from laggard.sim.scenario import Scenario
+from laggard.sim.timeline import Timeline
+from laggard.sim.workload import Work
+
+_PHASES = pl.Series(["train", "warmup", "checkpoint"])
+_HEARTBEAT_SPREAD_S = 0.2
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive steps, worked out together."""
+
+    steps: Ints
+    since_start: Ints
+    bounds_s: Floats
+    """When each step starts, and when the last one ends."""
+    work: Work
+    timeline: Timeline
+    wires: Sequence[Wire]
+    wire_of_step: Ints
+
+    @property
+    def phases(self) -> Ints:
+        return np.where(self.work.saving, 2, self.work.warming)
+
+    def locate(self, times_s: Floats) -> tuple[Ints, Floats]:
+        """The row of the step that holds each time, and how far into it that is."""
+        rows = np.searchsorted(self.bounds_s[1:-1], times_s, side="right")
+        return rows, times_s - self.bounds_s[rows]
+
+
+def sample_times(start_s: float, end_s: float, every_s: float) -> Floats:
+    return np.arange(np.ceil(start_s / every_s), np.ceil(end_s / every_s)) * every_s
+
+
+class Sheet:
+    """Posts an attempt's rows, given as columns that broadcast to samples x entities."""
+
+    def __init__(self, outbox: Outbox, job: str, attempt: int) -> None:
+        self.wants = outbox.wants
+        self._outbox = outbox
+        self._whose = pl.lit(job).alias("job"), pl.lit(attempt).alias("attempt")
+
+    def post(self, slot: str, shape: tuple[int, int], due_s: Floats | float, **columns: Any) -> None:
+        """A column is an array, a value for all rows, a Series by entity or by row, or None for none."""
+        if not shape[0] * shape[1]:
+            return
+        full, constant = {}, list(self._whose)
+        for name, column in columns.items():
+            if isinstance(column, np.ndarray):
+                full[name] = pl.Series(np.broadcast_to(column, shape).ravel())
+            elif isinstance(column, pl.Series):
+                by_row = len(column) == shape[0] * shape[1]
+                full[name] = column if by_row else column.gather(np.tile(np.arange(shape[1]), shape[0]))
+            elif column is not None:
+                constant.append(pl.lit(column).alias(name))
+        self._outbox.post(
+            slot, pl.DataFrame(full).with_columns(constant), np.broadcast_to(due_s, shape).ravel()
+        )
+
+
+class Reporter:
+    def __init__(
+        self, scenario: Scenario, hardware: Hardware, layout: Layout, gpus: Ints, sheet: Sheet
+    ) -> None:
+        self._telemetry, self._hardware, self._layout = scenario.telemetry, hardware, layout
+        self._gpus, self._nodes, self._sheet = gpus, gpus // hardware.gpus_per_node, sheet
+        spread_s = min(_HEARTBEAT_SPREAD_S, self._telemetry.heartbeat_s / 2)
+        self._beat_delay_s = stream(scenario.seed, layout.spec.name, "beats").uniform(
+            0, spread_s, layout.world
+        )
+
+    def started(self, now_s: float) -> None:
+        hardware, layout, shape = self._hardware, self._layout, (1, self._layout.world)
+        self._sheet.post(
+            "ranks",
+            shape,
+            now_s,
+            rank=layout.ranks,
+            node=hardware.node_names.gather(self._nodes),
+            gpu=self._gpus % hardware.gpus_per_node,
+            gpu_uuid=pl.Series(hardware.uuids(self._gpus)),
+            nic=hardware.nic_of(self._gpus) % hardware.nics_per_node,
+            role="stage" + pl.Series(layout.stage).cast(pl.String) if self._telemetry.roles else None,
+        )
+        for exchange in layout.exchanges:
+            kind = None if exchange is layout.barrier else exchange.kind
+            self._sheet.post(
+                "groups", shape, now_s, group=exchange.axis.group_names, rank=layout.ranks, kind=kind
+            )
+        self.job_event("started", now_s)
+
+    def job_event(self, event: str, now_s: float) -> None:
+        time_ns = self._hardware.clock_ns(self._nodes[:1], now_s)
+        slot = "started" if event == "started" else "ended"
+        self._sheet.post(slot, (1, 1), now_s, time_ns=time_ns, event=event, world_size=self._layout.world)
+
+    def crashed(self, ranks: Ints, now_s: float, message: str) -> None:
+        due_s = now_s + self._beat_delay_s[ranks]
+        time_ns = self._hardware.clock_ns(self._nodes[ranks], due_s)
+        self._sheet.post(
+            "ended", (1, len(ranks)), due_s, time_ns=time_ns, event="crashed", rank=ranks, message=message
+        )
+
+    def report(self, stretch: Stretch, traffic: Traffic) -> None:
+        wants = self._sheet.wants
+        origin_ns = self._hardware.clock_ns(self._nodes, stretch.bounds_s[:, None])
+        if wants("steps"):
+            self._steps(stretch, origin_ns)
+        if wants("collectives"):
+            self._collectives(stretch, origin_ns[:-1])
+        if wants("transfers"):
+            self._transfers(stretch, origin_ns[:-1], traffic)
+        if wants("progress"):
+            times_s = sample_times(stretch.bounds_s[0], stretch.bounds_s[-1], self._telemetry.heartbeat_s)
+            rows, into_s = stretch.locate(times_s)
+            if len(rows):
+                into_s = into_s[:, None] + self._beat_delay_s
+                position = while_running(self._layout, stretch.timeline, rows, into_s)
+                self.beat(
+                    times_s, position, stretch.steps[rows], stretch.since_start[rows], stretch.phases[rows]
+                )
+
+    def _phases(self, phases: Ints, width: int) -> pl.Series | None:
+        return _PHASES.gather(np.repeat(phases, width)) if self._telemetry.phases else None
+
+    def _steps(self, stretch: Stretch, bounds_ns: Ints) -> None:
+        work = stretch.work
+        own_s = {"compute_ns": work.compute_s + work.saving_s, "input_ns": work.input_s, "gc_ns": work.gc_s}
+        self._sheet.post(
+            "steps",
+            (len(stretch.steps), self._layout.world),
+            stretch.bounds_s[1:, None],
+            rank=self._layout.ranks,
+            step=stretch.steps[:, None],
+            start_ns=bounds_ns[:-1],
+            end_ns=bounds_ns[1:],
+            duration_ns=np.diff(bounds_ns, axis=0),
+            tokens=work.tokens if self._telemetry.tokens else None,
+            phase=self._phases(stretch.phases, self._layout.world),
+            **{name: nanoseconds(part) for name, part in own_s.items() if self._telemetry.compute_ns},
+        )
+
+    def _collectives(self, stretch: Stretch, origin_ns: Ints) -> None:
+        layout = self._layout
+        for span in stretch.timeline.spans:
+            exchange, ranks = span.exchange, layout.ranks[span.ranks]
+            scale = stretch.work.volume(exchange.kind)
+            self._sheet.post(
+                "collectives",
+                (len(stretch.steps), len(ranks)),
+                stretch.bounds_s[1:, None],
+                group=exchange.axis.group_names[span.ranks],
+                seq=stretch.since_start[:, None] * exchange.count + 1,
+                rank=ranks,
+                op=span.op,
+                start_ns=origin_ns[:, span.ranks] + nanoseconds(span.start_s),
+                end_ns=origin_ns[:, span.ranks] + nanoseconds(span.end_s),
+                count=exchange.count,
+                duration_ns=nanoseconds(span.duration_s),
+                blocked_ns=nanoseconds(span.blocked_s) if self._telemetry.blocked_ns else None,
+                bytes=(exchange.op_bytes * exchange.count * scale).astype(np.int64),
+                step=stretch.steps[:, None],
+                peer=ranks + span.peer_offset if span.peer_offset else None,
+            )
+
+    def _transfers(self, stretch: Stretch, origin_ns: Ints, traffic: Traffic) -> None:
+        layout, work = self._layout, stretch.work
+        ends_s = np.zeros_like(work.compute_s)
+        for span in stretch.timeline.spans:
+            if span.op == "recv" or span.exchange is layout.barrier:
+                continue
+            kind = PIPELINE_TRAFFIC[span.peer_offset < 0] if span.peer_offset else span.exchange.kind
+            picked = np.flatnonzero(traffic.kind[traffic.remote] == kind)
+            rows = traffic.remote[picked]
+            src, scale = traffic.src[rows], work.volume(kind)
+            ends_s[:, span.ranks] = span.end_s
+            wire_s = np.stack([wire.connection_s[rows] for wire in stretch.wires])[stretch.wire_of_step]
+            self._sheet.post(
+                "transfers",
+                (len(stretch.steps), len(rows)),
+                stretch.bounds_s[1:, None],
+                src_rank=src,
+                dst_rank=traffic.dst[rows],
+                connection=kind,
+                time_ns=origin_ns[:, src] + nanoseconds(ends_s[:, src]),
+                bytes=(traffic.bytes[rows] * scale).astype(np.int64),
+                duration_ns=nanoseconds(wire_s * scale * work.wire_noise[:, src]).clip(1),
+                step=stretch.steps[:, None],
+                path=self._paths(stretch, picked) if self._telemetry.paths else None,
+            )
+
+    @staticmethod
+    def _paths(stretch: Stretch, picked: Ints) -> pl.Series:
+        known = pl.concat([wire.paths.gather(picked) for wire in stretch.wires], rechunk=True)
+        return known.gather((stretch.wire_of_step[:, None] * len(picked) + np.arange(len(picked))).ravel())
+
+    def beat(
+        self,
+        times_s: Floats,
+        position: Position,
+        steps: Ints,
+        since_start: Ints,
+        phases: Ints,
+        *,
+        alive: Flags | None = None,
+        timed_out: bool = False,
+        odd_ops: Mapping[str, pl.Series] | None = None,
+    ) -> None:
+        """Heartbeats of the ranks `alive`. `odd_ops` gives, by kind of group, what each rank called."""
+        layout = self._layout
+        ranks = layout.ranks if alive is None else np.flatnonzero(alive)
+        due_s = times_s[:, None] + self._beat_delay_s[ranks]
+        shared = {
+            "rank": ranks,
+            "time_ns": self._hardware.clock_ns(self._nodes[ranks], due_s),
+            "step": steps[:, None],
+            "phase": self._phases(phases, len(ranks)),
+        }
+
+        def post(group: pl.Series, per_step: Ints | int, keys: Sequence[str], op: object, p2p: bool) -> None:
+            entered, finished = (
+                since_start[:, None] * per_step + sum(counts[key][:, ranks] for key in keys)
+                for counts in (position.entered, position.finished)
+            )
+            self._sheet.post(
+                "progress",
+                (len(times_s), len(ranks)),
+                due_s,
+                group=group.gather(ranks),
+                entered_seq=entered,
+                finished_seq=finished,
+                p2p=p2p,
+                op=op,
+                timed_out=timed_out and entered > finished,
+                **shared,
+            )
+
+        for exchange in layout.collectives:
+            op = odd_ops[exchange.kind].gather(ranks) if odd_ops and exchange.kind in odd_ops else exchange.op
+            post(exchange.axis.group_names, exchange.count, [exchange.kind], op, p2p=False)
+        if layout.spec.pp > 1:
+            neighbours = (layout.stage > 0).astype(np.int64) + (layout.stage < layout.spec.pp - 1)
+            receiving = (position.pending("recv") & ~position.pending("send"))[:, ranks]
+            ops = pl.Series(MESSAGES).gather(receiving.ravel().astype(np.int64))
+            groups = layout.activations.axis.group_names
+            post(groups, 0, [], None, p2p=False)
+            post(groups, 2 * layout.activations.count * neighbours[ranks], MESSAGES, ops, p2p=True)

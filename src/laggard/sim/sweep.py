@@ -1,0 +1,126 @@
+"""What stress tests would measure on idle nodes. Judging the numbers is left to others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from laggard.fabric.settings import BYTES_PER_GBIT
+from laggard.sim.arrays import Floats, Ints
+from laggard.sim.attempt import Site
+from laggard.sim.faults import Fault
+from laggard.sim.scenario import WIRE_KINDS
+
+_SAMPLES = 12
+_HEATING_S = 600
+_COMPUTE_NOISE, _WIRE_NOISE = 0.003, 0.01
+_HOST_NOISE = 0.01
+
+
+@dataclass(frozen=True)
+class Sweep:
+    gpus: pl.DataFrame
+    """node, gpu, second, tflops: matrix multiplication over the run; 0 for a GPU that fails."""
+    gpu_pairs: pl.DataFrame
+    """node, src_gpu, dst_gpu, gbps: copies inside a node, one at a time."""
+    node_pairs: pl.DataFrame
+    """src, dst, gpu, gbps: each GPU to its like on the other node, all at once, in each direction."""
+    hosts: pl.DataFrame
+    """node, speed: a loop bound by the CPU and the data loader, relative to a sound host."""
+
+
+def run_sweep(
+    site: Site,
+    nodes: Ints,
+    pairs: Sequence[tuple[int, int]],
+    start_s: float,
+    seconds: float,
+    rng: np.random.Generator,
+) -> Sweep:
+    into_s = np.linspace(0, seconds, _SAMPLES + 1)[1:]
+    levels = [
+        (fault, fault.level(fault.owner.ticks_at(np.array([start_s])) + into_s / fault.owner.step_s))
+        for fault in site.faults
+        if not fault.repaired
+    ]
+    sweeper = _Sweeper(site, [(fault, level) for fault, level in levels if level.any()], rng)
+    return Sweep(
+        sweeper.multiply(nodes, into_s), sweeper.copy(nodes), sweeper.exchange(pairs), sweeper.load(nodes)
+    )
+
+
+@dataclass(frozen=True)
+class _Sweeper:
+    site: Site
+    levels: list[tuple[Fault, Floats]]
+    rng: np.random.Generator
+
+    def multiply(self, nodes: Ints, into_s: Floats) -> pl.DataFrame:
+        hardware = self.site.hardware
+        gpus = hardware.gpus_of(nodes)
+        tflops = self.site.scenario.cluster.gpu_tflops / hardware.slowness[gpus, None]
+        tflops = tflops * self.rng.lognormal(0, _COMPUTE_NOISE, (len(gpus), _SAMPLES))
+        for fault, level in self.levels:
+            struck = np.isin(gpus, fault.place.gpus)
+            if fault.kind in ("heat", "power", "gpu"):
+                # A GPU that starts cold takes minutes to throttle, so short tests miss it.
+                heated = 1 - np.exp(-into_s / _HEATING_S) if fault.kind == "heat" else 1
+                tflops[struck] /= fault.slowdown(level * heated)
+            elif fault.spec.hardware:
+                tflops[struck] *= level == 0
+        each = np.repeat(gpus, _SAMPLES)
+        return pl.DataFrame(
+            {
+                "node": self._names(each),
+                "gpu": each % hardware.gpus_per_node,
+                "second": np.tile(into_s, len(gpus)),
+                "tflops": tflops.ravel(),
+            }
+        )
+
+    def copy(self, nodes: Ints) -> pl.DataFrame:
+        per_node = self.site.hardware.gpus_per_node
+        first, second = np.nonzero(~np.eye(per_node, dtype=bool))
+        src, dst = ((nodes[:, None] * per_node + local).ravel() for local in (first, second))
+        gbps = self._gbps(src, dst, np.arange(len(src)))
+        return pl.DataFrame(
+            {"node": self._names(src), "src_gpu": src % per_node, "dst_gpu": dst % per_node, "gbps": gbps}
+        )
+
+    def exchange(self, pairs: Sequence[tuple[int, int]]) -> pl.DataFrame:
+        hardware = self.site.hardware
+        ends = np.array([*pairs, *(pair[::-1] for pair in pairs)], np.int64).reshape(-1, 2)
+        src, dst = hardware.gpus_of(ends[:, 0]), hardware.gpus_of(ends[:, 1])
+        gbps = self._gbps(src, dst, np.arange(len(src)) // hardware.gpus_per_node)
+        return pl.DataFrame(
+            {
+                "src": self._names(src),
+                "dst": self._names(dst),
+                "gpu": src % hardware.gpus_per_node,
+                "gbps": gbps,
+            }
+        )
+
+    def load(self, nodes: Ints) -> pl.DataFrame:
+        per_node = self.site.hardware.gpus_per_node
+        speed = self.rng.lognormal(0, _HOST_NOISE, len(nodes))
+        for fault, level in self.levels:
+            if fault.kind in ("cpu", "input"):
+                speed[nodes == fault.place.gpus[0] // per_node] /= fault.slowdown(level).mean()
+        return pl.DataFrame({"node": self._names(nodes * per_node), "speed": speed})
+
+    def _names(self, gpus: Ints) -> pl.Series:
+        return self.site.hardware.node_names.gather(gpus // self.site.hardware.gpus_per_node)
+
+    def _gbps(self, src: Ints, dst: Ints, cohort: Ints) -> Floats:
+        """The mean over the run."""
+        if not len(src):
+            return np.zeros(0)
+        on_wire = [(f, level) for f, level in self.levels if f.kind in (*WIRE_KINDS, "network_hang")]
+        states = [
+            tuple(f.damage(level[row]) for f, level in on_wire if level[row]) for row in range(_SAMPLES)
+        ]
+        rates = {state: self.site.network.probe(src, dst, cohort, state) for state in set(states)}
+        mean: Floats = np.mean([rates[state] for state in states], axis=0)
+        return mean / BYTES_PER_GBIT / (1 + _WIRE_NOISE * self.rng.standard_exponential(len(src)))
