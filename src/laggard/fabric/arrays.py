@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -23,12 +25,13 @@ def mix(*parts: Ints | int) -> Ints:
     return (state >> np.uint64(1)).astype(np.int64)
 
 
-def pick(allowed: Flags, hashes: Ints) -> Ints:
-    """In each row, the column of the true cell that the hash selects; -1 where there is none."""
-    counts = allowed.sum(axis=1)
-    columns = np.append(np.nonzero(allowed)[1], -1)
-    places = np.cumsum(counts) - counts + hashes % np.maximum(counts, 1)
-    return columns[np.where(counts > 0, places, -1)]
+def pick(allowed: Flags, hashes: Ints, rows: Ints | slice = slice(None)) -> Ints:
+    """In each of `rows`, the column of the true cell that the hash selects; -1 where there is none."""
+    counts = np.count_nonzero(allowed, axis=1)
+    cells = np.append(np.flatnonzero(allowed), 0)
+    firsts, counts = (np.cumsum(counts) - counts)[rows], counts[rows]
+    places = firsts + hashes % np.maximum(counts, 1)
+    return np.where(counts > 0, cells[places] % max(allowed.shape[1], 1), -1)
 
 
 def pack(links: Ints) -> Ints:
@@ -71,3 +74,10 @@ def occurrences(keys: Ints) -> Ints:
     earlier = np.empty(len(keys), np.int64)
     earlier[order] = np.arange(len(keys)) - np.searchsorted(ordered, ordered)
     return earlier
+
+
+def components(count: int, item: Ints, shared: Ints) -> Ints:
+    """A label for each of `count` items, the same for those joined through any chain of (item, shared) pairs."""
+    vertices = count + int(shared.max(initial=-1)) + 1
+    graph = coo_array((np.ones(len(item), bool), (item, count + shared)), shape=(vertices, vertices))
+    return np.asarray(connected_components(graph, directed=False)[1][:count], np.int64)

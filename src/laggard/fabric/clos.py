@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from laggard.fabric.arrays import NO_LINK, Flags, Floats, Ints, mix, pack, pick
-from laggard.fabric.network import FIRST_SOURCE_PORT, Fabric, Routes, as_connections
+from laggard.fabric.arrays import NO_LINK, Flags, Floats, Ints, components, mix, pack, pick
+from laggard.fabric.network import FIRST_SOURCE_PORT, Network, Routes, as_connections
 from laggard.fabric.settings import BYTES_PER_GBIT, ClosSettings
 from laggard.schema.errors import LaggardError
 
 MAX_HOPS = 6
-_CELLS_AT_ONCE = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -51,20 +50,38 @@ def regular_wiring(settings: ClosSettings, nodes: Sequence[str]) -> Wiring:
     )
 
 
-@dataclass(frozen=True)
+class Neighbours:
+    """For each switch, a set of others. Most switches have the same set, so each distinct one is kept once."""
+
+    def __init__(self, table: Flags):
+        self.table = table
+        kinds: dict[bytes, int] = {}
+        self._kind = np.array([kinds.setdefault(row.tobytes(), len(kinds)) for row in table], np.int64)
+        self._sets = table[np.unique(self._kind, return_index=True)[1]]
+
+    def pick_common(self, switch: Ints, other: "Neighbours", other_switch: Ints, turns: Ints) -> Ints:
+        """A switch that is in both sets, or -1."""
+        pairs = self._kind[switch] * len(other._sets) + other._kind[other_switch]
+        pairs, row = np.unique(pairs, return_inverse=True)
+        ours, theirs = np.divmod(pairs, len(other._sets))
+        return pick(self._sets[ours] & other._sets[theirs], turns, row)
+
+
 class Reach:
     """Where each switch can forward, given the cables that are up."""
 
-    port: Flags
-    leaf_spine: Flags
-    spine_core: Flags
-    leaf_core: Flags
-    leaf_spine_by_core: Flags
-    """Whether the spine reaches the leaf by going up to a core."""
-    leaf_leaf: Flags
+    def __init__(self, port: Flags, leaf_spine: Flags, spine_core: Flags):
+        self.port = port
+        leaf_core = _joined(leaf_spine, spine_core)
+        self.leaf_leaf = _joined(leaf_spine, leaf_spine.T) | _joined(leaf_core, leaf_core.T)
+        np.fill_diagonal(self.leaf_leaf, True)
+        self.leaf_spines, self.leaf_cores = Neighbours(leaf_spine), Neighbours(leaf_core)
+        self.spine_cores, self.core_spines = Neighbours(spine_core), Neighbours(spine_core.T)
+        self.spines_by_core = Neighbours(_joined(leaf_core, spine_core.T))
+        """For each leaf, the spines that reach it by going up to a core."""
 
 
-class Clos(Fabric):
+class Clos(Network[Reach]):
     kind = "clos"
 
     def __init__(self, wiring: Wiring, hash_seed: int = 0):
@@ -97,99 +114,112 @@ class Clos(Fabric):
         self.host_links = 2 * len(port)
         """The links below this number join a NIC to a leaf."""
 
-    def reach(self, capacity: Floats) -> Reach:
-        """A cable that is dead in one direction is out of use in both, as when a port goes down."""
-        up = np.append(np.repeat((capacity.reshape(-1, 2) > 0).all(axis=1), 2), False)
-        leaf_spine, spine_core = up[self.leaf_up], up[self.spine_up]
-        leaf_core = _joined(leaf_spine, spine_core)
-        leaf_leaf = _joined(leaf_spine, leaf_spine.T) | _joined(leaf_core, leaf_core.T)
-        np.fill_diagonal(leaf_leaf, True)
-        by_core = _joined(leaf_core, spine_core.T)
-        return Reach(up[self.port_up], leaf_spine, spine_core, leaf_core, by_core, leaf_leaf)
-
-    @cached_property
-    def _reach_as_built(self) -> Reach:
-        return self.reach(self.nominal)
+    def _survey(self, cables_up: Flags) -> Reach:
+        up = np.append(np.repeat(cables_up, 2), False)
+        return Reach(up[self.port_up], up[self.leaf_up], up[self.spine_up])
 
     def route(self, src: ArrayLike, dst: ArrayLike, source_ports: ArrayLike = FIRST_SOURCE_PORT) -> Routes:
         """Each switch hashes the connection over its next hops. A failure moves only those that crossed it."""
         src, dst, ports = as_connections(src, dst, source_ports)
-        hashes = mix(self.hash_seed, src, dst, ports)
-        links, reachable = self._hash_paths(src, dst, hashes, self._reach_as_built)
+        hashes = mix(mix(self.hash_seed, src, dst, ports)[:, None], np.arange(4))
+        links, reachable = self.paths(src, dst, hashes, self.view(self.nominal))
         broken = np.flatnonzero(~self.alive(links))
         if len(broken):
-            live = self.reach(self.capacity)
-            detours, found = self._hash_paths(src[broken], dst[broken], mix(hashes[broken], 1), live)
+            detours, found = self.paths(
+                src[broken], dst[broken], mix(hashes[broken]), self.view(self.capacity)
+            )
             links[broken[found]] = detours[found]
             reachable[broken] = found
         return Routes(pack(links), reachable)
 
-    def _hash_paths(self, src: Ints, dst: Ints, hashes: Ints, reach: Reach) -> tuple[Ints, Flags]:
+    def paths(self, src: Ints, dst: Ints, turns: Ints, reach: Reach) -> tuple[Ints, Flags]:
+        """Links, one column per tier and direction, and whether there is a path.
+
+        `turns` has four numbers per connection. Modulo the choices that there are, they select the pair of
+        ports, the spine on the way up, the core, and the spine on the way down.
+        """
         links = np.full((len(src), MAX_HOPS), NO_LINK)
         ports = self.port_leaf.shape[1]
         usable = reach.leaf_leaf[self.port_leaf[src][:, :, None], self.port_leaf[dst][:, None, :]]
         usable &= reach.port[src][:, :, None] & reach.port[dst][:, None, :]
-        pair = pick(usable.reshape(len(src), ports * ports), hashes)
+        pair = pick(usable.reshape(len(src), ports * ports), turns[:, 0])
         rows = np.flatnonzero((pair >= 0) & (src != dst))
         leaving, entering = (src[rows], pair[rows] // ports), (dst[rows], pair[rows] % ports)
         links[rows, 0], links[rows, -1] = self.port_up[leaving], self.port_up[entering] ^ 1
         first, last = self.port_leaf[leaving], self.port_leaf[entering]
         apart = np.flatnonzero(first != last)
-        batches = 1 + len(apart) * max(len(self.spines), len(self.cores)) // _CELLS_AT_ONCE
-        for part in np.array_split(apart, batches):
-            links[rows[part], 1:-1] = self._between_leaves(first[part], last[part], hashes[rows[part]], reach)
+        links[rows[apart], 1:-1] = self._between_leaves(first[apart], last[apart], turns[rows[apart]], reach)
         return links, (pair >= 0) | (src == dst)
 
-    def _between_leaves(self, first: Ints, last: Ints, hashes: Ints, reach: Reach) -> Ints:
+    def _between_leaves(self, first: Ints, last: Ints, turns: Ints, reach: Reach) -> Ints:
         links = np.full((len(first), 4), NO_LINK)
-        rising = pick(reach.leaf_spine[first] & reach.leaf_spine[last], mix(hashes, 2))
+        rising = reach.leaf_spines.pick_common(first, reach.leaf_spines, last, turns[:, 1])
         falling = rising.copy()
         far = np.flatnonzero(rising < 0)
         if len(far):
-            start, end, keys = first[far], last[far], hashes[far]
-            rising[far] = pick(reach.leaf_spine[start] & reach.leaf_spine_by_core[end], mix(keys, 2))
-            core = pick(reach.spine_core[rising[far]] & reach.leaf_core[end], mix(keys, 3))
-            falling[far] = pick(reach.spine_core.T[core] & reach.leaf_spine[end], mix(keys, 4))
-            links[far, 1], links[far, 2] = (
-                self.spine_up[rising[far], core],
-                self.spine_up[falling[far], core] ^ 1,
-            )
+            start, end = first[far], last[far]
+            rising[far] = reach.leaf_spines.pick_common(start, reach.spines_by_core, end, turns[far, 1])
+            core = reach.spine_cores.pick_common(rising[far], reach.leaf_cores, end, turns[far, 2])
+            falling[far] = reach.core_spines.pick_common(core, reach.leaf_spines, end, turns[far, 3])
+            links[far, 1] = self.spine_up[rising[far], core]
+            links[far, 2] = self.spine_up[falling[far], core] ^ 1
         links[:, 0], links[:, 3] = self.leaf_up[first, rising], self.leaf_up[last, falling] ^ 1
         return links
+
+    @cached_property
+    def leaf_groups(self) -> Ints:
+        """By leaf, a label that leaves share if one NIC is cabled to both."""
+        endpoint, port = np.nonzero(self.port_leaf >= 0)
+        return components(len(self.leaves), self.port_leaf[endpoint, port], endpoint)
+
+    @cached_property
+    def pods(self) -> Ints:
+        """By leaf, a label that leaves share if they are joined below the cores."""
+        leaf, spine = np.nonzero(self.leaf_up >= 0)
+        return components(len(self.leaves), self.leaf_groups[leaf], spine)[self.leaf_groups]
 
     def pin(self, src: int, dst: int, switches: Sequence[str]) -> list[int]:
         if src == dst and not switches:
             return []
-        hops = [self._nic_name(src), *switches, self._nic_name(dst)]
-        links = [self.links_between(start, end) for start, end in pairwise(hops)]
-        if not all(links):
-            raise LaggardError(f"the fabric has no path {'>'.join(hops)}")
-        return [found[0] for found in links]
+        hops = [self._nic_names[src], *switches, self._nic_names[dst]]
+        try:
+            return [self._link_numbers[hop] for hop in pairwise(hops)]
+        except KeyError:
+            raise LaggardError(f"the fabric has no path {'>'.join(hops)}") from None
 
     def switch_path(self, links: Sequence[int]) -> list[str]:
-        return [self.places[self.link_start[link]] for link in links[1:] if link != NO_LINK]
+        return [self._start_names[link] for link in links[1:] if link != NO_LINK]
 
     def _start_name(self, link: int) -> str:
-        if link < self.host_links and link % 2 == 0:
-            return self._nic_name(int(self._port_endpoint[link // 2]))
-        return self.places[int(self.link_start[link])]
-
-    def _nic_name(self, endpoint: int) -> str:
-        node, nic = divmod(endpoint, self.nics_per_node)
-        return self.nodes[node] if self.nics_per_node == 1 else f"{self.nodes[node]}/nic{nic}"
+        return self._start_names[link]
 
     @cached_property
-    def _links_by_name(self) -> dict[str, list[int]]:
-        """A host link goes by its NIC's name and by its node's."""
-        named: dict[str, list[int]] = {}
-        starts = [self.places[place] for place in self.link_start.tolist()]
-        for link, start in enumerate(starts):
-            for name in {self.link_name(link), f"{start}>{starts[link ^ 1]}"}:
-                named.setdefault(name, []).append(link)
-        return named
+    def _nic_names(self) -> list[str]:
+        if self.nics_per_node == 1:
+            return self.nodes
+        return [f"{node}/nic{nic}" for node in self.nodes for nic in range(self.nics_per_node)]
+
+    @cached_property
+    def _start_names(self) -> list[str]:
+        names = [self.places[place] for place in self.link_start.tolist()]
+        names[: self.host_links : 2] = [self._nic_names[nic] for nic in self._port_endpoint.tolist()]
+        return names
+
+    @cached_property
+    def _link_numbers(self) -> dict[tuple[str, str], int]:
+        names = self._start_names
+        return {(name, names[link ^ 1]): link for link, name in enumerate(names)}
 
     def links_between(self, start: str, end: str) -> list[int]:
-        return self._links_by_name.get(f"{start}>{end}", [])
+        """A node's name stands for all its NICs."""
+        hops = product(self._with_nics(start), self._with_nics(end))
+        return [self._link_numbers[hop] for hop in hops if hop in self._link_numbers]
+
+    def _with_nics(self, name: str) -> list[str]:
+        if name not in self.node_numbers:
+            return [name]
+        first = self.node_numbers[name] * self.nics_per_node
+        return self._nic_names[first : first + self.nics_per_node]
 
     def nic_links(self, endpoint: int) -> Ints:
         links: Ints = self.port_up[endpoint]

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +14,8 @@ from laggard.fabric.arrays import NO_LINK, Flags, Floats, Ints
 from laggard.schema.errors import LaggardError
 
 FIRST_SOURCE_PORT = 49152
+
+View = TypeVar("View")
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,27 @@ class Fabric(ABC):
     def alive(self, links: Ints) -> Flags:
         """For each row, whether all its links are up."""
         return np.asarray(((links == NO_LINK) | (self.capacity[links] > 0)).all(axis=-1))
+
+
+class Network(Fabric, Generic[View]):
+    """A fabric whose routing tables are worked out once for each set of dead cables."""
+
+    @abstractmethod
+    def _survey(self, cables_up: Flags) -> View: ...
+
+    @cached_property
+    def _views(self) -> dict[bytes, View]:
+        return {}
+
+    def view(self, capacity: Floats) -> View:
+        """A cable that is dead in one direction is out of use in both, as when a port goes down."""
+        up = (capacity[::2] > 0) & (capacity[1::2] > 0)
+        dead = np.flatnonzero(~up).tobytes()
+        if dead not in self._views:
+            for stale in [key for key in self._views if key and dead]:
+                del self._views[stale]
+            self._views[dead] = self._survey(up)
+        return self._views[dead]
 
 
 def as_connections(src: ArrayLike, dst: ArrayLike, source_ports: ArrayLike) -> tuple[Ints, Ints, Ints]:

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from laggard.fabric.arrays import NO_LINK, Flags, Floats, Ints, mix, pack, pick, stack, widen
 from laggard.fabric.circuits import UNUSED
-from laggard.fabric.mesh import FAR, MeshRoutes, mesh_cables
-from laggard.fabric.network import FIRST_SOURCE_PORT, Fabric, Routes, as_connections
+from laggard.fabric.distances import FAR, Distances, MeshRoutes, mesh_cables, node_distances
+from laggard.fabric.network import FIRST_SOURCE_PORT, Network, Routes, as_connections
 from laggard.fabric.settings import BYTES_PER_GBIT, RailXSettings
 from laggard.schema.errors import LaggardError
 
@@ -21,7 +21,7 @@ _ADAPTIVE_ROUNDS = 64
 _RAIL_CHOICES, _DETOUR_CHOICES = 8, 4
 
 
-class RailX(Fabric):
+class RailX(Network[Distances]):
     """Nodes are numbered row by row. Port `side * rails + rail` of a node is named like `node5/east3`."""
 
     kind = "railx"
@@ -51,7 +51,6 @@ class RailX(Fabric):
         speeds = np.full(len(self.link_start) // 2, settings.link_gbps * BYTES_PER_GBIT)
         speeds[: self.mesh_links // 2] *= settings.mesh_speedup * settings.ports
         super().__init__(nodes, chips, speeds, settings.hash_seed)
-        self._views: dict[bytes, _View] = {}
 
     def _rail_cables(self, rows: Ints, columns: Ints) -> Ints:
         """The plus and minus port of each cable, numbered across all nodes."""
@@ -65,17 +64,16 @@ class RailX(Fabric):
             cables.append((node * 4 + 2 * axis + np.arange(2)) * rails + rail[:, None])
         return np.concatenate(cables)
 
-    def _view(self, capacity: Floats) -> "_View":
-        up = (capacity[::2] > 0) & (capacity[1::2] > 0)
-        key = np.flatnonzero(~up).tobytes()
-        if key not in self._views:
-            self._views = {kept: view for kept, view in self._views.items() if not kept}
-            self._views[key] = _View(self, up)
-        return self._views[key]
+    def _survey(self, cables_up: Flags) -> Distances:
+        meshes = MeshRoutes(
+            self.settings.mesh, cables_up[: self.mesh_links // 2].reshape(len(self.nodes), -1)
+        )
+        port_up = (self.port_link != NO_LINK) & cables_up[self.port_link // 2]
+        return Distances(meshes, port_up, node_distances(self.far_node, port_up))
 
     def node_distances(self) -> Ints:
         """Rail hops between every two nodes over live links; `FAR` where there is no way."""
-        return self._view(self.capacity).distance
+        return self.view(self.capacity).distance
 
     def virtual_channels(self, links: Ints) -> Ints:
         """Each hop's channel: the number of rails crossed so far. That order rules out deadlock."""
@@ -125,13 +123,13 @@ class RailX(Fabric):
     def _paths(
         self, src: Ints, dst: Ints, hashes: Ints, capacity: Floats, nearest: bool = True, detour: bool = False
     ) -> tuple[Ints, Flags]:
-        view = self._view(capacity)
+        view = self.view(capacity)
         batches = np.array_split(np.arange(len(src)), 1 + len(src) * len(self.port_chip) // _CELLS_AT_ONCE)
         parts = [self._walk(src[rows], dst[rows], hashes[rows], view, nearest, detour) for rows in batches]
         return stack([links for links, _ in parts]), np.concatenate([found for _, found in parts])
 
     def _walk(
-        self, src: Ints, dst: Ints, hashes: Ints, view: "_View", nearest: bool, detour: bool
+        self, src: Ints, dst: Ints, hashes: Ints, view: Distances, nearest: bool, detour: bool
     ) -> tuple[Ints, Flags]:
         """Through the mesh to a rail that leads closer, across it, and so on."""
         (node, chip), (goal, goal_chip) = (
@@ -222,41 +220,11 @@ class RailX(Fabric):
         if not first or not last or first[0] != last[0]:
             return None
         ends = np.array([[first[0]], [first[1]], [last[1]]])
-        links: list[int] = self._view(capacity).mesh.walk(*ends)[0].tolist()
-        return links or self._view(self.nominal).mesh.walk(*ends)[0].tolist()
+        links: list[int] = self.view(capacity).mesh.walk(*ends)[0].tolist()
+        return links or self.view(self.nominal).mesh.walk(*ends)[0].tolist()
 
     def nic_links(self, endpoint: int) -> Ints:
         node, chip = divmod(endpoint, self.nics_per_node)
         inside = node * self._mesh_cables.size + np.flatnonzero(self._mesh_cables.ravel() == chip)
         rails = self.port_link[node, self.port_chip == chip]
         return np.concatenate([inside, rails[rails != NO_LINK]])
-
-
-class _View:
-    """Distances, given the cables that are up."""
-
-    def __init__(self, fabric: RailX, up: Flags):
-        self.mesh = MeshRoutes(
-            fabric.settings.mesh, up[: fabric.mesh_links // 2].reshape(len(fabric.nodes), -1)
-        )
-        self.port_up = (fabric.port_link != NO_LINK) & up[fabric.port_link // 2]
-        self.distance = _all_distances(fabric.far_node, self.port_up)
-
-
-def _all_distances(far_node: Ints, port_up: Flags) -> Ints:
-    """Breadth-first search from all nodes at once, with one bit for each."""
-    count = len(far_node)
-    own = np.arange(count)[:, None]
-    neighbours = np.sort(np.where(port_up, far_node, own), axis=1)
-    neighbours = pack(np.where(np.diff(neighbours, axis=1, prepend=-1) > 0, neighbours, NO_LINK))
-    seen = np.packbits(np.eye(count, dtype=bool), axis=1)
-    distance = np.zeros((count, count), np.int16)
-    while True:
-        unseen = np.unpackbits(~seen, axis=1, count=count)
-        wider = seen.copy()
-        for column in np.where(neighbours == NO_LINK, own, neighbours).T:
-            wider |= seen[column]
-        if np.array_equal(wider, seen):
-            return np.where(unseen, FAR, distance)
-        distance += unseen
-        seen = wider

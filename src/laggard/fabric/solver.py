@@ -4,10 +4,8 @@
 """
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
-from laggard.fabric.arrays import NO_LINK, Floats, Ints
+from laggard.fabric.arrays import NO_LINK, Floats, Ints, components
 
 _SAME = 1 + 1e-11
 """Rates and times within this ratio differ only by rounding."""
@@ -72,12 +70,7 @@ class _Sharing:
         kept = contended[link]
         self.flow, self.link = flow[kept], (np.cumsum(contended) - 1)[link[kept]]
         self.capacity, self.limits = capacity[contended].astype(np.float64), limits
-        vertices = len(links) + len(self.capacity)
-        edges = (np.ones(len(self.flow), bool), (self.flow, len(links) + self.link))
-        self.groups, labels = connected_components(
-            coo_array(edges, shape=(vertices, vertices)), directed=False
-        )
-        self.group = labels[: len(links)].astype(np.int64)
+        self.group = components(len(links), self.flow, self.link)
 
     def advance(self, left: Floats, starts: Floats, clock: Floats) -> tuple[Floats, Floats, Floats]:
         """Runs until some flows have ended. Gives the ends (NaN if not yet), the bytes left and the clocks."""
@@ -90,7 +83,7 @@ class _Sharing:
             rates = _fill(self.flow[pairs], self.link[pairs], self.capacity, np.where(active, self.limits, 0))
             with np.errstate(divide="ignore", invalid="ignore"):
                 due = np.where(active, clock + left / rates, np.where(waiting, starts, np.inf))
-                next_event = np.full(self.groups, np.inf)
+                next_event = np.full(len(left), np.inf)
                 np.minimum.at(next_event, self.group, due)
                 then = next_event[self.group]
                 over = active & (due - clock <= (then - clock) * _SAME)

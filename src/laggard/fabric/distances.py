@@ -1,8 +1,10 @@
-"""The m x m mesh of chips inside a RailX node."""
+"""Shortest ways in RailX: between the chips of a node's mesh, and between nodes."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from laggard.fabric.arrays import NO_LINK, Flags, Ints
+from laggard.fabric.arrays import NO_LINK, Flags, Ints, pack
 
 FAR = 1 << 13
 """The distance to what cannot be reached. Three of them still fit 16 bits."""
@@ -62,3 +64,32 @@ def _shortest(cables: Ints, chips: int, up: Flags) -> tuple[Ints, Ints]:
     for link in live[::-1]:  # X links have the lower numbers, so they are written last and win.
         first[start[link], hops[end[link]] + 1 == hops[start[link]]] = link
     return hops, first  # type: ignore[return-value]
+
+
+@dataclass(frozen=True)
+class Distances:
+    """Given the cables that are up."""
+
+    mesh: MeshRoutes
+    port_up: Flags
+    distance: Ints
+    """Rail hops between every two nodes."""
+
+
+def node_distances(far_node: Ints, port_up: Flags) -> Ints:
+    """Breadth-first search from all nodes at once, with one bit for each."""
+    count = len(far_node)
+    own = np.arange(count)[:, None]
+    neighbours = np.sort(np.where(port_up, far_node, own), axis=1)
+    neighbours = pack(np.where(np.diff(neighbours, axis=1, prepend=-1) > 0, neighbours, NO_LINK))
+    seen = np.packbits(np.eye(count, dtype=bool), axis=1)
+    distance = np.zeros((count, count), np.int16)
+    while True:
+        unseen = np.unpackbits(~seen, axis=1, count=count)
+        wider = seen.copy()
+        for column in np.where(neighbours == NO_LINK, own, neighbours).T:
+            wider |= seen[column]
+        if np.array_equal(wider, seen):
+            return np.where(unseen, FAR, distance)
+        distance += unseen
+        seen = wider

@@ -1,0 +1,1 @@
+"""C4P paths and placement; RailX rails, cost and availability."""

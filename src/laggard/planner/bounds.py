@@ -1,0 +1,113 @@
+"""Times that no plan can beat."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import linprog
+from scipy.sparse import coo_array, hstack
+
+from laggard.fabric.arrays import NO_LINK, Floats, Ints, occurrences
+from laggard.fabric.clos import Clos
+from laggard.fabric.railx import RailX
+from laggard.planner.choices import Choices
+
+MAX_LP_PATHS = 6000
+"""HiGHS solves this many in about a tenth of a second."""
+
+
+@dataclass(frozen=True)
+class _Regions:
+    """Splits the fabric, so that traffic between regions must cross the links that leave them."""
+
+    of_endpoint: Ints
+    exits: Ints
+    of_exit: Ints
+
+
+def cut_bound(
+    fabric: Clos | RailX, src: Ints, dst: Ints, sizes: Floats, capacity: Floats, whole: bool
+) -> float:
+    """The longest that any region needs to send, or to receive. `whole`: a connection's bytes cannot shift."""
+    bound = 0.0
+    for regions in _clos_regions(fabric) if isinstance(fabric, Clos) else _railx_regions(fabric):
+        start, end = regions.of_endpoint[src], regions.of_endpoint[dst]
+        crossing = start != end
+        if crossing.any():
+            for region, links in ((start, regions.exits), (end, regions.exits ^ 1)):
+                needed = _through(region[crossing], sizes[crossing], regions.of_exit, capacity[links], whole)
+                bound = max(bound, needed)
+    if isinstance(fabric, RailX):
+        hops = fabric.node_distances()[src // fabric.nics_per_node, dst // fabric.nics_per_node]
+        bound = max(bound, float(sizes @ hops / max(capacity[fabric.mesh_links :].sum(), 1)))
+    return bound
+
+
+def _through(region: Ints, sizes: Floats, of_exit: Ints, capacity: Floats, whole: bool) -> float:
+    count = int(of_exit.max()) + 1
+    bound = float((np.bincount(region, sizes)[region] / np.bincount(of_exit, capacity)[region]).max())
+    if not whole:
+        return bound
+    # Of a region's k largest flows, some link takes k / links of them, rounded up: at best the smallest ones.
+    order = np.lexsort((-sizes, region))
+    region, total = region[order], np.append(0, np.cumsum(sizes[order]))
+    together = occurrences(region) // np.bincount(of_exit[capacity > 0], minlength=count)[region] + 1
+    upto = np.arange(1, len(total))
+    fastest = np.zeros(count)
+    np.maximum.at(fastest, of_exit, capacity)
+    return max(bound, float(((total[upto] - total[upto - together]) / fastest[region]).max()))
+
+
+def _clos_regions(fabric: Clos) -> Iterator[_Regions]:
+    """NICs, leaves and pods."""
+    home = fabric.port_leaf[:, 0]
+    endpoint, port = np.nonzero(fabric.port_up >= 0)
+    yield _Regions(np.arange(len(home)), fabric.port_up[endpoint, port], endpoint)
+    leaf, spine = np.nonzero(fabric.leaf_up >= 0)
+    yield _Regions(fabric.leaf_groups[home], fabric.leaf_up[leaf, spine], fabric.leaf_groups[leaf])
+    pod_of_spine = np.zeros(len(fabric.spines), np.int64)
+    pod_of_spine[spine] = fabric.pods[leaf]
+    spine, core = np.nonzero(fabric.spine_up >= 0)
+    yield _Regions(fabric.pods[home], fabric.spine_up[spine, core], pod_of_spine[spine])
+
+
+def _railx_regions(fabric: RailX) -> Iterator[_Regions]:
+    """Chips, nodes, rows, columns and halves."""
+    chip = np.arange(len(fabric.nodes) * fabric.nics_per_node)
+    node = chip // fabric.nics_per_node
+    row, column = np.divmod(node, fabric.width)
+    for region in (chip, node, row, column, 2 * row // fabric.height, 2 * column // fabric.width):
+        start = region[fabric.link_start]
+        exits = np.flatnonzero(start != start.reshape(-1, 2)[:, ::-1].ravel())
+        yield _Regions(region, exits, start[exits])
+
+
+def split_flow_bound(choices: Choices, sizes: Floats, seconds_per_byte: Floats, scale_s: float) -> float:
+    """The best time if connections could spread over all their paths; 0 where that is too large to solve."""
+    options: list[Ints] = []
+    total = 0
+    for connection in range(len(sizes)):
+        options.append(choices.of(connection))
+        total += len(options[-1])
+        if total > MAX_LP_PATHS or not choices.complete:
+            return 0
+    owner = np.repeat(np.arange(len(sizes)), [len(paths) for paths in options])
+    busy = busy_matrix(np.concatenate(options), sizes[owner], seconds_per_byte / scale_s)[1]
+    shares = coo_array((np.ones(total), (owner, np.arange(total))), shape=(len(sizes), total + 1))
+    result = linprog(
+        np.append(np.zeros(total), 1),
+        A_ub=hstack([busy, -np.ones((busy.shape[0], 1))]),
+        b_ub=np.zeros(busy.shape[0]),
+        A_eq=shares,
+        b_eq=np.ones(len(sizes)),
+    )
+    return float(result.fun * scale_s) if result.success else 0
+
+
+def busy_matrix(paths: Ints, sizes: Floats, time_per_byte: Floats) -> tuple[Ints, coo_array]:
+    """The links that these paths use, and by link and path the time that it adds."""
+    path, hop = np.nonzero(paths != NO_LINK)
+    used, row = np.unique(paths[path, hop], return_inverse=True)
+    return used, coo_array(
+        (sizes[path] * time_per_byte[used][row], (row, path)), shape=(len(used), len(paths))
+    )
