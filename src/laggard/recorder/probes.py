@@ -1,0 +1,184 @@
+"""Marks every wait of a timed step on its timeline."""
+
+import gc
+import threading
+import weakref
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from laggard.recorder.clocks import Mark
+from laggard.recorder.errors import count, guarded
+from laggard.recorder.groups import Groups
+from laggard.recorder.operators import Operator, Operators
+from laggard.recorder.patches import Function, Patch, untraced
+from laggard.recorder.timeline import Activity, Tally, Timeline
+
+_PEERS = "time waits for peers, so steps have no `compute_ns`"
+_INPUT = "time the data loader, so its waits count as compute"
+_MARK = "time a wait"
+
+
+class Probes:
+    """Its hooks are in torch only while it follows a timeline."""
+
+    def __init__(self, groups: Groups) -> None:
+        self._groups = groups
+        self._thread = threading.get_ident()
+        self._timeline: Timeline | None = None
+        self._undo = ExitStack()
+        self._installed = False
+        self._failures_before = 0
+
+        self._operators: Operators | None = None
+        self._peer_patches = [
+            Patch("torch.distributed:Work.wait", self._around_work_wait, _PEERS),
+            Patch("torch:Future.wait", self._around_wait, _PEERS),
+            # DDP sends buffers this way before each forward pass, and waits in C++.
+            Patch("torch.distributed:_broadcast_coalesced", self._around_wait, _PEERS),
+            Patch("torch.cuda:Stream.wait_event", self._around_stream_wait, _PEERS),
+        ]
+        loading = partial(self._timed, "input")
+        self._input_patches = [
+            Patch("torch.utils.data.dataloader:DataLoader.__iter__", loading, _INPUT),
+            Patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", loading, _INPUT),
+        ]
+        self._gc_callback = untraced(self._on_collection)
+        self._gc_began: Mark | None = None
+        self._forget_operations()
+
+    def follow(self, timeline: Timeline | None) -> None:
+        if timeline is None:
+            self._undo.close()
+        elif self._timeline is None:
+            self._installed = bool(self._install())
+        self._timeline, self._failures_before = timeline, count(_MARK)
+        self._forget_operations()
+
+    @property
+    def saw_all_waits(self) -> bool:
+        return self._installed and count(_MARK) == self._failures_before
+
+    def _forget_operations(self) -> None:
+        self._latest: Activity = "peers"
+        self._latest_work: Any = None
+        self._tallies_by_work: weakref.WeakKeyDictionary[Any, Tally] = weakref.WeakKeyDictionary()
+        self._watched_backward = -1
+
+    @guarded(_PEERS)
+    def _install(self) -> bool:
+        gc.callbacks.append(self._gc_callback)
+        self._undo.callback(gc.callbacks.remove, self._gc_callback)
+        for patch in self._input_patches:
+            patch.apply(self._undo)
+        self._operators = self._operators or Operators(self._around_collective, self._around_wait)
+        self._operators.register(self._undo)
+        return all(patch.apply(self._undo) for patch in self._peer_patches)
+
+    def _is_training_thread(self) -> bool:
+        # On a GPU the backward pass has its own thread. Others, such as a checkpoint writer, hold up nothing.
+        return threading.get_ident() == self._thread or torch._C._current_graph_task_id() != -1
+
+    @guarded(_MARK)
+    def _begin(self) -> Mark | None:
+        timeline = self._timeline
+        return timeline.clock.mark() if timeline and self._is_training_thread() else None
+
+    @guarded(_MARK)
+    def _end(self, activity: Activity, begin: Mark | None) -> None:
+        if self._timeline:
+            self._timeline.add(activity, begin)
+
+    def _timed(self, activity: Activity, run: Function, /, *args: Any, **kwargs: Any) -> Any:
+        begin = self._begin()
+        try:
+            return run(*args, **kwargs)
+        finally:
+            self._end(activity, begin)
+
+    def _around_wait(self, run: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """A wait that does not say what for is put down to the latest operation."""
+        begin = self._begin()
+        try:
+            return run(*args, **kwargs)
+        finally:
+            self._end(self._latest, begin)
+
+    def _around_work_wait(self, run: Function, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if work is self._latest_work:
+            self._latest_work = None
+        return self._timed(self._tallies_by_work.get(work, self._latest), run, work, *args, **kwargs)
+
+    def _around_stream_wait(self, run: Function, /, *args: Any, **kwargs: Any) -> Any:
+        # FSDP2 communicates on side streams, and then makes the compute stream wait for their events.
+        # A side stream that is told to wait leaves the two marks side by side, which adds nothing.
+        if self._timeline and self._timeline.has_overlap:
+            return self._around_wait(run, *args, **kwargs)
+        return run(*args, **kwargs)
+
+    def _around_collective(self, operator: Operator, run: Function, args: tuple[Any, ...]) -> Any:
+        begin = self._begin()
+        if begin is None:
+            return run()
+        tally = self._count(operator, args)
+        result = run()
+        if tally:
+            self._expect_wait(tally, result)
+            self._end(tally, begin)
+        return result
+
+    @guarded(_MARK)
+    def _count(self, operator: Operator, args: tuple[Any, ...]) -> Tally | None:
+        group = self._groups.of(dist.ProcessGroup.unbox(args[operator.group_at]))
+        if group is None or self._timeline is None:
+            return None
+        local_peer = None if operator.peer_at is None else args[operator.peer_at]
+        peer = None if local_peer is None else group.members[local_peer]
+        tally = self._timeline.tallies.get((group.name, peer))
+        if tally is None:
+            seq = group.seq_of(operator.op, local_peer)
+            tally = self._timeline.tallies[group.name, peer] = Tally(group.name, peer, seq, operator.op)
+        tally.op = operator.op if tally.op == operator.op else "mixed"
+        tally.count += 1
+        tally.bytes += operator.bytes_in(args)
+        return tally
+
+    @guarded(_MARK)
+    def _expect_wait(self, tally: Tally, result: Any) -> None:
+        self._latest = tally
+        boxed = result[-1] if isinstance(result, tuple) else result
+        # While we hold this object, a Python caller gets the same one. Only one is held: it holds tensors.
+        self._latest_work = None if boxed is None else dist.Work.unbox(boxed)
+        if self._latest_work is not None:
+            self._tallies_by_work[self._latest_work] = tally
+        backward = torch._C._current_graph_task_id()
+        if backward not in (-1, self._watched_backward):
+            self._watched_backward = backward
+            _after_backward(self._before_gradient_wait)
+
+    @guarded(_MARK)
+    def _before_gradient_wait(self) -> None:
+        """DDP waits for gradients in C++, in a callback that it queues after its last all-reduce.
+
+        That puts it after this callback, and before the one queued here.
+        """
+        _after_backward(partial(self._end, self._latest, self._begin()))
+
+    @guarded("time garbage collection")
+    def _on_collection(self, moment: str, details: dict[str, int]) -> None:
+        timeline = self._timeline
+        # The youngest generation is collected hundreds of times a step, in microseconds.
+        if timeline is None or details["generation"] == 0:
+            return
+        if moment == "stop":
+            timeline.add("gc", self._gc_began)
+            self._gc_began = None
+        elif timeline.clock.marks_any_thread or self._is_training_thread():
+            self._gc_began = timeline.clock.mark()
+
+
+def _after_backward(callback: Function) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

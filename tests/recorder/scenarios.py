@@ -1,0 +1,272 @@
+"""Small training scripts, run on each rank by PyTorch's Python as `scenarios.py NAME [ARGS...]`."""
+
+import gc
+import os
+import resource
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import _functional_collectives as functional
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from laggard import recorder
+
+RANK = int(os.environ["RANK"])
+SIZE = int(os.environ["WORLD_SIZE"])
+LATE_S = 0.1
+
+
+def join(suffix=""):
+    address = os.environ["INIT_METHOD"] + suffix
+    dist.init_process_group("gloo", address, timedelta(seconds=60), SIZE, RANK)
+
+
+def late():
+    """Rank 1 is late, so rank 0 waits."""
+    time.sleep(LATE_S * RANK)
+
+
+def plain_steps(count, operations=1):
+    total = torch.zeros(4)
+    for _ in range(count):
+        for _ in range(operations):
+            dist.all_reduce(ones := torch.ones(4))
+            total += ones
+        recorder.step()
+    assert total.tolist() == [count * operations * SIZE] * 4
+
+
+def every_operation():
+    join()
+    recorder.start()
+    one, two = torch.ones(4), torch.ones(8)
+    operations = [
+        dist.barrier,
+        dist.barrier,
+        lambda: dist.all_reduce(one),
+        lambda: dist.all_reduce(one, async_op=True).wait(),
+        lambda: dist.all_reduce(one, async_op=True).get_future().wait(),
+        lambda: functional.all_reduce(one, "sum", dist.group.WORLD) + 1,
+        lambda: dist.all_gather([one.clone(), one.clone()], one),
+        lambda: dist.all_gather_single(two, one),
+        lambda: dist.reduce_scatter_single(one, two),
+        lambda: dist.all_to_all_single(two.clone(), two),
+        lambda: dist.broadcast(one, 1),
+        lambda: dist.reduce(one, 0),
+        lambda: dist.gather(one, None if RANK else [one.clone(), one.clone()]),
+        lambda: dist.scatter(one, [one.clone(), one.clone()] if RANK else None, 1),
+        dist.barrier,
+        lambda: dist.send(one, 0) if RANK else dist.recv(one, 1),
+        dist.monitored_barrier,
+    ]
+    for operation in operations:
+        late()
+        operation()
+        recorder.step()
+        # Some members of a broadcast or a gather leave early.
+        time.sleep(0.01)
+
+
+def ddp_with_buffers():
+    """The late rank is late before the forward pass, where DDP sends buffers."""
+    recorder.start()
+    join()
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    optimizers = [torch.optim.SGD(layer.parameters(), lr=0.1) for layer in model.module]
+    for _ in range(6):
+        late()
+        model(torch.randn(8, 4)).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+def compiled():
+    recorder.start()
+    join()
+    model = DistributedDataParallel(nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def summed(x):
+        return functional.all_reduce(x.sin(), "sum", dist.group.WORLD).cos()
+
+    @torch.compile(backend="eager")
+    def with_a_graph_break(x):
+        dist.barrier()
+        return x + 1
+
+    for step in range(7):
+        # First traced while the recorder's kernels are in place.
+        with torch._dynamo.config.patch(error_on_recompile=step > 3):
+            x = with_a_graph_break(summed(torch.ones(4))) if step > 2 else torch.ones(4)
+        model(x).sum().backward()
+        optimizer.step()
+
+
+def by_hand():
+    recorder.start()
+    join()
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=0.1)
+    for step in range(6):
+        dist.all_reduce(torch.ones(1))
+        optimizer.step()
+        if step == 3:
+            with recorder.phase("checkpoint"):
+                time.sleep(2.2)
+        if step == 4:
+            with recorder.phase("lunch"):
+                pass
+        recorder.step(tokens=torch.tensor(100 + step))
+
+
+class CollectingData:
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        time.sleep(0.05)
+        if torch.utils.data.get_worker_info() is None:
+            gc.collect()
+            late()
+            dist.barrier()
+        return index
+
+
+def busy_loader():
+    """The loader sleeps, collects garbage and waits for a peer. Then one with a forked worker."""
+    recorder.start()
+    join()
+    heap = [[] for _ in range(300_000)]
+    for workers in (0, 1):
+        for _ in DataLoader(CollectingData(), num_workers=workers):
+            dist.barrier()
+            recorder.step()
+    return heap
+
+
+def megatron_pipeline():
+    """Two stages with two replicas. Rank 1, of the first stage, hangs in step 4."""
+    recorder.start()
+    join()
+    layout = {
+        "DATA_PARALLEL_GROUP": [[0, 1], [2, 3]],
+        "PIPELINE_MODEL_PARALLEL_GROUP": [[0, 2], [1, 3]],
+        "MODEL_PARALLEL_GROUP": [[0, 2], [1, 3]],
+        "TENSOR_MODEL_PARALLEL_GROUP": [[0], [1], [2], [3]],
+    }
+    dp, pp, *_ = (dist.new_subgroups_by_enumeration(v, group_desc=k)[0] for k, v in layout.items())
+    peer, x = RANK ^ 2, torch.ones(4)
+    for step in range(5):
+        if (step, RANK) == (4, 1):
+            threading.Event().wait()
+        time.sleep(0.02)
+        for operation in (dist.send, dist.recv) if RANK < 2 else (dist.recv, dist.send):
+            operation(x, peer, group=pp)
+        dist.all_reduce(x, group=dp)
+        recorder.step()
+
+
+def hand_made_pipeline():
+    recorder.start()
+    join()
+    for _ in range(4):
+        dist.recv(torch.ones(1), 0) if RANK else dist.send(torch.ones(1), 1)
+        dist.monitored_barrier()
+        dist.barrier()
+        recorder.step()
+
+
+def many_collectives():
+    recorder.start()
+    join()
+    methods = dist.Work.wait, DataLoader.__iter__, sys.excepthook, list(gc.callbacks)
+    plain_steps(70, operations=40)
+    recorder.stop()
+    assert methods == (dist.Work.wait, DataLoader.__iter__, sys.excepthook, gc.callbacks)
+    assert "BackendSelect" not in torch._C._dispatch_dump("c10d::allreduce_")
+
+
+def collectives_from_another_thread():
+    recorder.start()
+    join()
+    side = dist.new_group()
+
+    def checkpoint():
+        for _ in range(1000):
+            dist.all_reduce(ones := torch.ones(1), group=side)
+            assert ones.item() == SIZE
+
+    thread = threading.Thread(target=checkpoint)
+    thread.start()
+    plain_steps(300)
+    thread.join()
+
+
+def full_disk():
+    """Writes fail part-way through a line for a while, and then there is room again."""
+    recorder.start()
+    join()
+    _, unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, unlimited))
+    for _ in range(2):
+        plain_steps(30)
+        time.sleep(1.3)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (unlimited, unlimited))
+    plain_steps(5)
+
+
+def broken(target):
+    """Removes a private API of torch, or breaks a part of the recorder."""
+    from pkgutil import resolve_name
+
+    owner, _, name = target.rpartition(".")
+    if owner.startswith("laggard"):
+        setattr(resolve_name(owner), name, lambda *_, **__: 1 / 0)
+    else:
+        delattr(resolve_name(owner), name)
+    plain()
+
+
+def plain():
+    recorder.start()
+    join()
+    plain_steps(6)
+
+
+def restarts_in_process():
+    recorder.start()
+    for suffix in "ab":
+        join(suffix)
+        plain_steps(3)
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def fails_with_cleanup():
+    recorder.start()
+    join()
+    try:
+        plain_steps(3)
+        if RANK == 1:
+            raise ValueError("bad batch")
+        dist.barrier()
+    finally:
+        dist.destroy_process_group()
+        late()
+        late()
+
+
+def exits(status):
+    join()
+    plain_steps(3)
+    sys.exit(int(status))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,79 @@
+"""Which job a recording is of, and how it ended."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.recorder.jobs import RECORDED, TORCH_PYTHON, TRAIN, read_rows, torch_environment
+
+pytestmark = pytest.mark.alone
+
+
+def names(job):
+    return {(row["job"], row["attempt"]) for row in job.rows("steps")}
+
+
+def test_torchrun_records_an_unedited_script_with_none_of_laggards_dependencies(tmp_path):
+    lacking = subprocess.run([TORCH_PYTHON, "-c", "import polars"], capture_output=True)
+    assert lacking.returncode, "this test needs a Python without Laggard's dependencies"
+    # torchrun's own store would listen on every address. This one is a file, and the ranks meet in another.
+    torchrun = [TORCH_PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-id=tiny"]
+    store = ["--rdzv-backend=c10d", f"--rdzv-endpoint={tmp_path}/agents", "--rdzv-conf=store_type=file"]
+    env = {"INIT_METHOD": f"file://{tmp_path}/ranks", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    command = [*torchrun, *store, "--local-addr=127.0.0.1", *RECORDED, TRAIN, "--steps=4", "--work-ms=1"]
+    ran = subprocess.run(command, cwd=tmp_path, env=torch_environment() | env, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    steps = read_rows(tmp_path / "laggard-recording", "steps")
+    assert sorted((row["job"], row["rank"], row["step"]) for row in steps) == [
+        ("tiny", rank, step) for rank in (0, 1) for step in range(4)
+    ]
+
+
+def test_slurm_names_the_job_and_node_and_both_kinds_of_restart_count(scenario):
+    slurm = {"SLURM_JOB_ID": 4711, "SLURM_RESTART_COUNT": 2, "SLURMD_NODENAME": "gpu-007"}
+    elastic = {"TORCHELASTIC_RUN_ID": "x", "TORCHELASTIC_MAX_RESTARTS": 3, "TORCHELASTIC_RESTART_COUNT": 1}
+    job = scenario("plain", LAGGARD_JOB="", LAGGARD_NODE="", **slurm, **elastic).wait()
+    assert names(job) == {("4711", 9)}
+    assert {row["node"] for row in job.rows("ranks")} == {"gpu-007"}
+
+
+def test_ranks_agree_on_a_made_up_name(scenario):
+    job = scenario("plain", LAGGARD_JOB="", TORCHELASTIC_RUN_ID="none").wait()
+    [(name, attempt)] = names(job)
+    assert name.startswith("scenarios-") and attempt == 0
+
+
+def test_a_second_run_under_one_name_is_a_new_attempt_and_a_name_is_no_path(scenario):
+    scenario("plain", LAGGARD_JOB="../a b").wait()
+    job = scenario("plain", LAGGARD_JOB="../a b").wait()
+    assert names(job) == {("../a b", 0), ("../a b", 1)}
+
+
+def test_a_new_default_group_starts_a_new_attempt(scenario):
+    job = scenario("restarts_in_process").wait()
+    assert [(row["attempt"], row["step"]) for row in job.rows("steps", rank=1)] == [
+        (attempt, step) for attempt in (0, 1) for step in range(3)
+    ]
+    assert [row["event"] for row in job.rows("events", rank=1)] == ["started", "finished"] * 2
+
+
+def test_cleanup_that_kills_the_peers_does_not_make_them_the_first_to_crash(scenario):
+    job = scenario("fails_with_cleanup").wait(check=False)
+    first, second = sorted(job.rows("events", event="crashed"), key=lambda row: row["time_ns"])
+    assert (first["rank"], second["rank"]) == (1, 0)
+    assert first["message"].startswith("ValueError: bad batch (at ") and "scenarios.py:" in first["message"]
+    assert job.status(1) == 1 and "ValueError: bad batch" in job.log(1)
+
+
+@pytest.mark.parametrize(("status", "event"), [(0, "finished"), (3, "crashed")])
+def test_the_scripts_exit_status_is_passed_on_and_recorded(scenario, status, event):
+    job = scenario("exits", status, runner=RECORDED, ranks=1).wait(check=False)
+    assert job.status(0) == status
+    assert job.rows("events")[-1]["event"] == event
+
+
+@pytest.mark.parametrize(("args", "says"), [([], "usage:"), (["absent.py"], "no script 'absent.py'")])
+def test_bad_usage_gets_one_message(args, says):
+    ran = subprocess.run([sys.executable, *RECORDED, *args], capture_output=True, text=True)
+    assert ran.returncode == 2 and says in ran.stderr and "Traceback" not in ran.stderr
