@@ -27,3 +27,12 @@ $(BIN)/pip:
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) -e '.[dev]'
 	touch $@ .venv/product
+
+KAFKA_PORT ?= 9092
+.PHONY: kafka-up kafka-down
+
+kafka-up:
+	$(PYTHON) scripts/kafka/broker.py up $(KAFKA_PORT)
+
+kafka-down:
+	$(PYTHON) scripts/kafka/broker.py down

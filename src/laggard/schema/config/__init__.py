@@ -6,11 +6,15 @@ from pathlib import Path
 from pydantic import Field
 
 from laggard.schema.config.detection import DetectionConfig
+from laggard.schema.config.kafka import KafkaConfig
+from laggard.schema.config.service import ServiceConfig
 from laggard.schema.settings import Settings, load_settings
 
 
 class Config(Settings):
     detection: DetectionConfig = Field(default_factory=DetectionConfig)
+    kafka: KafkaConfig = Field(default_factory=KafkaConfig)
+    service: ServiceConfig = Field(default_factory=ServiceConfig)
 
 
 def load_config(path: str | PathLike[str] | None) -> Config:
