@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import polars as pl
 
+from laggard.ingest.hosts import Hosts
 from laggard.ingest.merge import Attempt
 from laggard.ingest.source import Source
 from laggard.ingest.spool import Spool, SpoolError
@@ -34,16 +35,18 @@ class _Tally:
 
 
 class Collector:
-    def __init__(self, spool: Spool, job: str | None, on_progress: OnProgress, track_ranks: bool) -> None:
+    def __init__(self, spool: Spool, job: str | None, on_progress: OnProgress, hosts: Hosts | None) -> None:
         self.given_job = job
         self.attempts: dict[tuple[str | None, int], Attempt] = {}
         self.seen_ranks: dict[Owner, set[int]] = {}
         self.recorded: dict[Path, set[Owner]] = {}
         """The attempts that recordings name, by the folder that the user gave."""
-        self.gpu_at_bus: dict[tuple[str, str], int] = {}
+        self.gpu_at_slot: dict[tuple[str, str], int] = {}
         """A GPU's index by its node and PCI address."""
+        self.world_sizes: dict[Owner, int] = {}
+        """For sources that know the job's size without seeing it start."""
         self.total_bytes = 0
-        self._spool, self._on_progress, self._track_ranks = spool, on_progress, track_ranks
+        self._spool, self._on_progress, self._hosts = spool, on_progress, hosts
         self._report = InputReport()
         self._skipped: dict[Path, str] = {}
         self._tallies: dict[tuple[str, bool], _Tally] = {}
@@ -90,7 +93,7 @@ class Collector:
                 if (job, attempt) not in self.attempts:
                     self.attempts[job, attempt] = Attempt(self._spool, job, attempt)
                 self.attempts[job, attempt].add(table, rows)
-                if self._track_ranks and job is not None:
+                if self._hosts and job is not None:
                     seen = self.seen_ranks.setdefault((job, attempt), set())
                     for name in {"rank", "src_rank", "dst_rank"} & TABLES[table].columns.keys():
                         seen.update(rows[name].drop_nulls().unique())
@@ -98,7 +101,36 @@ class Collector:
     def nodes(self) -> set[str]:
         """The nodes that ranks are known to run on so far."""
         self.flush()
-        return {node for each in self.attempts.values() for node in each.table("ranks")["node"] if node}
+        placed = {node for each in self.attempts.values() for node in each.table("ranks")["node"] if node}
+        return placed | set(self._hosts.names if self._hosts else ())
+
+    def has_steps(self, owner: Owner) -> bool:
+        """Whether some source has timed the steps of single ranks."""
+        self.flush()
+        return owner in self.attempts and self.attempts[owner].has_rank_steps
+
+    def has_progress(self, owner: Owner) -> bool:
+        self.flush()
+        return owner in self.attempts and self.attempts[owner].has_progress
+
+    def latest_ns(self, owner: Owner | None = None) -> int:
+        """The last time at which this attempt, or any, is known to have run; or 0."""
+        self.flush()
+        jobs = (each for key, each in self.attempts.items() if key[0] is not None and owner in (None, key))
+        return max((each.latest_ns for each in jobs), default=0)
+
+    def ranks_known(self, owner: Owner) -> int:
+        """The least number of ranks that the attempt can have, from what was read so far."""
+        self.flush()
+        ranks: list[int] = (
+            self.attempts[owner].table("ranks")["rank"].to_list() if owner in self.attempts else []
+        )
+        return max(ranks, default=-1) + 1
+
+    def learn_gpus(self, rows: pl.DataFrame) -> None:
+        """From rows with `node`, `gpu` and `pci_slot`."""
+        for node, slot, gpu in rows.select("node", "pci_slot", "gpu").drop_nulls().unique().iter_rows():
+            self.gpu_at_slot[node, slot] = gpu
 
     def note(self, text: str) -> None:
         if text not in self._report.notes:

@@ -49,7 +49,7 @@ def read_logs(
     hosts_file = None if hosts is None else Path(hosts)
     named_hosts = load_hosts(hosts_file, nodelist)
     with closing(Spool()) as spool:
-        out = Collector(spool, job, on_progress, track_ranks=named_hosts is not None)
+        out = Collector(spool, job, on_progress, named_hosts)
         read_sources(find_sources(given, out.skip, hosts_file), out)
         out.flush()
         for attempt in out.attempts.values():
@@ -62,21 +62,26 @@ def read_logs(
 
 
 def _settle_ranks(attempt: Attempt, hosts: Hosts | None, out: Collector) -> None:
-    """Leaves one row per rank. Several sources may each know a part of it, and the first to know wins."""
+    """Leaves one row per rank. Several sources may each know a part; recordings are read first."""
     if attempt.job is None:
         return
     owner = attempt.job, attempt.attempt
     placed = set(attempt.table("ranks").drop_nulls("node")["rank"])
     if hosts is not None and (seen := out.seen_ranks.get(owner, set())) - placed:
         sizes = attempt.table("events")["world_size"].drop_nulls().to_list()
-        named = hosts.place(sorted(seen - placed | {max(seen)}), max(sizes, default=None))
+        named = hosts.place(
+            sorted(seen - placed | {max(seen)}), max(sizes, default=out.world_sizes.get(owner))
+        )
         named = named.filter(~pl.col("rank").is_in(placed)).with_columns(
             job=pl.lit(owner[0]), attempt=owner[1]
         )
         attempt.add("ranks", TABLES["ranks"].frame(named))
     ranks = attempt.table("ranks")
     if ranks["rank"].is_duplicated().any():
-        ranks = ranks.group_by("job", "attempt", "rank").agg(pl.all().first(ignore_nulls=True))
+        ranks = ranks.group_by("job", "attempt", "rank").agg(
+            pl.col("node", "gpu").first(ignore_nulls=True),
+            pl.col("gpu_uuid", "nic", "role").last(ignore_nulls=True),
+        )
     attempt.layout["ranks"] = [ranks.sort("rank")]
     if ranks["node"].has_nulls():
         out.note(

@@ -30,12 +30,22 @@ class Attempt:
     def __init__(self, spool: Spool, job: str | None, attempt: int) -> None:
         self.job, self.attempt = job, attempt
         self.layout: dict[str, list[pl.DataFrame]] = {table: [] for table in LAYOUT_TABLES}
+        self.latest_ns = 0
+        self.has_rank_steps = False
         self._spool = spool
         self._by_step: dict[str, list[Run]] = {table: [] for table in _BY_STEP}
         self._by_time: dict[str, list[Run]] = {table: [] for table in _TIME_COLUMN}
         self._step_ends = pl.DataFrame(schema={"step": pl.Int64, "end_ns": pl.Int64})
 
+    @property
+    def has_progress(self) -> bool:
+        return bool(self._by_time["progress"])
+
     def add(self, table: str, rows: pl.DataFrame) -> None:
+        if table in ("events", "steps", "progress"):
+            latest = rows.select(pl.col("end_ns" if table == "steps" else "time_ns").max()).item()
+            self.latest_ns = max(self.latest_ns, latest or 0)
+            self.has_rank_steps |= table == "steps" and rows["rank"].null_count() < rows.height
         if table in LAYOUT_TABLES:
             self.layout[table].append(rows)
             return

@@ -32,7 +32,7 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 # Spreadsheets on Windows save in its code page, so a byte that is not UTF-8 is read as that.
 codecs.register_error(
     "laggard.cp1252",
-    lambda error: (error.object[error.start : error.end].decode("cp1252", "replace"), error.end),  # type: ignore[attr-defined]
+    lambda error: (error.object[error.start : error.end].decode("cp1252", "replace"), error.end),  # type: ignore[union-attr]
 )
 
 

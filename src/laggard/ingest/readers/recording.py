@@ -15,7 +15,7 @@ from laggard.ingest.source import Source
 from laggard.schema.tables import TABLES
 from laggard.schema.validation import Conformed, column_name, conform
 
-_NAME = re.compile(
+FILE_NAME = re.compile(
     rf"(?P<table>{'|'.join(TABLES)})([-_. ].*)?\.(?P<kind>parquet|jsonl|ndjson|csv|tsv)(\.gz)?", re.IGNORECASE
 )
 _SMALL_BYTES = 1 << 20
@@ -40,7 +40,7 @@ def _read(sources: list[Source], out: Collector) -> None:
 
 
 def _sort_key(source: Source) -> tuple[str, str, str]:
-    name = _NAME.fullmatch(source.path.name)
+    name = FILE_NAME.fullmatch(source.path.name)
     assert name
     return name["table"].lower(), name["kind"].lower(), str(source.folder)
 
@@ -116,4 +116,4 @@ def _columns(table: str) -> list[str]:
     return [*TABLES[table].columns, "format"]
 
 
-READER = Reader(lambda source: bool(_NAME.fullmatch(source.path.name)), _read, Claim.NAME, turn=0)
+READER = Reader(lambda source: bool(FILE_NAME.fullmatch(source.path.name)), _read, Claim.NAME, turn=0)

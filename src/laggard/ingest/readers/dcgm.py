@@ -1,0 +1,131 @@
+"""dcgm-exporter's Prometheus text: one scrape, or several one after another."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+
+import polars as pl
+
+from laggard.ingest.collector import RUN_ROWS, Collector
+from laggard.ingest.nodes import known_spelling, node_in_path, pci_slot
+from laggard.ingest.readers import Claim, Reader
+from laggard.ingest.source import Source
+from laggard.schema.errors import LaggardError
+from laggard.schema.tables import TABLES
+
+_COLUMN_OF = {
+    "SM_CLOCK": "sm_clock_mhz",
+    "GPU_TEMP": "temperature_c",
+    "GPU_TEMP_CELSIUS": "temperature_c",
+    "POWER_USAGE": "power_w",
+    "BOARD_POWER_WATTS": "power_w",
+    "GPU_UTIL": "utilization",
+    "XID_ERRORS": "xid",
+    "XID_ERROR": "xid",
+    "CLOCKS_EVENT_REASONS": "throttle_reasons",
+    "CLOCK_THROTTLE_REASONS": "throttle_reasons",
+    "ECC_DBE_VOL_TOTAL": "ecc_errors",
+}
+_SAMPLE = re.compile(
+    r"\s*DCGM_FI_DEV_(?P<field>\w+)\{(?P<labels>.*)\}\s+(?P<value>\S+)(?:\s+(?P<ms>\d{1,13}))?\s*"
+)
+_LABEL = re.compile(r'\b(\w++)="((?:[^"\\]|\\.)*+)"')
+_NO_VALUE_FROM = 0x7FFFFFF0
+
+
+@dataclass
+class _Sample:
+    labels: dict[str, str]
+    time_ns: int | None
+    values: dict[str, float | None] = field(default_factory=dict)
+
+
+def parse_scrape(lines: Iterable[str], node: str | None = None, time_ns: int = 0) -> pl.DataFrame:
+    """`gpus` rows, and `pci_slot`. `node` and `time_ns` stand in where the text has none."""
+    return _frame(list(_samples(lines)), node, time_ns)
+
+
+def _samples(lines: Iterable[str]) -> Iterator[_Sample]:
+    """A GPU's sample ends when one of its fields comes again, or the time changes."""
+    current: dict[tuple[str, str, int | None], _Sample] = {}
+    for line in lines:
+        if not (found := _SAMPLE.fullmatch(line)) or not (column := _COLUMN_OF.get(found["field"])):
+            continue
+        labels = {name.lower(): value for name, value in _LABEL.findall(found["labels"])}
+        if not re.fullmatch(r"\d{1,4}", labels.get("gpu", ""), re.ASCII):
+            continue
+        time_ns = None if found["ms"] is None or int(found["ms"]) >= 1 << 43 else int(found["ms"]) * 10**6
+        key = labels.get("hostname", ""), labels["gpu"], time_ns
+        if key in current and column in current[key].values and time_ns is None:
+            yield current.pop(key)
+        current.setdefault(key, _Sample(labels, time_ns)).values[column] = _number(found["value"], column)
+    yield from current.values()
+
+
+def _number(text: str, column: str) -> float | None:
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    if not 0 <= value < _NO_VALUE_FROM:
+        return None
+    return value / 100 if column == "utilization" else value
+
+
+def _frame(samples: list[_Sample], node: str | None, time_ns: int) -> pl.DataFrame:
+    readings = {
+        column: pl.Series([sample.values.get(column) for sample in samples], dtype=pl.Float64)
+        for column in _COLUMN_OF.values()
+    }
+    rows = {
+        "node": [sample.labels.get("hostname") or node for sample in samples],
+        "gpu": [int(sample.labels["gpu"]) for sample in samples],
+        "time_ns": [time_ns if sample.time_ns is None else sample.time_ns for sample in samples],
+    }
+    slots = [pci_slot(sample.labels.get("pci_bus_id", "")) for sample in samples]
+    return TABLES["gpus"].frame(rows | readings).with_columns(pci_slot=pl.Series(slots, dtype=pl.String))
+
+
+def _read(sources: list[Source], out: Collector) -> None:
+    nodes = out.nodes()
+    spelling = cache(lambda host: known_spelling(host, nodes))
+
+    def parse(source: Source) -> pl.DataFrame:
+        rows = parse_scrape(source.lines(), node_in_path(source, nodes) or source.path.stem)
+        if rows.is_empty():
+            raise LaggardError(
+                "it has none of the DCGM fields that Laggard reads, such as DCGM_FI_DEV_GPU_TEMP"
+            )
+        return rows.with_columns(pl.col("node").replace({n: spelling(n) for n in rows["node"].unique()}))
+
+    if not (scrapes := [rows for _, rows in out.each(sources, parse)]):
+        return
+    gpu = "node", "gpu"
+    rows = pl.concat(scrapes).sort("time_ns", maintain_order=True)
+    if (rows["time_ns"] == 0).any():
+        out.note(
+            "A dcgm-exporter scrape has no time, so it cannot be tied to a step; `laggard agent` adds one."
+        )
+    # Scrapes without a time are a nanosecond apart, so that none passes for a repeat of the one before.
+    in_turn = pl.when(pl.col("time_ns") == 0).then(pl.int_range(pl.len()).over(gpu)).otherwise("time_ns")
+    # The Xid gauge keeps its code long after the error. Only a change is an event.
+    unchanged = (pl.col("xid") > 0) & (pl.col("xid") == pl.col("xid").forward_fill().shift().over(gpu))
+    rows = rows.with_columns(time_ns=in_turn, xid=pl.when(unchanged).then(None).otherwise("xid"))
+    out.learn_gpus(rows)
+    for part in rows.iter_slices(RUN_ROWS):
+        out.emit(sources[0], "gpus", part)
+    if rows["throttle_reasons"].is_null().all():
+        out.note(
+            "dcgm-exporter gave no throttle reasons; add DCGM_FI_DEV_CLOCKS_EVENT_REASONS to its counters."
+        )
+
+
+READER = Reader(
+    lambda source: (
+        source.holds("# TYPE DCGM_FI_", "\nDCGM_FI_DEV_") or source.head_text.startswith("DCGM_FI_")
+    ),
+    _read,
+    Claim.LINES,
+    turn=3,
+)

@@ -1,0 +1,126 @@
+"""The output of `nvidia-smi --query-gpu=... --format=csv`, once or in a loop."""
+
+import re
+from collections.abc import Iterable
+from itertools import islice
+
+import polars as pl
+
+from laggard.ingest.clocks import dated_ns, note_zone
+from laggard.ingest.collector import Collector
+from laggard.ingest.nodes import node_in_path, pci_slot
+from laggard.ingest.readers import Reader
+from laggard.ingest.source import Source
+from laggard.schema.coercion import coerce
+from laggard.schema.errors import LaggardError
+from laggard.schema.tables import TABLES
+from laggard.schema.validation import Problem
+
+_READINGS = {
+    "temperature.gpu": "temperature_c",
+    "clocks.current.sm": "sm_clock_mhz",
+    "clocks.sm": "sm_clock_mhz",
+    "power.draw.instant": "power_w",
+    "power.draw.average": "power_w",
+    "power.draw": "power_w",
+    "utilization.gpu": "utilization",
+    "clocks_throttle_reasons.active": "throttle_reasons",
+    "clocks_event_reasons.active": "throttle_reasons",
+    "ecc.errors.uncorrected.volatile.total": "ecc_errors",
+}
+_FIELDS = {"timestamp": "time", "index": "gpu", "pci.bus_id": "bus", "uuid": "uuid", **_READINGS}
+_TITLE_LINES = 20
+
+
+def parse_query(lines: Iterable[str], node: str, time_ns: int = 0) -> tuple[pl.DataFrame, int]:
+    """`gpus` rows with `pci_slot`, and the count of unreadable lines. `time_ns` stands in for `timestamp`."""
+    lines = iter(lines)
+    header = next(filter(None, map(_header, islice(lines, _TITLE_LINES))), None)
+    if header is None:
+        raise LaggardError("it has no nvidia-smi header with a field such as temperature.gpu")
+    separator, names = header
+    place = {column: names.index(name) for name, column in _FIELDS.items() if name in names}
+    records, unreadable = [], 0
+    for line in lines:
+        cells = line.split(separator)
+        if len(cells) == len(names):
+            records.append([cells[index].strip(' "') for index in place.values()])
+        else:
+            unreadable += bool(line.strip(f" {separator}"))
+    text = pl.DataFrame(records, dict.fromkeys(place, pl.String), orient="row")
+    # A loop, or files joined together, can repeat the header.
+    reading = next(column for column in place if column in _READINGS.values())
+    text = text.filter(
+        ~pl.col(reading).str.to_lowercase().str.starts_with(names[place[reading]]),
+        pl.any_horizontal(pl.all() != ""),
+    )
+    rows = pl.DataFrame([_gpu_index(text), *(_reading(text[c]) for c in place if c in _READINGS.values())])
+    if "time" in place:
+        times = pl.Series([dated_ns(cell) for cell in text["time"]], dtype=pl.Int64)
+    else:
+        # Samples without a time are a nanosecond apart, so that none passes for a repeat.
+        times = rows.select(pl.int_range(pl.len()).over("gpu") + time_ns).to_series()
+    slots = pl.Series(
+        [pci_slot(bus) for bus in text["bus"]] if "bus" in place else [""] * text.height, dtype=pl.String
+    )
+    rows = TABLES["gpus"].frame(rows.with_columns(node=pl.lit(node), time_ns=times))
+    return rows.with_columns(pci_slot=slots), unreadable
+
+
+def _header(line: str) -> tuple[str, list[str]] | None:
+    if re.search(r"--query|[{}]", line):
+        return None
+    separator = max(",;\t|", key=line.count)
+    names = [cell.partition("[")[0].strip(' "').lower() for cell in line.split(separator)]
+    return (separator, names) if _READINGS.keys() & set(names) else None
+
+
+def _gpu_index(text: pl.DataFrame) -> pl.Series:
+    """nvidia-smi lists GPUs in the order of their index."""
+    if "gpu" in text.columns:
+        return coerce(text["gpu"], pl.Int64())[0]
+    identity = next((text[name] for name in ("bus", "uuid") if name in text.columns), None)
+    if identity is None:
+        raise LaggardError("its rows do not say which GPU they are of; add `index` to --query-gpu")
+    order = {name: index for index, name in enumerate(identity.unique(maintain_order=True))}
+    return pl.Series("gpu", [order[name] for name in identity], pl.Int64)
+
+
+def _reading(cells: pl.Series) -> pl.Series:
+    """Units are dropped. `N/A` and anything in brackets is no value."""
+    values = coerce(cells.str.replace(r"\s*(%|W|MHz|C)$", ""), TABLES["gpus"].columns[cells.name])[0]
+    return values / 100 if cells.name == "utilization" else values
+
+
+def _recognises(source: Source) -> bool:
+    top = source.head_text[: 16 * 1024].lower()
+    return any(name in top for name in _READINGS) and any(
+        _header(line) for line in top.split("\n")[:_TITLE_LINES]
+    )
+
+
+def _read(sources: list[Source], out: Collector) -> None:
+    nodes = out.nodes()
+
+    def parse(source: Source) -> tuple[pl.DataFrame, int]:
+        if (node := node_in_path(source, nodes)) is None:
+            out.note("nvidia-smi does not say which node it ran on; name each file after its node.")
+        return parse_query(source.lines(), node or source.path.name.partition(".")[0])
+
+    for source, (rows, unreadable) in out.each(sources, parse):
+        if unreadable:
+            problem = Problem(
+                "the line does not have the header's number of cells", unreadable, 0, None, True
+            )
+            out.complain(problem, str(source.path))
+        out.learn_gpus(rows)
+        out.emit(source, "gpus", rows)
+        if (rows["time_ns"] < rows.height).any():
+            out.note("Add `timestamp` to nvidia-smi's --query-gpu, so that its samples can be tied to steps.")
+        else:
+            note_zone(out)
+        if rows["throttle_reasons"].is_null().all():
+            out.note("Add `clocks_event_reasons.active` to nvidia-smi's --query-gpu to see throttling.")
+
+
+READER = Reader(_recognises, _read, turn=3)
