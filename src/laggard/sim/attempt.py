@@ -133,7 +133,9 @@ class Attempt:
         self._beat_stuck(stuck, sample_times(start_s, end_s, telemetry.heartbeat_s), timed_out=False)
         times_s = sample_times(start_s, end_s, telemetry.counters_s)
         levels = [(fault, np.ones(len(times_s))) for fault in (stuck.fault, *lasting)]
-        self._counters.sample_gpus(times_s, Load(np.zeros(waiting.shape), 1.0 - waiting), levels)
+        self._counters.sample_gpus(
+            times_s, Load(np.zeros(waiting.shape), np.where(waiting, 0.0, 1.0)), levels
+        )
         sent = self._site.hardware.nic_sent[self._counters.nics]
         self._counters.sample_nics(times_s, sent, levels, telemetry.counters_s)
 

@@ -25,7 +25,7 @@ _XIDS = {"rank_hang": 119, "crash": 48}
 
 @dataclass(frozen=True)
 class Load:
-    """Shares of time, as samples x ranks. For the rest, a GPU spins in a collective, which NVML counts as use."""
+    """Shares of time, as samples x ranks. For the rest a GPU spins in a collective, and looks busy."""
 
     working: Floats
     """As it would be without faults: a slow GPU does the same work as its peers, and so draws the same."""

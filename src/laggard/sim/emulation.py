@@ -97,7 +97,7 @@ class Emulation:
         yield from self._release(until_s)
 
     def skip(self, seconds: float) -> None:
-        """Lets time pass without telemetry, but for events. Jobs go on at the speed that their faults allow."""
+        """Lets time pass with no telemetry but events. Jobs go on as fast as their faults allow."""
         self.now_s += seconds
         while self._active() and (job := self._earliest()).time_s < self.now_s:
             job.skip(self.now_s)
@@ -167,7 +167,7 @@ class Emulation:
         return pl.concat(frames) if frames else pl.DataFrame()
 
     def apply_plan(self, flows: Iterable[PlannedConnection]) -> None:
-        """Pins connections, in the order of `connections`, and frees all others. A dead path falls back to ECMP."""
+        """Pins connections, and frees all others. One whose path is down falls back to ECMP."""
         hardware, pins = self._hardware, defaultdict(list)
         for flow in flows:
             src = hardware.node_number(flow.src) * hardware.nics_per_node + flow.src_nic

@@ -22,7 +22,7 @@ _MOST_NODES_PER_LEAF = 32
 
 
 def default_fabric(nodes: int, gpus_per_node: int) -> ClosSettings:
-    """Rail-optimised and not oversubscribed, with at least four leaves per rail so that spines carry traffic."""
+    """Rail-optimised and not oversubscribed, with four or more leaves per rail, so that spines are used."""
     rails = gpus_per_node if gpus_per_node <= 64 else 1
     per_leaf = min(max(nodes // 4, 1), _MOST_NODES_PER_LEAF)
     return ClosSettings(
@@ -61,7 +61,7 @@ class Hardware:
     def _check_fabric(self) -> None:
         if len(self.fabric.nodes) < self.node_count:
             raise LaggardError(
-                f"the fabric has {len(self.fabric.nodes)} nodes; with spares the cluster needs {self.node_count}"
+                f"the fabric has {len(self.fabric.nodes)} nodes, and the cluster needs {self.node_count}"
             )
         if self.fabric.kind == "railx" and self.gpus_per_node != self.nics_per_node:
             raise LaggardError(

@@ -80,7 +80,7 @@ def _flows(layout: Layout, gpus_per_node: int) -> Iterator[tuple[str, tuple[Flow
 
 
 def _collective(exchange: Exchange, gpus_per_node: int) -> Flows:
-    """As with NCCL's channels, the members on one node each carry a share to the next node on their own rail."""
+    """As with NCCL's channels, each member on a node carries a share to the next node, on its own rail."""
     members, size = exchange.axis.members, exchange.op_bytes
     if exchange.op == "all_to_all":
         return collectives.all_to_all(members, size)
@@ -122,6 +122,7 @@ class Network:
         self._hardware, self._fabric = hardware, hardware.fabric
         self._first_nvlink = len(self._fabric.capacity)
         self._first_pcie = self._first_nvlink + 2 * hardware.gpu_count
+        # A PCIe slot is as fast as a NIC.
         nic_speed = self._fabric.nominal[self._fabric.nic_links(0)].sum()
         inside = np.repeat([nvlink_gbps * BYTES_PER_GBIT, nic_speed], 2 * hardware.gpu_count)
         self._healthy: Floats = np.concatenate([self._fabric.capacity, inside])

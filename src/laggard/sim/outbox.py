@@ -11,7 +11,7 @@ from laggard.schema.tables import TABLES, Batch
 from laggard.sim.arrays import Flags, Floats, stream
 from laggard.sim.scenario import Telemetry
 
-# A reader closes a step when it sees later ones, so `steps` follows the rest, and only a job's end follows it.
+# A reader closes a step when it sees later ones, so only a job's end follows `steps`.
 _ORDER = (
     "ranks",
     "groups",

@@ -34,7 +34,7 @@ class Position:
 
 
 def while_running(layout: Layout, timeline: Timeline, rows: Ints, into_step_s: Floats) -> Position:
-    """A span's operations are spread evenly, from when its last member starts. `rows` picks each sample's step."""
+    """Operations are spread evenly from when the last member starts. `rows` picks each sample's step."""
     position = Position.at_start(layout, len(rows))
     for span in timeline.spans:
         count, now_s = span.exchange.count, into_step_s[:, span.ranks]

@@ -1,5 +1,6 @@
 """An attempt's own telemetry: layout, events, steps, collectives, heartbeats and transfers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,7 +46,7 @@ class Stretch:
 
 
 def sample_times(start_s: float, end_s: float, every_s: float) -> Floats:
-    return np.arange(np.ceil(start_s / every_s), np.ceil(end_s / every_s)) * every_s
+    return np.arange(math.ceil(start_s / every_s), math.ceil(end_s / every_s), dtype=np.float64) * every_s
 
 
 class Sheet:

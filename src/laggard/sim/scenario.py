@@ -2,6 +2,7 @@
 
 import difflib
 from collections import Counter
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -38,28 +39,28 @@ TableName = Literal[
 
 
 class Cluster(Settings):
-    nodes: int = Field(16, ge=1)
+    nodes: int = Field(default=16, ge=1)
     """For jobs. The spares come on top."""
-    spares: int = Field(0, ge=0)
-    gpus_per_node: int = Field(8, ge=1, le=256)
-    gpu_tflops: float = Field(500, ge=1e-3, le=1e6)
+    spares: int = Field(default=0, ge=0)
+    gpus_per_node: int = Field(default=8, ge=1, le=256)
+    gpu_tflops: float = Field(default=500, ge=1e-3, le=1e6)
     """Sustained in training: half the dense peak of an H100."""
-    nvlink_gbps: float = Field(2880, ge=1e-3, le=1e9)
+    nvlink_gbps: float = Field(default=2880, ge=1e-3, le=1e9)
     """Per GPU, each way: 80% of an H100's 450 GB/s."""
 
 
 class Noise(Settings):
     """Sizes are standard deviations, relative to a rank's compute time."""
 
-    gpu_spread: float = Field(1, ge=0, le=5)
+    gpu_spread: float = Field(default=1, ge=0, le=5)
     """1 is the spread measured on real GPUs, and 0 makes all alike."""
     jitter: Share = 0.01
     host: Share = 0.004
     job: Share = 0.004
-    memory_steps: float = Field(20, ge=0.01, le=1e6)
+    memory_steps: float = Field(default=20, ge=0.01, le=1e6)
     """Of the swings per host and per job."""
     spike_rate: Share = 0.0005
-    spike_size: float = Field(0.1, ge=0, le=100)
+    spike_size: float = Field(default=0.1, ge=0, le=100)
     wire: Share = 0.02
     daily_drift: Share = 0.015
 
@@ -88,21 +89,21 @@ class BatchChange(Settings):
 
 
 class JobSpec(Settings):
-    name: str = Field("train", min_length=1)
-    nodes: int | None = Field(None, ge=1)
+    name: str = Field(default="train", min_length=1)
+    nodes: int | None = Field(default=None, ge=1)
     """By default an equal share of what the other jobs leave."""
     tp: Degree = 4
     cp: Degree = 1
     ep: Degree = 1
     pp: Degree = 1
-    parameters_b: float = Field(16, ge=1e-3, le=1e5)
-    layers: int | None = Field(None, ge=1, le=10_000)
-    sequence_length: int = Field(4096, ge=1, le=1 << 24)
+    parameters_b: float = Field(default=16, ge=1e-3, le=1e5)
+    layers: int | None = Field(default=None, ge=1, le=10_000)
+    sequence_length: int = Field(default=4096, ge=1, le=1 << 24)
     microbatches: Degree = 24
     gradient_buckets: Degree = 8
     timeout_s: Interval = 600
 
-    last_stage: float = Field(1, ge=1, le=100)
+    last_stage: float = Field(default=1, ge=1, le=100)
     sequence_skew: Share = 0
     packed: bool = False
     """Packed sequences differ in work, and not in `tokens`."""
@@ -167,16 +168,16 @@ class FaultSpec(Settings):
     job: str | None = None
     node: int | str | None = None
     gpu: int | Literal["all"] | None = None
-    rank: int | None = Field(None, ge=0)
+    rank: int | None = Field(default=None, ge=0)
     link: str | None = None
     switch: str | None = None
-    factor: float | None = Field(None, gt=1, le=1000)
+    factor: float | None = Field(default=None, gt=1, le=1000)
     shape: Literal["chronic", "sudden", "creeping", "intermittent", "passing"] = "sudden"
     start: Moment | None = None
     end: Moment | None = None
     ramp: Moment = 0.3
-    period: int = Field(20, ge=2, le=100_000)
-    duty: float = Field(0.5, gt=0, lt=1)
+    period: int = Field(default=20, ge=2, le=100_000)
+    duty: float = Field(default=0.5, gt=0, lt=1)
     direction: Literal["tx", "rx", "both"] = "both"
     counters: bool = True
     silent: bool = False
@@ -199,8 +200,8 @@ class FaultSpec(Settings):
 
 class Scenario(Settings):
     description: str = ""
-    seed: int = Field(0, ge=0, lt=1 << 62)
-    steps: int = Field(200, ge=1, le=_MAX_STEPS)
+    seed: int = Field(default=0, ge=0, lt=1 << 62)
+    steps: int = Field(default=200, ge=1, le=_MAX_STEPS)
     cluster: Cluster = Field(default_factory=Cluster)
     fabric: FabricSettings | None = None
     noise: Noise = Field(default_factory=Noise)
@@ -219,7 +220,7 @@ class Scenario(Settings):
         return moment if isinstance(moment, int) else int(moment * self.steps)
 
     def job_nodes(self) -> list[int]:
-        """How many nodes each job has. Those that do not say share the rest, in whole replicas if they can."""
+        """How many nodes each job has. Those that do not say share the rest, in whole replicas."""
         left = self.cluster.nodes - sum(job.nodes or 0 for job in self.jobs)
         sharing = sum(job.nodes is None for job in self.jobs)
         counts = []
@@ -250,7 +251,8 @@ class Scenario(Settings):
             if not self._fits(job, nodes):
                 raise ValueError(
                     f"job '{job.name}' has an impossible layout: its {nodes * cluster.gpus_per_node} GPUs "
-                    f"({nodes} nodes) are not a multiple of tp {job.tp} x cp {job.cp} x ep {job.ep} x pp {job.pp}"
+                    f"({nodes} nodes) are not a multiple of "
+                    f"tp {job.tp} x cp {job.cp} x ep {job.ep} x pp {job.pp}"
                 )
         return self
 
@@ -261,20 +263,25 @@ def built_in_scenarios() -> dict[str, str]:
 
 
 def load_scenario(
-    name_or_path: str | PathLike[str],
+    source: str | PathLike[str] | Mapping[str, Any],
     seed: int | None = None,
     nodes: int | None = None,
     steps: int | None = None,
 ) -> Scenario:
-    path, built_in = Path(name_or_path), {path.stem: path for path in _BUILT_IN.glob("*.toml")}
+    """From a built-in name, a TOML file, or a dict with a file's keys."""
+    data = dict(source) if isinstance(source, Mapping) else read_toml(_find(Path(source)))
+    data |= {key: value for key, value in (("seed", seed), ("steps", steps)) if value is not None}
+    if nodes is not None and isinstance(cluster := data.get("cluster", {}), Mapping):
+        data["cluster"] = {**cluster, "nodes": nodes}
+    return Scenario.of(data, "scenario" if isinstance(source, Mapping) else source)
+
+
+def _find(path: Path) -> Path:
+    built_in = {found.stem: found for found in _BUILT_IN.glob("*.toml")}
     if not path.is_file() and str(path) in built_in:
-        path = built_in[str(path)]
-    elif not path.exists():
+        return built_in[str(path)]
+    if not path.exists():
         close = difflib.get_close_matches(str(path), built_in, n=1)
         hint = f"did you mean '{close[0]}'?" if close else "see `laggard simulate --list`"
-        raise LaggardError(f"{name_or_path}: no such file or built-in scenario ({hint})")
-    data = read_toml(path)
-    data |= {key: value for key, value in (("seed", seed), ("steps", steps)) if value is not None}
-    if nodes is not None and isinstance(data.setdefault("cluster", {}), dict):
-        data["cluster"]["nodes"] = nodes
-    return Scenario.of(data, name_or_path)
+        raise LaggardError(f"{path}: no such file or built-in scenario ({hint})")
+    return path

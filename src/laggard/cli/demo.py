@@ -1,0 +1,90 @@
+"""`laggard demo`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from laggard.cli.common import JsonFlag, plain, print_json, print_table, progress_bar
+from laggard.cli.simulate import emulated, truth_cells
+
+if TYPE_CHECKING:
+    from laggard.api.demo import Demo
+    from laggard.evaluation.matching import Comparison, Match
+
+
+def demo(
+    out: Annotated[Path, typer.Option(help="Folder for the recording and the results.")] = Path("demo-out"),
+    as_json: JsonFlag = False,
+) -> None:
+    """Emulate a faulty cluster, diagnose it, and show what was found beside what was injected.
+
+    Example: laggard demo --out demo-out
+    """
+    from laggard.api.demo import run_demo
+    from laggard.cli.show import explain_hint, print_report
+
+    with progress_bar() as on_progress:
+        result = run_demo(out, on_progress)
+    if as_json:
+        _print_json(result)
+        return
+    print(
+        plain(
+            f"{emulated(result.recording)} in {result.recording.path}. The detectors saw no ground truth.\n"
+        )
+    )
+    print_report(result.report, as_json=False, hint=explain_hint(result.db))
+    print()
+    _print_comparison(result.comparison)
+
+
+def _print_json(result: "Demo") -> None:
+    from laggard.schema.findings import document
+
+    report, comparison = result.report, result.comparison
+    injected = [
+        {**match.truth.public(), "outcome": match.outcome, "finding": match.finding and match.finding.id}
+        for match in comparison.matches
+    ]
+    print_json(
+        document(report.jobs, report.findings, report.input)
+        | {"injected": injected, "wrongly_blamed": [finding.id for finding in comparison.wrongly_blamed]}
+    )
+
+
+def _print_comparison(comparison: "Comparison") -> None:
+    from laggard.schema.wording import counted, culprits
+
+    faults = [match for match in comparison.matches if match.truth.has_culprit]
+    look_alikes = [match for match in comparison.matches if not match.truth.has_culprit]
+    rows = [[*truth_cells(match.truth), _outcome(match)] for match in faults + look_alikes]
+    rows += [[f.job, "nothing", "", "", f"WRONG: blames {culprits([f])}"] for f in comparison.wrongly_blamed]
+    rows += [[f.job, "nothing", "", "", f"also reports {f.kind}"] for f in comparison.unexpected]
+    print_table(["job", "injected", "where", "steps", "result"], rows, "Found against injected")
+    found, recognised = (sum(match.outcome == "found" for match in part) for part in (faults, look_alikes))
+    wrong = counted(len(comparison.wrongly_blamed), "wrong blame")
+    print(
+        f"\nFound {found} of {counted(len(faults), 'fault')}, recognised {recognised} of "
+        f"{counted(len(look_alikes), 'look-alike')}, with {wrong}."
+    )
+
+
+def _outcome(match: "Match") -> str:
+    finding = match.finding
+    if finding is None:
+        return "MISSED" if match.truth.has_culprit else "not reported"
+    if not match.truth.has_culprit:
+        return "recognised; nobody blamed"
+    if match.outcome == "partly":
+        return (
+            "seen, but no culprit named"
+            if finding.kind == match.truth.kind
+            else f"named, but as {finding.kind}"
+        )
+    when = "" if finding.detected_step is None else f" at step {finding.detected_step}"
+    return f"found{when}: {finding.cause}" + (f", {finding.factor:.3g}x" if finding.factor else "")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(demo)

@@ -1,0 +1,98 @@
+"""`laggard simulate`."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from laggard.cli.common import JsonFlag, plain, print_json, print_table, progress_bar
+from laggard.schema.errors import LaggardError
+
+if TYPE_CHECKING:
+    from laggard.api.simulating import Recording
+    from laggard.schema.truth import Truth
+
+_LINKS_SHOWN = 2
+
+
+def simulate(
+    scenario: Annotated[
+        str | None,
+        typer.Argument(metavar="SCENARIO", help="A TOML file, or the name of a built-in scenario."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Folder for the recording: new, empty, or an earlier emulation.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same telemetry.")] = None,
+    nodes: Annotated[int | None, typer.Option(help="Nodes in the cluster.")] = None,
+    steps: Annotated[int | None, typer.Option(help="Steps of each job.")] = None,
+    show_list: Annotated[bool, typer.Option("--list", help="List the built-in scenarios.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Emulate a cluster, and write its telemetry with the ground truth.
+
+    Example: laggard simulate mixed --out run/ --seed 7
+    """
+    from laggard.api.simulating import run_scenario
+    from laggard.sim import built_in_scenarios, load_scenario
+
+    if show_list:
+        _print_list(built_in_scenarios(), as_json)
+        return
+    if scenario is None:
+        raise LaggardError("give a SCENARIO: a TOML file, or a name from `laggard simulate --list`")
+    chosen = load_scenario(scenario, seed, nodes, steps)
+    if out is None:
+        raise LaggardError("say where to write: --out DIR")
+    with progress_bar() as on_progress:
+        recording = run_scenario(chosen, out, on_progress)
+    _print_recording(recording, as_json)
+
+
+def _print_list(scenarios: dict[str, str], as_json: bool) -> None:
+    if as_json:
+        print_json({"scenarios": [{"name": name, "description": text} for name, text in scenarios.items()]})
+    else:
+        print_table(["scenario", "what happens"], scenarios.items())
+
+
+def _print_recording(recording: "Recording", as_json: bool) -> None:
+    if as_json:
+        sizes = {"gpus": recording.gpus, "seconds": round(recording.seconds, 3), "rows": recording.rows}
+        print_json(
+            {"path": str(recording.path), **sizes, "truth": [truth.public() for truth in recording.truth]}
+        )
+        return
+    print(plain(f"{emulated(recording)} in {recording.path}.\n"))
+    if recording.truth:
+        print_table(["job", "injected", "where", "steps"], map(truth_cells, recording.truth))
+        print()
+    print(plain(f"To diagnose it: {shlex.join(['laggard', 'replay', str(recording.path)])}"))
+
+
+def emulated(recording: "Recording") -> str:
+    seconds = recording.seconds
+    length = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:,.0f} minutes"
+    return f"Emulated {recording.gpus:,} GPUs for {length}: {sum(recording.rows.values()):,} rows"
+
+
+def truth_cells(truth: "Truth") -> list[str]:
+    """Job, what, where and when."""
+    from laggard.schema.wording import rank_list
+
+    what = (
+        truth.kind
+        + (f", {truth.cause}" if truth.cause else "")
+        + (f", {truth.factor:.3g}x" if truth.factor else "")
+    )
+    where = " ".join(filter(None, [truth.node, rank_list(truth.ranks) if truth.ranks else ""]))
+    if truth.links:
+        more = len(truth.links) - _LINKS_SHOWN
+        where = ", ".join(truth.links[:_LINKS_SHOWN]) + (f" and {more} more" if more > 0 else "")
+    last = "" if truth.last_step is None else truth.last_step
+    return [truth.job, what, where or "nobody", f"{truth.first_step or 0}-{last}"]
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(simulate)

@@ -1,0 +1,1 @@
+"""Scores findings against ground truth."""
