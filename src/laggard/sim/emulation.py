@@ -2,8 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import polars as pl
@@ -27,26 +26,18 @@ EPOCH_NS = 1_767_600_000 * 10**9
 _DEFAULT_START = 0.4
 
 
-class PlannedConnection(Protocol):
-    @property
-    def src(self) -> str: ...
-    @property
-    def dst(self) -> str: ...
-    @property
-    def src_nic(self) -> int: ...
-    @property
-    def dst_nic(self) -> int: ...
-    @property
-    def path(self) -> Sequence[str]: ...
-    @property
-    def source_port(self) -> int | None: ...
-
-
 class Emulation:
     def __init__(self, scenario: Scenario, epoch_ns: int = EPOCH_NS) -> None:
         self.scenario = scenario
         self.now_s = 0.0
         """Emulated seconds since the start. Every row that exists by now has been yielded."""
+        try:
+            self._build(epoch_ns)
+        except LaggardError as error:
+            raise LaggardError(f"{scenario.source}: {error}") from None
+
+    def _build(self, epoch_ns: int) -> None:
+        scenario = self.scenario
         hardware = self._hardware = Hardware(scenario, epoch_ns)
         network = Network(hardware, scenario.cluster.nvlink_gbps)
         self._site = Site(scenario, hardware, network, Outbox(scenario.telemetry, scenario.seed), [])
@@ -59,6 +50,8 @@ class Emulation:
         }
         self.spares: list[str] = [self.nodes[node] for node in idle]
         """`replace` takes from the front. Append a node to return it to the pool."""
+        for job in self.jobs.values():
+            job.check()
         self._add_scheduled_faults()
 
     def _add_scheduled_faults(self) -> None:
@@ -77,15 +70,13 @@ class Emulation:
         While a batch is being handled, `now_s` is the time at which its last row exists.
         """
         outbox = self._site.outbox
-        while self._active():
-            self._earliest().advance(math.inf)
-            known_s = min((job.time_s for job in self._active()), default=outbox.last_due_s)
-            while every_s and (
-                self.now_s + every_s <= known_s or (self.now_s < known_s and not self._active())
-            ):
-                yield from self._release(self.now_s + every_s)
-            if not every_s:
-                yield from self._release(known_s)
+        while self._active() or outbox.last_due_s:
+            if every_s:
+                yield from self.advance(every_s)
+                continue
+            if self._active():
+                self._earliest().advance(math.inf)
+            yield from self._release(min((job.time_s for job in self._active()), default=outbox.last_due_s))
 
     def advance(self, seconds: float) -> Iterator[Batch]:
         """The telemetry of the next `seconds`. Time moves only as the iterator is used."""
@@ -166,13 +157,15 @@ class Emulation:
             )
         return pl.concat(frames) if frames else pl.DataFrame()
 
-    def apply_plan(self, flows: Iterable[PlannedConnection]) -> None:
-        """Pins connections, and frees all others. One whose path is down falls back to ECMP."""
+    def apply_plan(self, flows: pl.DataFrame) -> None:
+        """Pins connections to a plan, and frees all others. One whose path is down falls back to ECMP."""
         hardware, pins = self._hardware, defaultdict(list)
-        for flow in flows:
-            src = hardware.node_number(flow.src) * hardware.nics_per_node + flow.src_nic
-            dst = hardware.node_number(flow.dst) * hardware.nics_per_node + flow.dst_nic
-            pins[src, dst].append(Pin(tuple(flow.path[1:-1]), flow.source_port))
+        for flow in flows.iter_rows(named=True):
+            src, dst = (
+                hardware.node_number(flow[end]) * hardware.nics_per_node + flow[f"{end}_nic"]
+                for end in ("src", "dst")
+            )
+            pins[src, dst].append(Pin(tuple((flow["path"] or ())[1:-1]), flow["source_port"], flow["weight"]))
         self._site.network.pin(dict(pins))
 
     def sweep(
@@ -215,6 +208,10 @@ class Emulation:
         place = self._placer.place(spec, owner, taken, rng)
         start = self.scenario.step_at(default_start if spec.start is None else spec.start)
         fault = Fault(spec, place, owner, start, self.scenario, rng)
+        if spec.kind == "link_down" and owner.active:
+            self._site.network.wire(
+                owner.name, (fault.damage(1),)
+            )  # Refuses now one that would cut a job in two.
         gpus = place.gpus if place.rank is None else owner.attempt.gpus[[place.rank]]
         taken.update((gpus // self._hardware.gpus_per_node).tolist())
         self._site.faults.append(fault)

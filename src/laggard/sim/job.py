@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from laggard.schema.errors import LaggardError
 from laggard.sim.arrays import Floats, Ints
 from laggard.sim.attempt import Attempt, Site, Stuck
 from laggard.sim.faults import Fault, Levels
@@ -33,6 +34,7 @@ class Job:
         """How far it has been worked out."""
         self.step = self.ticks = 0
         self._stuck: Stuck | None = None
+        self._saving_s = spec.checkpoint_s / spec.checkpoint_every if spec.checkpoint_every else 0
         self.attempt = self._begin(0)
         self.step_s = self.attempt.workload.nominal_s
         """The mean of the latest ordinary steps."""
@@ -68,11 +70,9 @@ class Job:
         if self._stuck:
             self._wait(self._stuck, until_s)
             return
-        # Aim short, because steps may turn out longer than the last ones.
-        wanted = math.ceil(min(0.7 * (until_s - self.time_s) / self.step_s, self._steps_at_once()))
-        if until_s < math.inf and self.step == self.attempt.first_step:
-            wanted = 1
-        ahead = np.arange(self._steps_before_stop(max(wanted, 1)))
+        ahead = np.arange(
+            self._steps_before_stop(math.ceil(min(self._steps_until(until_s), self._steps_at_once())))
+        )
         if len(ahead):
             levels = self._levels(ahead)
             stretch, load = self.attempt.work_out(self.step + ahead, self.time_s, levels)
@@ -88,8 +88,7 @@ class Job:
             self.time_s = min(until_s, self._stuck.timeout_at_s)
             self._wait(self._stuck, self.time_s)
             return
-        spec = self.spec
-        saving_s = spec.checkpoint_s / spec.checkpoint_every if spec.checkpoint_every else 0
+        saving_s = self._saving_s
         wanted = min(math.ceil((until_s - self.time_s) / (self.step_s + saving_s)), self._steps_to_change())
         if not (count := self._steps_before_stop(wanted)):
             return
@@ -109,11 +108,49 @@ class Job:
         self.attempt.reporter.job_event(state, self.time_s)
         self._site.network.carry(self.name, None)
 
+    def _steps_until(self, until_s: float) -> float:
+        """It aims short, and stops where steps may grow longer, so that commands take effect in time."""
+        if until_s == math.inf:
+            return math.inf if self.step > self.attempt.first_step else 1
+        if self.step - self.attempt.first_step <= self.spec.warmup_steps:
+            return 1
+        steps = max(0.9 * (until_s - self.time_s) / self.step_s, 1)
+        if every := self.spec.checkpoint_every:
+            steps = min(steps, every - self.step % every)
+        unsteady = [
+            fault.factor
+            for fault in self._site.faults
+            if not (fault.repaired or fault.fatal)
+            and fault.start < fault.owner.ticks + steps
+            and (
+                fault.owner.ticks < fault.start + fault.ramp + _SAMPLED_STEPS
+                or fault.spec.shape == "intermittent"
+            )
+        ]
+        return steps / max(unsteady, default=1)
+
+    def check(self) -> None:
+        """Refuses a job that its network cuts in two, or whose size is a typing error."""
+        wire_s = self._site.network.wire(self.name).connection_s.max(initial=0)
+        if (days := (self.step_s + wire_s) / 86_400) > 1:
+            raise LaggardError(
+                f"job '{self.name}' would take {days:,.1f} days for a step; "
+                "check its size against the speeds of the GPUs and links"
+            )
+
     def _steps_at_once(self) -> float:
-        layout, scenario = self.layout, self._site.scenario
-        samples = max(1, self.step_s / min(scenario.telemetry.heartbeat_s, scenario.telemetry.counters_s))
-        width = max(layout.world * samples, len(self.attempt.traffic.remote) / 4)
-        passes = layout.world // layout.block * self.spec.microbatches
+        layout, spec, scenario = self.layout, self.spec, self._site.scenario
+        telemetry = scenario.telemetry
+        slowest = max((fault.factor for fault in self._site.faults if fault.spec.factor), default=1)
+        longest_s = self.step_s * slowest + self._saving_s
+        rows = max(1, longest_s / min(telemetry.heartbeat_s, telemetry.counters_s))
+        rows += (
+            0 if telemetry.summed else sum(each.count for each in layout.exchanges) / len(layout.exchanges)
+        )
+        width = max(layout.world * rows, len(self.attempt.traffic.remote) / 4)
+        passes = max(
+            layout.world // layout.block * spec.microbatches, layout.world * spec.gradient_buckets // 4
+        )
         most = min(_RANK_SAMPLES_AT_ONCE / width, _PASSES_AT_ONCE / passes)
         return min(most, _STEPS_BESIDE_OTHERS) if len(scenario.jobs) > 1 else most
 

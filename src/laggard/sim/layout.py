@@ -80,8 +80,9 @@ class Layout:
         tokens, passes = self.microbatch_tokens, 2 * spec.microbatches
         activations = tokens * spec.hidden_size * _VALUE_BYTES
         shard = max(activations // spec.tp, 1)
-        layer_passes = spec.layer_count // spec.pp * passes
-        keys_and_values = 2 * shard * spec.cp // _QUERY_HEADS_PER_KEY
+        # Each pass through a layer has two of every exchange: for CP, the keys and then the values.
+        in_step = 2 * (spec.layer_count // spec.pp) * passes
+        keys = shard * spec.cp // _QUERY_HEADS_PER_KEY
         gradients = int(spec.parameters_b * 1e9 * _VALUE_BYTES / (spec.tp * spec.pp))
         buckets = spec.gradient_buckets
 
@@ -89,9 +90,9 @@ class Layout:
             return Exchange(Axis(kind, size, stride, world), op, count, max(op_bytes, 1))
 
         in_layers = (
-            exchange("tp", spec.tp, 1, "all_reduce", 2 * layer_passes, activations),
-            exchange("cp", spec.cp, spec.tp, "all_gather", layer_passes, keys_and_values),
-            exchange("ep", spec.ep, self.cell, "all_to_all", 2 * layer_passes, _EXPERTS_PER_TOKEN * shard),
+            exchange("tp", spec.tp, 1, "all_reduce", in_step, activations),
+            exchange("cp", spec.cp, spec.tp, "all_gather", in_step, keys),
+            exchange("ep", spec.ep, self.cell, "all_to_all", in_step, _EXPERTS_PER_TOKEN * shard),
         )
         self.blocking = [each for each in in_layers if each.axis.size > 1]
         """Exchanges inside every layer, in their order. Compute waits for them."""
@@ -119,10 +120,11 @@ class Layout:
         return self.microbatch_tokens * self.spec.microbatches
 
     def by_block(self, values: Floats) -> Floats:
-        """Steps x ranks to steps x stages x pipelines, keeping each block's largest."""
-        blocks = values.reshape(len(values), self.spec.pp, self.pipelines, self.block)
-        return np.asarray(blocks.max(axis=3))
+        """From ... x steps x ranks to ... x stages x steps x pipelines, keeping each block's largest."""
+        blocks = values.reshape(*values.shape[:-1], self.spec.pp, self.pipelines, self.block)
+        return np.asarray(blocks.max(axis=-1)).swapaxes(-3, -2)
 
     def by_rank(self, values: Floats) -> Floats:
-        """Steps x stages x pipelines to steps x ranks."""
-        return np.repeat(values.reshape(len(values), -1), self.block, axis=1)
+        """From ... x stages x steps x pipelines to ... x steps x ranks."""
+        by_step = values.swapaxes(-3, -2)
+        return np.repeat(by_step.reshape(*by_step.shape[:-2], -1), self.block, axis=-1)

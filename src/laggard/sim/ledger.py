@@ -69,4 +69,5 @@ class Ledger:
         """Measured on the connection that suffers most, with this fault alone at full strength."""
         network = self._site.network
         healthy, damaged = network.wire(self._job), network.wire(self._job, (fault.damage(1),))
-        return round(float(np.max(damaged.connection_s / healthy.connection_s, initial=1)), 3)
+        used = healthy.connection_s > 0
+        return round(float(np.max(damaged.connection_s[used] / healthy.connection_s[used], initial=1)), 3)

@@ -37,8 +37,10 @@ class Damage:
 class Pin:
     """One connection's path. Without switches, the fabric hashes it with the source port."""
 
-    switches: tuple[str, ...] = ()
-    source_port: int | None = None
+    switches: tuple[str, ...]
+    source_port: int | None
+    weight: float
+    """Scales its bytes, where a plan shifts work between the connections of a pair."""
 
 
 Pins = Mapping[tuple[int, int], Sequence[Pin]]
@@ -56,10 +58,15 @@ class Traffic:
         }
         self.latency_s["world"] = 2 * math.log2(layout.world + 1) * _HOP_LATENCY_S
         none = np.zeros(0, np.int64)
-        self.src = np.concatenate([none, *(flows.src for flows, _ in parts.values())])
-        self.dst = np.concatenate([none, *(flows.dst for flows, _ in parts.values())])
-        self.bytes: Floats = np.concatenate([none, *(flows.bytes * count for flows, count in parts.values())])
-        self.kind = np.repeat(np.array(list(parts), str), [len(flows.src) for flows, _ in parts.values()])
+        src = np.concatenate([none, *(flows.src for flows, _ in parts.values())])
+        dst = np.concatenate([none, *(flows.dst for flows, _ in parts.values())])
+        sizes = np.concatenate([none, *(flows.bytes * count for flows, count in parts.values())])
+        kinds = np.repeat(np.array(list(parts), str), [len(flows.src) for flows, _ in parts.values()])
+        split = np.where(src // gpus_per_node == dst // gpus_per_node, 1, layout.spec.connections)
+        self.src, self.dst, self.kind = src.repeat(split), dst.repeat(split), kinds.repeat(split)
+        self.bytes: Floats = (sizes / split).repeat(split)
+        self.lane = np.arange(split.sum()) - (split.cumsum() - split).repeat(split)
+        """Which of the connections of one flow it is."""
         self.rows = {kind: np.flatnonzero(self.kind == kind) for kind in self.latency_s}
         self.src_gpu, self.dst_gpu = gpus[self.src], gpus[self.dst]
         self.remote = np.flatnonzero(self.src // gpus_per_node != self.dst // gpus_per_node)
@@ -92,21 +99,34 @@ def _collective(exchange: Exchange, gpus_per_node: int) -> Flows:
     )
 
 
+@dataclass(frozen=True)
+class Routing:
+    """By connection."""
+
+    links: Ints
+    fabric_links: Ints
+    nics: Ints
+    """The NIC that sends."""
+    weights: Floats
+
+    def __getitem__(self, rows: slice) -> "Routing":
+        return Routing(self.links[rows], self.fabric_links[rows], self.nics[rows], self.weights[rows])
+
+
 class Wire:
     """One attempt's connections in one state of the network."""
 
-    def __init__(self, traffic: Traffic, hardware: Hardware, links: Ints, nics: Ints, rates: Floats) -> None:
-        self._hardware, self._traffic = hardware, traffic
-        self.fabric_links = links[traffic.remote]
-        self.connection_s: Floats = traffic.bytes / rates
+    def __init__(self, traffic: Traffic, hardware: Hardware, routing: Routing, rates: Floats) -> None:
+        self._hardware, remote = hardware, traffic.remote
+        self.fabric_links = routing.fabric_links[remote]
+        self.bytes: Floats = traffic.bytes * routing.weights
+        self.connection_s: Floats = self.bytes / rates
+        self.nic_bytes = np.bincount(routing.nics[remote], self.bytes[remote], len(hardware.nic_sent))
         self.rank_s: dict[str, Floats] = {}
         """By kind of traffic, each rank's slowest outgoing connection."""
         for kind, rows in traffic.rows.items():
             self.rank_s[kind] = np.zeros(traffic.world)
             np.maximum.at(self.rank_s[kind], traffic.src[rows], self.connection_s[rows])
-        self.nic_bytes = np.bincount(
-            nics[traffic.remote], traffic.bytes[traffic.remote], len(hardware.nic_sent)
-        )
 
     @cached_property
     def paths(self) -> pl.Series:
@@ -165,29 +185,29 @@ class Network:
     def probe(self, src_gpus: Ints, dst_gpus: Ints, cohort: Ints, damage: tuple[Damage, ...]) -> Floats:
         """Bytes per second of test connections, of which those with one `cohort` run together."""
         capacity = self._capacity(damage)
-        links, _, _ = self._route(src_gpus, dst_gpus, capacity, damage)
-        return _rates(links, capacity, cohort)
+        routing = self._route(src_gpus, dst_gpus, np.zeros_like(src_gpus), capacity, damage)
+        return _rates(routing.links, capacity, cohort)
 
     def _solve(self, damage: tuple[Damage, ...]) -> dict[str, Wire]:
         """Each kind of traffic is solved for all jobs together, as if they were in step."""
-        src, dst, kinds, cohort = (
+        src, dst, lanes, kinds, cohort = (
             np.concatenate([getattr(traffic, name) for traffic in self._jobs.values()])
-            for name in ("src_gpu", "dst_gpu", "kind", "cohort")
+            for name in ("src_gpu", "dst_gpu", "lane", "kind", "cohort")
         )
         capacity = self._capacity(damage)
-        links, fabric_links, nics = self._route(src, dst, capacity, damage)
+        routing = self._route(src, dst, lanes, capacity, damage)
         rates, load = np.zeros(len(src)), np.zeros(len(capacity))
         for kind in np.unique(kinds):
             rows = np.flatnonzero(kinds == kind)
-            rates[rows] = _rates(links[rows], capacity, cohort[rows])
-            load = np.maximum(load, link_loads(links[rows], rates[rows], len(capacity)))
+            rates[rows] = _rates(routing.links[rows], capacity, cohort[rows])
+            load = np.maximum(load, link_loads(routing.links[rows], rates[rows], len(capacity)))
         self._check_connected(src, dst, rates <= 0)
         if not damage:
             self._usual_load = np.minimum(load, capacity)
         wires, first = {}, 0
         for job, traffic in self._jobs.items():
             own = slice(first, first := first + len(traffic.src))
-            wires[job] = Wire(traffic, self._hardware, fabric_links[own], nics[own], rates[own])
+            wires[job] = Wire(traffic, self._hardware, routing[own], rates[own])
         return wires
 
     def _check_connected(self, src: Ints, dst: Ints, cut: Flags) -> None:
@@ -206,32 +226,32 @@ class Network:
         return capacity
 
     def _route(
-        self, src: Ints, dst: Ints, capacity: Floats, damage: tuple[Damage, ...]
-    ) -> tuple[Ints, Ints, Ints]:
-        """For connections between GPUs: all their links, those in the fabric, and the sending NIC."""
+        self, src: Ints, dst: Ints, lanes: Ints, capacity: Floats, damage: tuple[Damage, ...]
+    ) -> Routing:
+        """`src` and `dst` are GPUs."""
         hardware = self._hardware
         self._fabric.capacity[:] = capacity[: self._first_nvlink]
         working = np.arange(len(hardware.nic_sent))
         for nic in (nic for each in damage for nic in each.dead_nics):
-            working[nic] += (nic + 1) % hardware.nics_per_node - nic % hardware.nics_per_node
+            working[nic] = nic - nic % hardware.nics_per_node + (nic + 1) % hardware.nics_per_node
         src_nic, dst_nic = working[hardware.nic_of(src)], working[hardware.nic_of(dst)]
         local = src // hardware.gpus_per_node == dst // hardware.gpus_per_node
         if self._fabric.kind == "railx":
-            links = self._cross(src_nic, dst_nic, ~local)
-            return links, links, src_nic
-        links = self._cross(src_nic, np.where(local, src_nic, dst_nic), ~local)
+            links, weights = self._cross(src_nic, dst_nic, lanes, ~local)
+            return Routing(links, links, src_nic, weights)
+        links, weights = self._cross(src_nic, np.where(local, src_nic, dst_nic), lanes, ~local)
         leaving = np.where(local, self.nvlinks(src), self.pcie_links(src))
         entering = np.where(local, self.nvlinks(dst), self.pcie_links(dst)) ^ 1
-        return np.column_stack([leaving, entering, links]), links, src_nic
+        return Routing(np.column_stack([leaving, entering, links]), links, src_nic, weights)
 
-    def _cross(self, src: Ints, dst: Ints, remote: Flags) -> Ints:
-        """Pinned paths while they are up, and the fabric's own choice for the rest."""
-        ports, pinned = np.full(len(src), FIRST_SOURCE_PORT), {}
+    def _cross(self, src: Ints, dst: Ints, lanes: Ints, remote: Flags) -> tuple[Ints, Floats]:
+        """Pinned paths while they are up, and the fabric's own choice for the rest; and the weights."""
+        ports, weights, pinned = FIRST_SOURCE_PORT + lanes, np.ones(len(src)), {}
         unused = {pair: iter(pins) for pair, pins in self._pins.items()}
         for row in np.flatnonzero(remote).tolist() if unused else ():
             pair = int(src[row]), int(dst[row])
             if pair in unused and (pin := next(unused[pair], None)):
-                ports[row] = pin.source_port or FIRST_SOURCE_PORT
+                ports[row], weights[row] = pin.source_port or ports[row], pin.weight
                 path = np.array(self._fabric.pin(*pair, pin.switches) if pin.switches else [], np.int64)
                 if len(path) and self._fabric.alive(path):
                     pinned[row] = path[None]
@@ -240,7 +260,7 @@ class Network:
             both = stack([links, *pinned.values()])
             links = both[: len(src)]
             links[list(pinned)] = both[len(src) :]
-        return links
+        return links, weights
 
 
 def _rates(links: Ints, capacity: Floats, cohort: Ints) -> Floats:

@@ -66,6 +66,7 @@ class Outbox:
 
     @property
     def last_due_s(self) -> float:
+        """0 when nothing is held."""
         return max((p.due_s.max(initial=0) for held in self._held.values() for p in held), default=0.0)
 
     def release(self, until_s: float) -> Iterator[Batch]:

@@ -158,25 +158,30 @@ class Reporter:
         )
 
     def _collectives(self, stretch: Stretch, origin_ns: Ints) -> None:
-        layout = self._layout
+        summed = self._telemetry.summed
         for span in stretch.timeline.spans:
-            exchange, ranks = span.exchange, layout.ranks[span.ranks]
-            scale = stretch.work.volume(exchange.kind)
+            exchange, ranks = span.exchange, self._layout.ranks[span.ranks]
+            count = exchange.count if summed else 1
+            rows, done = np.divmod(np.arange(0, len(stretch.steps) * exchange.count, count), exchange.count)
+            start_s, end_s, duration_s, blocked_s = span.start_s, span.end_s, span.duration_s, span.blocked_s
+            if not summed:
+                start_s, end_s, blocked_s = (times_s[done, rows] for times_s in span.singles())
+                duration_s = end_s - start_s
             self._sheet.post(
                 "collectives",
-                (len(stretch.steps), len(ranks)),
-                stretch.bounds_s[1:, None],
+                (len(rows), len(ranks)),
+                stretch.bounds_s[rows + 1, None],
                 group=exchange.axis.group_names[span.ranks],
-                seq=stretch.since_start[:, None] * exchange.count + 1,
+                seq=(stretch.since_start[rows] * exchange.count + done + 1)[:, None],
                 rank=ranks,
                 op=span.op,
-                start_ns=origin_ns[:, span.ranks] + nanoseconds(span.start_s),
-                end_ns=origin_ns[:, span.ranks] + nanoseconds(span.end_s),
-                count=exchange.count,
-                duration_ns=nanoseconds(span.duration_s),
-                blocked_ns=nanoseconds(span.blocked_s) if self._telemetry.blocked_ns else None,
-                bytes=(exchange.op_bytes * exchange.count * scale).astype(np.int64),
-                step=stretch.steps[:, None],
+                start_ns=origin_ns[rows, span.ranks] + nanoseconds(start_s),
+                end_ns=origin_ns[rows, span.ranks] + nanoseconds(end_s),
+                count=count,
+                duration_ns=nanoseconds(duration_s),
+                blocked_ns=nanoseconds(blocked_s) if self._telemetry.blocked_ns else None,
+                bytes=(exchange.op_bytes * count * stretch.work.volume(exchange.kind)[rows]).astype(np.int64),
+                step=stretch.steps[rows, None],
                 peer=ranks + span.peer_offset if span.peer_offset else None,
             )
 
@@ -192,15 +197,16 @@ class Reporter:
             src, scale = traffic.src[rows], work.volume(kind)
             ends_s[:, span.ranks] = span.end_s
             wire_s = np.stack([wire.connection_s[rows] for wire in stretch.wires])[stretch.wire_of_step]
+            sizes = np.stack([wire.bytes[rows] for wire in stretch.wires])[stretch.wire_of_step]
             self._sheet.post(
                 "transfers",
                 (len(stretch.steps), len(rows)),
                 stretch.bounds_s[1:, None],
                 src_rank=src,
                 dst_rank=traffic.dst[rows],
-                connection=kind,
+                connection=kind + pl.Series(traffic.lane[rows]).cast(pl.String),
                 time_ns=origin_ns[:, src] + nanoseconds(ends_s[:, src]),
-                bytes=(traffic.bytes[rows] * scale).astype(np.int64),
+                bytes=(sizes * scale).astype(np.int64),
                 duration_ns=nanoseconds(wire_s * scale * work.wire_noise[:, src]).clip(1),
                 step=stretch.steps[:, None],
                 path=self._paths(stretch, picked) if self._telemetry.paths else None,

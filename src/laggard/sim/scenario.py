@@ -3,11 +3,12 @@
 import difflib
 from collections import Counter
 from collections.abc import Mapping
+from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from laggard.fabric import FabricSettings
 from laggard.schema.errors import LaggardError
@@ -16,18 +17,23 @@ from laggard.schema.tables import MAX_RANKS
 
 _BUILT_IN = Path(__file__).parent / "scenarios"
 _MAX_STEPS = 10**9
+_MAX_EXPERT_FLOWS = 1 << 24
 # A dense transformer has about 12 x layers x hidden^2 parameters, and is about 128 times as wide as deep.
 _PARAMETERS_PER_CELL = 12
 _WIDTH_OVER_DEPTH = 128
 
 
-def _check_moment(moment: float) -> float:
-    if not 0 <= moment <= (_MAX_STEPS if isinstance(moment, int) else 1):
+def _check_moment(moment: object) -> object:
+    if (
+        not isinstance(moment, Real)
+        or isinstance(moment, bool)
+        or not 0 <= float(moment) <= (_MAX_STEPS if isinstance(moment, Integral) else 1)
+    ):
         raise ValueError("give a step, such as 80, or a share of the run from 0.0 to 1.0")
-    return moment
+    return int(moment) if isinstance(moment, Integral) else moment
 
 
-Moment = Annotated[int | float, AfterValidator(_check_moment)]
+Moment = Annotated[int | float, BeforeValidator(_check_moment)]
 Degree = Annotated[int, Field(ge=1, le=1024)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
@@ -67,6 +73,8 @@ class Noise(Settings):
 
 class Telemetry(Settings):
     tables: tuple[TableName, ...] = get_args(TableName)
+    summed: bool = True
+    """One row of `collectives` per step and group, and not one per operation."""
     compute_ns: bool = True
     """With it, `input_ns` and `gc_ns`."""
     blocked_ns: bool = True
@@ -101,6 +109,8 @@ class JobSpec(Settings):
     sequence_length: int = Field(default=4096, ge=1, le=1 << 24)
     microbatches: Degree = 24
     gradient_buckets: Degree = 8
+    connections: int = Field(default=1, ge=1, le=16)
+    """A flow between nodes is split over this many, each with its own source port."""
     timeout_s: Interval = 600
 
     last_stage: float = Field(default=1, ge=1, le=100)
@@ -184,11 +194,17 @@ class FaultSpec(Settings):
     hardware: bool = False
     repeats: bool = False
 
+    def _says(self, key: str) -> bool:
+        return bool(getattr(self, key) != type(self).model_fields[key].default)
+
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
         for key, kinds in _KINDS_BY_KEY.items():
-            if self.kind not in kinds and getattr(self, key) != type(self).model_fields[key].default:
+            if self.kind not in kinds and self._says(key):
                 raise ValueError(f"'{key}' does not apply to a fault of kind '{self.kind}'")
+        for key, shape in (("ramp", "creeping"), ("period", "intermittent"), ("duty", "intermittent")):
+            if self.shape != shape and self._says(key):
+                raise ValueError(f"'{key}' needs shape = '{shape}'")
         if self.rank is not None and (self.node is not None or self.gpu is not None):
             raise ValueError("give rank, or node and gpu, not both")
         if self.shape == "chronic" and self.start:
@@ -208,13 +224,21 @@ class Scenario(Settings):
     telemetry: Telemetry = Field(default_factory=Telemetry)
     jobs: tuple[JobSpec, ...] = Field(default_factory=lambda: (JobSpec(),))
     faults: tuple[FaultSpec, ...] = ()
+    _source: str = PrivateAttr(default="scenario")
 
     @classmethod
     def of(cls, data: dict[str, Any], source: object = "scenario") -> Self:
         fabric = data.get("fabric")
         if isinstance(fabric, dict):
             data = {**data, "fabric": {"kind": "clos", **fabric}}
-        return parse_settings(cls, data, source)
+        scenario = parse_settings(cls, data, source)
+        scenario._source = str(source)
+        return scenario
+
+    @property
+    def source(self) -> str:
+        """What error messages call it."""
+        return self._source
 
     def step_at(self, moment: float) -> int:
         return moment if isinstance(moment, int) else int(moment * self.steps)
@@ -248,6 +272,8 @@ class Scenario(Settings):
         if (needed := sum(job.nodes or 1 for job in self.jobs)) > cluster.nodes:
             raise ValueError(f"the jobs need {needed} nodes, and the cluster has {cluster.nodes}")
         for job, nodes in zip(self.jobs, self.job_nodes(), strict=True):
+            if nodes * cluster.gpus_per_node * job.ep > _MAX_EXPERT_FLOWS:
+                raise ValueError(f"job '{job.name}': ep = {job.ep} makes over {_MAX_EXPERT_FLOWS:,} flows")
             if not self._fits(job, nodes):
                 raise ValueError(
                     f"job '{job.name}' has an impossible layout: its {nodes * cluster.gpus_per_node} GPUs "

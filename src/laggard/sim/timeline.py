@@ -1,16 +1,19 @@
 """When each rank enters and leaves each operation, from own times, wire times and dependencies."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from laggard.sim.arrays import Floats, Ints
+from laggard.sim.arrays import Floats
 from laggard.sim.layout import Exchange, Layout
 from laggard.sim.pipelining import BACKWARD, FORWARD, Passes, run_pipeline
+from laggard.sim.singles import Singles, background_operations, layer_operations, messages
 from laggard.sim.workload import Work
 
 _PASS_SHARES = np.array([1 / 3, 2 / 3])
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Span:
     end_s: Floats
     duration_s: Floats
     blocked_s: Floats
+    singles: Callable[[], Singles]
     peer_offset: int = 0
     """For sends and receives, the peer's rank less one's own."""
 
@@ -44,36 +48,22 @@ def build_timeline(layout: Layout, work: Work, wire_s: Mapping[str, Floats]) -> 
         busy_s = done_s
     block_s = layout.by_block(busy_s)
     inbound_s = _inbound(layout, wire_s, own_s)
-    block_inbound_s = np.stack([layout.by_block(each) for each in inbound_s])
-    work_s = np.einsum("d,spl,slm->dmpsl", _PASS_SHARES, block_s, work.microbatch_shares, order="C")
-    passes = run_pipeline(work_s, block_inbound_s.transpose(0, 2, 1, 3) / layout.spec.microbatches)
+    block_inbound_s = layout.by_block(inbound_s)
+    work_s = np.einsum("d,psl,slm->dmpsl", _PASS_SHARES, block_s, work.microbatch_shares, order="C")
+    passes = run_pipeline(work_s, block_inbound_s / layout.spec.microbatches)
 
     # A rank whose message or last exchange ends before its block's waits in the layer's first exchange.
-    early_s = np.stack([layout.by_rank(each) for each in block_inbound_s]) - inbound_s
+    early_s = layout.by_rank(block_inbound_s) - inbound_s
     if waits_s:
         waits_s[0] += layout.by_rank(block_s) - busy_s + early_s.sum(axis=0)
-    first_s = _ranks(layout, passes.began[FORWARD, 0])
-    last_s = _ranks(layout, passes.ended[BACKWARD, -1])
-    spans = [
-        Span(exchange, exchange.op, slice(None), first_s + own_s / exchange.count, last_s, wait_s, wait_s)
-        for exchange, wait_s in zip(layout.blocking, waits_s, strict=True)
-    ]
-    if layout.spec.pp > 1:
-        spans += _messages(layout, passes, early_s)
+    spans = [*_in_layers(layout, passes, own_s, waits_s), *_messages(layout, passes, early_s)]
+    last_s = layout.by_rank(passes.ended[BACKWARD, -1])
     if layout.gradients.axis.size > 1:
-        backward_s = _ranks(layout, work_s[BACKWARD, -1])
+        backward_s = layout.by_rank(work_s[BACKWARD, -1])
         spans.append(_gradients(layout.gradients, last_s, backward_s, wire_s["dp"]))
         last_s = spans[-1].end_s
-
-    arrival_s = last_s + work.saving_s
-    end_s = layout.barrier.axis.latest(arrival_s) + wire_s["world"][:, :1]
-    wait_s = end_s - arrival_s
-    spans.append(Span(layout.barrier, layout.barrier.op, slice(None), arrival_s, end_s, wait_s, wait_s))
-    return Timeline(spans, end_s[:, 0] + work.logging_s)
-
-
-def _ranks(layout: Layout, by_stage: Floats) -> Floats:
-    return layout.by_rank(by_stage.transpose(1, 0, 2))
+    spans.append(_barrier(layout.barrier, last_s + work.saving_s, wire_s["world"]))
+    return Timeline(spans, spans[-1].end_s[:, 0] + work.logging_s)
 
 
 def _inbound(layout: Layout, wire_s: Mapping[str, Floats], like: Floats) -> Floats:
@@ -86,36 +76,63 @@ def _inbound(layout: Layout, wire_s: Mapping[str, Floats], like: Floats) -> Floa
     return inbound_s
 
 
-def _messages(layout: Layout, passes: Passes, early_s: Floats) -> list[Span]:
+def _in_layers(layout: Layout, passes: Passes, own_s: Floats, waits_s: list[Floats]) -> Iterator[Span]:
+    first_s, last_s = layout.by_rank(passes.began[FORWARD, 0]), layout.by_rank(passes.ended[BACKWARD, -1])
+    after_s = sum(waits_s, np.zeros_like(own_s))
+    for exchange, wait_s in zip(layout.blocking, waits_s, strict=True):
+        after_s = after_s - wait_s
+        singles = partial(layer_operations, layout, passes, exchange.count, wait_s, after_s)
+        yield Span(
+            exchange, exchange.op, _ALL, first_s + own_s / exchange.count, last_s, wait_s, wait_s, singles
+        )
+
+
+def _messages(layout: Layout, passes: Passes, all_early_s: Floats) -> Iterator[Span]:
     """Receives hold up compute. Sends run beside it, and last until the receiver has the data."""
-    hop, exchange, spans = layout.stage_ranks, layout.activations, []
-    lower, upper = (slice(None, -1), slice(None, -hop)), (slice(1, None), slice(hop, None))
-    for direction, offset, senders, receivers in (
-        (FORWARD, hop, lower, upper),
-        (BACKWARD, -hop, upper, lower),
+    if layout.spec.pp == 1:
+        return
+    hop = layout.stage_ranks
+    earlier, later = (slice(None, -1), slice(None, -hop)), (slice(1, None), slice(hop, None))
+    for direction, offset, (from_stages, senders), (to_stages, receivers) in (
+        (FORWARD, hop, earlier, later),
+        (BACKWARD, -hop, later, earlier),
     ):
-        arrived_s = passes.began[direction][:, receivers[0]]
-        end_s = _ranks(layout, arrived_s[-1])
+        arrived_s, early_s = passes.began[direction][:, to_stages], all_early_s[direction][:, receivers]
         for op, called_s, ranks, peer_offset in (
-            ("send", passes.ended[direction][:, senders[0]], senders[1], offset),
-            ("recv", passes.posted[direction][:, receivers[0]], receivers[1], -offset),
+            ("send", passes.ended[direction][:, from_stages], senders, offset),
+            ("recv", passes.posted[direction][:, to_stages], receivers, -offset),
         ):
-            duration_s = _ranks(layout, (arrived_s - called_s).sum(axis=0))
-            duration_s -= early_s[direction][:, receivers[1]]
-            blocked_s = duration_s if op == "recv" else np.zeros_like(duration_s)
-            start_s = _ranks(layout, called_s[0])
-            spans.append(Span(exchange, op, ranks, start_s, end_s, duration_s, blocked_s, peer_offset))
-    return spans
+            duration_s = layout.by_rank((arrived_s - called_s).sum(axis=0)) - early_s
+            yield Span(
+                layout.activations,
+                op,
+                ranks,
+                start_s=layout.by_rank(called_s[0]),
+                end_s=layout.by_rank(arrived_s[-1]),
+                duration_s=duration_s,
+                blocked_s=duration_s * (op == "recv"),
+                singles=partial(messages, layout, called_s, arrived_s, early_s, blocks=op == "recv"),
+                peer_offset=peer_offset,
+            )
 
 
 def _gradients(exchange: Exchange, computed_s: Floats, backward_s: Floats, wire_s: Floats) -> Span:
     """Buckets fill during the last backward pass, and are reduced in turn beside it."""
     bucket_s = exchange.axis.latest(wire_s) / exchange.count
-    still_to_fill: Ints = np.arange(exchange.count)[::-1]
-    reduced_s, duration_s = np.zeros_like(computed_s), np.zeros_like(computed_s)
-    for left in still_to_fill:
-        entered_s = np.maximum(computed_s - backward_s * (left / exchange.count), reduced_s)
-        reduced_s = exchange.axis.latest(entered_s) + bucket_s
-        duration_s += reduced_s - entered_s
-    start_s = computed_s - backward_s * (1 - 1 / exchange.count)
-    return Span(exchange, exchange.op, slice(None), start_s, reduced_s, duration_s, reduced_s - computed_s)
+    starts_s: list[Floats] = []
+    ends_s: list[Floats] = []
+    for still_empty in reversed(range(exchange.count)):
+        filled_s = computed_s - backward_s * (still_empty / exchange.count)
+        starts_s.append(np.maximum(filled_s, ends_s[-1]) if ends_s else filled_s)
+        ends_s.append(exchange.axis.latest(starts_s[-1]) + bucket_s)
+    duration_s = np.subtract(sum(ends_s), sum(starts_s))
+    singles = partial(background_operations, starts_s, ends_s, computed_s)
+    return Span(
+        exchange, exchange.op, _ALL, starts_s[0], ends_s[-1], duration_s, ends_s[-1] - computed_s, singles
+    )
+
+
+def _barrier(exchange: Exchange, arrival_s: Floats, wire_s: Floats) -> Span:
+    end_s = exchange.axis.latest(arrival_s) + wire_s
+    singles = partial(background_operations, [arrival_s], [end_s], arrival_s)
+    return Span(exchange, exchange.op, _ALL, arrival_s, end_s, end_s - arrival_s, end_s - arrival_s, singles)
