@@ -17,21 +17,12 @@ from laggard.schema.errors import LaggardError
 UNUSED = -1
 
 
-def axis_circuits(dimensions: Sequence[Dimension], rails: int) -> Ints:
-    """By rail and position, the next position. The first dimension's members are next to each other."""
-    length = math.prod(dimension.size for dimension in dimensions)
+def dimension_circuits(dimension: Dimension, stride: int, length: int) -> Ints:
+    """By rail and position, the next position, where a group's members are `stride` apart."""
     position = np.arange(length)
-    circuits = np.full((rails, length), UNUSED)
-    first_rail, stride = 0, 1
-    for dimension in dimensions:
-        if dimension.size > 1:
-            rings = _next_on_rings(dimension.size, dimension.shape)
-            digit = position // stride % dimension.size
-            following = rings[np.arange(dimension.rails) % len(rings)][:, digit]
-            circuits[first_rail : first_rail + dimension.rails] = position + (following - digit) * stride
-        first_rail += dimension.rails
-        stride *= dimension.size
-    return circuits
+    rings = _next_on_rings(dimension.size, dimension.shape)
+    digit = position // stride % dimension.size
+    return position + (rings[np.arange(dimension.rails) % len(rings)][:, digit] - digit) * stride
 
 
 def _next_on_rings(size: int, shape: str) -> Ints:
@@ -54,7 +45,7 @@ def grid_circuits(settings: RailXSettings) -> tuple[Ints, Ints]:
         x = y = [_all_to_all(settings.size or min(rails + 1, most), rails)]
     else:
         x, y = [_all_to_all(min(rails + 1, most), rails)], []
-    along_x, along_y = _checked_axis("x", x, settings), _checked_axis("y", y, settings)
+    along_x, along_y = _axis_circuits("x", x, settings), _axis_circuits("y", y, settings)
     width = along_x.shape[1]
     if settings.topology == "dragonfly":
         columns = _between_groups(settings.size or min(width * rails + 1, most), width, settings)
@@ -79,7 +70,8 @@ def _between_groups(groups: int, width: int, settings: RailXSettings) -> Ints:
     return rings[np.arange(width * settings.rails).reshape(width, settings.rails) % len(rings)]
 
 
-def _checked_axis(axis: str, dimensions: Sequence[Dimension], settings: RailXSettings) -> Ints:
+def _axis_circuits(axis: str, dimensions: Sequence[Dimension], settings: RailXSettings) -> Ints:
+    """The first dimension's members are next to each other."""
     length = math.prod(dimension.size for dimension in dimensions)
     if length > settings.radix // 2:
         raise LaggardError(
@@ -88,9 +80,14 @@ def _checked_axis(axis: str, dimensions: Sequence[Dimension], settings: RailXSet
     if (used := sum(dimension.rails for dimension in dimensions)) > settings.rails:
         raise LaggardError(f"{axis} needs {used} rails, and a node has {settings.rails} (mesh x ports)")
     for dimension in dimensions:
-        if dimension.shape == "all_to_all" and dimension.rails % max(dimension.size - 1, 1):
+        if dimension.shape == "all_to_all" and dimension.rails % (dimension.size - 1):
             raise LaggardError(
                 f"{axis}: an all-to-all of {dimension.size} nodes needs a multiple of {dimension.size - 1} "
                 f"rails, not {dimension.rails}"
             )
-    return axis_circuits(dimensions, settings.rails)
+    circuits = np.full((settings.rails, length), UNUSED)
+    first_rail, stride = 0, 1
+    for dimension in dimensions:
+        circuits[first_rail : first_rail + dimension.rails] = dimension_circuits(dimension, stride, length)
+        first_rail, stride = first_rail + dimension.rails, stride * dimension.size
+    return circuits

@@ -51,7 +51,7 @@ def regular_wiring(settings: ClosSettings, nodes: Sequence[str]) -> Wiring:
 
 
 class Neighbours:
-    """For each switch, a set of others. Most switches have the same set, so each distinct one is kept once."""
+    """For each switch, a set of others. Most have the same set, so each distinct one is kept once."""
 
     def __init__(self, table: Flags):
         self.table = table
@@ -119,7 +119,7 @@ class Clos(Network[Reach]):
         return Reach(up[self.port_up], up[self.leaf_up], up[self.spine_up])
 
     def route(self, src: ArrayLike, dst: ArrayLike, source_ports: ArrayLike = FIRST_SOURCE_PORT) -> Routes:
-        """Each switch hashes the connection over its next hops. A failure moves only those that crossed it."""
+        """Each switch hashes the connection over its next hops. A failure moves only those it cuts."""
         src, dst, ports = as_connections(src, dst, source_ports)
         hashes = mix(mix(self.hash_seed, src, dst, ports)[:, None], np.arange(4))
         links, reachable = self.paths(src, dst, hashes, self.view(self.nominal))
@@ -223,7 +223,7 @@ class Clos(Network[Reach]):
 
     def nic_links(self, endpoint: int) -> Ints:
         links: Ints = self.port_up[endpoint]
-        return links[links != NO_LINK]
+        return np.asarray(links[links != NO_LINK])
 
 
 def _joined(first: Flags, second: Flags) -> Flags:

@@ -102,3 +102,13 @@ def all_reduce_2d(members: Ints, size_bytes: ArrayLike) -> list[Flows]:
         phase("all_gather", half / rows, half / columns),
         phase("all_gather", half, half),
     ]
+
+
+def as_nccl_does(op: str, ranks: Ints, size_bytes: float, gpus_per_node: int) -> Flows:
+    """As with NCCL's channels, each member on a node carries a share to the next node, on its own rail."""
+    if op == "all_to_all":
+        return all_to_all(ranks, size_bytes)
+    node_changes = np.nonzero(np.diff(ranks // gpus_per_node))[1] + 1
+    local = int(np.gcd.reduce(node_changes, initial=ranks.shape[1]))
+    cube = ranks.reshape(len(ranks), -1, local)
+    return Flows.together([ring(op, cube, size_bytes / local, axis=1), ring(op, cube, size_bytes)])

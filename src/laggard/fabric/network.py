@@ -24,7 +24,7 @@ class Routes:
 
     links: Ints
     reachable: Flags
-    """False where no live path is left. The row then crosses a dead link, or is empty if no cable leads there."""
+    """False where no live path is left. The row then has a dead link, or is empty if no cable leads there."""
 
 
 class Fabric(ABC):

@@ -92,7 +92,7 @@ class RailX(Network[Distances]):
         return Routes(links, reachable)
 
     def alternatives(self, src: Ints, dst: Ints, first: Ints) -> Ints:
-        """By connection, live paths to choose from: `first`, others with as few rails, and detours of one more."""
+        """By connection, live paths: `first`, others with as few rails, and detours of one more."""
         found = [first]
         for choice in range(_RAIL_CHOICES + _DETOUR_CHOICES):
             hashes = mix(src, dst, np.arange(len(src))) // 2 + choice
@@ -109,7 +109,7 @@ class RailX(Network[Distances]):
         return np.stack(np.split(stack(found), len(found)), axis=1)
 
     def _least_loaded(self, choices: Ints) -> Ints:
-        """Connections start a few at a time, each on the path where those before it left the least queueing."""
+        """Connections start a few at a time, each on the path that those before it crowd least."""
         with np.errstate(divide="ignore"):
             per_flow = np.append(self.nominal.min() / self.capacity, 0)
         flows = np.ones(len(per_flow))
@@ -137,7 +137,7 @@ class RailX(Network[Distances]):
             np.divmod(dst, self.nics_per_node),
         )
         reachable = view.distance[goal, node] < FAR
-        legs = []
+        legs: list[Ints] = []
         while len(rows := np.flatnonzero(reachable & (node != goal))):
             here, there = node[rows], goal[rows, None]
             left, beyond = view.distance[there, here[:, None]], view.distance[there, self.far_node[here]]

@@ -28,7 +28,7 @@ def ring_2d_all_reduce(fabric: RailX, size_bytes: float) -> list[Flows]:
 
 
 def mesh_first_all_reduce(fabric: RailX, size_bytes: float) -> list[Flows]:
-    """The hierarchical one: each mesh scatters, like chips of all nodes reduce their shard, each mesh gathers."""
+    """Hierarchical: each mesh scatters, like chips of all nodes reduce their shard, each mesh gathers."""
     chips, side = _chips(fabric), fabric.settings.mesh
     inside = all_reduce_2d(chips.reshape(-1, side, side), size_bytes)
     like_chips = chips.transpose(2, 3, 0, 1).reshape(-1, fabric.height, fabric.width)
@@ -51,7 +51,7 @@ def collective_seconds(fabric: RailX, phases: Sequence[Flows]) -> tuple[float, f
     endpoints = len(fabric.nodes) * fabric.nics_per_node
     chip_pairs = fabric.link_start * endpoints + fabric.link_start.reshape(-1, 2)[:, ::-1].ravel()
     _, bundle = np.unique(chip_pairs, return_inverse=True)
-    capacity, bundle = np.bincount(bundle, fabric.capacity), np.append(bundle, NO_LINK)
+    capacity, bundle = np.bincount(bundle, fabric.capacity).astype(float), np.append(bundle, NO_LINK)
     moving_s = latency_s = 0.0
     for flows in phases:
         # On a ring of two nodes, this sends a pair's second flow the other way round.

@@ -21,8 +21,8 @@ def rail_rings(nodes: int) -> tuple[Ring, ...]:
         raise LaggardError(f"rail rings are built for 2 to {MAX_NODES} nodes, not {nodes}")
     if nodes in IMPOSSIBLE:
         raise LaggardError(
-            f"{nodes} nodes cannot be made all-to-all on {nodes - 1} rings: the complete directed graph on 4 or "
-            f"6 nodes does not split into Hamiltonian cycles. Use {nodes - 1} or {nodes + 1} nodes"
+            f"{nodes} nodes cannot be made all-to-all on {nodes - 1} rings: the complete directed graph "
+            f"on 4 or 6 nodes does not split into Hamiltonian cycles. Use {nodes - 1} or {nodes + 1} nodes"
         )
     rings = _zigzags(nodes) if nodes % 2 else _with_one_more(_zigzags(nodes - 1))
     return tuple(tuple(ring[ring.index(0) :] + ring[: ring.index(0)]) for ring in rings)

@@ -8,7 +8,7 @@ from laggard.schema.settings import Settings
 
 BYTES_PER_GBIT = 1e9 / 8
 MAX_LINKS = 8_000_000
-"""Four times the links of the largest RailX in the paper. More is a typing error, and would exhaust memory."""
+"""Four times the links of the largest RailX in the paper. More would exhaust memory."""
 
 Count = Annotated[int, Field(ge=1, le=1 << 20)]
 Gbps = Annotated[float, Field(ge=1e-3, le=1e9)]
@@ -22,7 +22,7 @@ class CommonSettings(Settings):
     failed: list[str] = Field(default_factory=list)
     slow: dict[str, Annotated[float, Field(gt=0, le=1)]] = Field(default_factory=dict)
     """The share of its speed that a cable still has."""
-    hash_seed: int = Field(0, ge=0, lt=1 << 62)
+    hash_seed: int = Field(default=0, ge=0, lt=1 << 62)
 
 
 class ClosSettings(CommonSettings):
@@ -33,16 +33,16 @@ class ClosSettings(CommonSettings):
     spines: Count
     """Per pod."""
     nodes_per_leaf: Count
-    nics_per_node: int = Field(1, ge=1, le=64)
-    ports_per_nic: int = Field(1, ge=1, le=2)
+    nics_per_node: int = Field(default=1, ge=1, le=64)
+    ports_per_nic: int = Field(default=1, ge=1, le=2)
     """The two ports of a NIC go to neighbouring leaves."""
     rail_optimised: bool = False
     """Each NIC of a node goes to a leaf of its own."""
     uplink_gbps: Gbps | None = None
-    oversubscription: float | None = Field(None, ge=1e-3, le=1e3)
+    oversubscription: float | None = Field(default=None, ge=1e-3, le=1e3)
     """A leaf's bandwidth down over its bandwidth up: another way to give `uplink_gbps`."""
     pods: Count = 1
-    cores: int = Field(0, ge=0, le=1 << 20)
+    cores: int = Field(default=0, ge=0, le=1 << 20)
     """Core c has a link to spine c mod `spines` of every pod."""
     core_gbps: Gbps | None = None
 
@@ -84,7 +84,7 @@ class ClosSettings(CommonSettings):
 class Dimension(Settings):
     """Some of the rails of one axis, wired as rings or as all-to-all groups of `size` nodes."""
 
-    size: int = Field(ge=1, le=1024)
+    size: int = Field(ge=2, le=1024)
     rails: Count
     shape: Literal["ring", "all_to_all"] = "ring"
 
@@ -96,12 +96,12 @@ class RailXSettings(CommonSettings):
     """m: a node is m x m chips."""
     ports: int = Field(ge=1, le=64)
     """n: optical ports on each edge of a chip."""
-    radix: int = Field(128, ge=4, le=2048)
+    radix: int = Field(default=128, ge=4, le=2048)
     """R: ports of a circuit switch. A row or column has at most R/2 nodes."""
-    mesh_speedup: float = Field(2.0, ge=1e-3, le=1e3)
+    mesh_speedup: float = Field(default=2.0, ge=1e-3, le=1e3)
     """k: a mesh link over the n optical ports of a chip edge."""
     topology: Literal["torus", "hyperx", "dragonfly", "split"] = "hyperx"
-    size: int | None = Field(None, ge=2, le=1024)
+    size: int | None = Field(default=None, ge=2, le=1024)
     """Nodes in a row and a column (groups, in a Dragonfly). The default is the most that fit."""
     x: list[Dimension] = Field(default_factory=list)
     y: list[Dimension] = Field(default_factory=list)

@@ -73,7 +73,7 @@ class _Sharing:
         self.group = components(len(links), self.flow, self.link)
 
     def advance(self, left: Floats, starts: Floats, clock: Floats) -> tuple[Floats, Floats, Floats]:
-        """Runs until some flows have ended. Gives the ends (NaN if not yet), the bytes left and the clocks."""
+        """Runs until some flows have ended. Gives the ends (NaN if not yet), bytes left and clocks."""
         ends = np.full(len(left), np.nan)
         unfinished = np.ones(len(left), bool)
         while np.count_nonzero(unfinished) > _REGROUP_BELOW * len(left):

@@ -28,7 +28,7 @@ class _Regions:
 def cut_bound(
     fabric: Clos | RailX, src: Ints, dst: Ints, sizes: Floats, capacity: Floats, whole: bool
 ) -> float:
-    """The longest that any region needs to send, or to receive. `whole`: a connection's bytes cannot shift."""
+    """The longest that any region needs to send or receive. `whole`: a connection's bytes cannot shift."""
     bound = 0.0
     for regions in _clos_regions(fabric) if isinstance(fabric, Clos) else _railx_regions(fabric):
         start, end = regions.of_endpoint[src], regions.of_endpoint[dst]

@@ -36,7 +36,7 @@ def coloured_paths(fabric: Clos, src: Ints, dst: Ints, sizes: Floats) -> Ints:
 
 
 def _sides(fabric: Clos, src: Ints, dst: Ints) -> Ints:
-    """Left or right for each connection, evenly at every NIC and, through the odd ones, at every leaf pair."""
+    """Left or right for each connection: evenly at each NIC and, through the odd ones, at each leaf pair."""
     pair = fabric.leaf_groups[fabric.port_leaf[:, 0]]
     local = pair[src] == pair[dst]
     order = np.argsort(local, kind="stable")

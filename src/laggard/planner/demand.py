@@ -36,7 +36,7 @@ class Demand:
 
 
 def demand_from_rows(fabric: Fabric, rows: Iterable[tuple[str, Mapping[str, Any]]], origin: str) -> Demand:
-    """Rows have `src`, `dst` and `bytes`, and may have `src_nic`, `dst_nic` and `job`. Each comes with its place."""
+    """Each row comes with its place. `src_nic`, `dst_nic` and `job` are optional."""
     numbers, jobs = [], []
     for place, row in rows:
         with located(place):
@@ -50,8 +50,8 @@ def endpoint(fabric: Fabric, row: Mapping[str, Any], end: str) -> int:
     node, nic = fabric.node_number(str(row[end])), nic_number(row.get(f"{end}_nic"))
     if nic >= fabric.nics_per_node:
         raise LaggardError(
-            f"{row[end]} has no NIC '{row[f'{end}_nic']}': the fabric gives each node {fabric.nics_per_node}, "
-            "counted from 0 (see nics_per_node)"
+            f"{row[end]} has no NIC '{row[f'{end}_nic']}': the fabric gives each node "
+            f"{fabric.nics_per_node}, counted from 0 (see nics_per_node)"
         )
     return node * fabric.nics_per_node + nic
 

@@ -67,12 +67,12 @@ class _Problem:
         )
         self.ecmp = self._ecmp_samples()
 
-        # The links of single-port NICs carry what they must. The search balances the rest even if they are slower.
+        # Links of single-port NICs carry what they must. The rest are balanced even if those take longer.
         free_capacity = fabric.capacity.copy()
         choices: Choices
         if isinstance(fabric, Clos):
             choices = ClosChoices(fabric, src, dst)
-            free_capacity[: fabric.host_links] *= np.inf if fabric.port_leaf.shape[1] == 1 else 1
+            free_capacity[: fabric.host_links] += np.inf if fabric.port_leaf.shape[1] == 1 else 0
         else:
             choices = RailChoices(fabric, src, dst, self.ecmp[0][1])
         self.choices = ProbedChoices(probed, choices) if probed else choices
@@ -103,7 +103,8 @@ class _Problem:
         )
 
     def _seconds(self, links: Ints, sizes: Floats) -> float:
-        return float((link_loads(links, sizes, len(self.cost)) * self.cost).max())
+        load = link_loads(links, sizes, len(self.cost))
+        return float((load[load > 0] / self.fabric.capacity[load > 0]).max(initial=0))
 
     def _unusable(self, links: Ints) -> Flags:
         """Paths that are missing, cross a dead link, or have no probed source port."""
@@ -112,7 +113,7 @@ class _Problem:
         for row, paths in self.probed.items():
             both = stack([packed[[row]], paths])
             unusable[row] |= not (both[1:] == both[0]).all(axis=1).any()
-        return unusable
+        return np.asarray(unusable)
 
     def _on_slow_links(self, links: Ints) -> Flags:
         slow = (self.fabric.capacity < self.fabric.nominal) & (self.free_cost > 0)

@@ -82,7 +82,7 @@ def _connections(fabric: Clos | RailX, demand: Demand) -> pl.DataFrame:
 
 
 def _earlier_paths(fabric: Clos | RailX, demand: Demand, flows: pl.DataFrame, previous: Plan) -> Ints:
-    """A pair's connections are matched in order. New ones, and paths that no longer exist, get an empty row."""
+    """A pair's connections are matched in order. New ones, and paths that are gone, get an empty row."""
     pair = ("job", "src", "src_nic", "dst", "dst_nic")
     known = defaultdict(list)
     for *key, path in previous.flows.select(*pair, "path").reverse().iter_rows():
@@ -117,7 +117,7 @@ def _link_table(fabric: Clos | RailX, demand: Demand, routing: Routing) -> pl.Da
     links = np.flatnonzero((ecmp > 0) | (planned > 0) | (fabric.capacity < fabric.nominal))
     if isinstance(fabric, Clos):
         places, place = pl.Series(fabric.places), fabric.link_start
-        first_core_link = fabric.host_links + 2 * np.count_nonzero(fabric.leaf_up >= 0)
+        first_core_link = fabric.host_links + 2 * int(np.count_nonzero(fabric.leaf_up >= 0))
         tiers = {"host": fabric.host_links, "leaf-spine": first_core_link, "spine-core": len(ecmp)}
     else:
         places, place = pl.Series(fabric.nodes), fabric.link_start // fabric.nics_per_node

@@ -14,7 +14,7 @@ _LINKS_PER_MOVE = 4000
 
 
 class Assignment:
-    """A path per connection, and the load that they put on the links. Padding has a slot of its own, the last."""
+    """A path per connection, and the load that they put on the links. The last slot is for padding."""
 
     def __init__(self, links: Ints, sizes: Floats, seconds_per_byte: Floats, choices: Choices):
         """`seconds_per_byte` is 0 for links whose load no choice can change."""

@@ -49,8 +49,8 @@ class Plan:
     demand: str
     """Where the connections came from: flows, jobs or store."""
     fabric: dict[str, Any]
-    """`kind` and `nodes`; `leaves`, `spines` and `cores` for a Clos; `width`, `height`, `mesh` and `rails` for
-    RailX, whose nodes are listed row by row."""
+    """`kind` and `nodes`; `leaves`, `spines` and `cores` for a Clos; `width`, `height`, `mesh` and `rails`
+    for RailX, whose nodes are listed row by row."""
     seconds: Seconds
     flows: pl.DataFrame
     links: pl.DataFrame
