@@ -39,7 +39,7 @@ def explain_hint(db: Path | None, url: str | None = None) -> str:
 def print_report(report: "Report", as_json: bool, hint: str = "") -> None:
     if as_json:
         print_json(document(report.jobs, report.findings, report.input))
-        for line in _input_problems(report.input):
+        for line in input_problems(report.input):
             warn(line)
         return
     by_attempt = defaultdict(list)
@@ -53,7 +53,7 @@ def print_report(report: "Report", as_json: bool, hint: str = "") -> None:
     if not report.jobs and not report.findings:
         _say("No jobs and no findings.")
     _say(f"Read {counted(report.input.rows, 'row')}.", "dim")
-    for line in _input_problems(report.input):
+    for line in input_problems(report.input):
         _say(line, "yellow")
     if report.findings and hint:
         _say(hint.replace(" ID", f" {min(report.findings, key=_urgency).id[:_ID_SHOWN]}", 1), "dim")
@@ -200,7 +200,7 @@ def _waiting(evidence: Evidence) -> str:
     return f"{rank_list(evidence.waiting, evidence.waiting_count)}; not at fault"
 
 
-def _input_problems(read: InputReport) -> list[str]:
+def input_problems(read: InputReport) -> list[str]:
     lines = [f"Rejected {counted(read.rejected_rows, 'row')}."] if read.rejected_rows else []
     if read.late_rows:
         lines.append(f"Dropped {counted(read.late_rows, 'row')} that came after their step had closed.")

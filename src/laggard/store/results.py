@@ -110,19 +110,6 @@ class Store(Database):
             total.notes += [note for note in part.notes if note not in total.notes]
         return total
 
-    def offsets(self, topic: str) -> dict[int, int]:
-        """The next offset to read, by partition."""
-        rows = self.rows("SELECT partition, next_offset FROM offsets WHERE topic = ?", [topic])
-        return {row["partition"]: row["next_offset"] for row in rows}
-
-    def write_offsets(self, topic: str, offsets: Mapping[int, int]) -> None:
-        rows = {
-            "topic": [topic] * len(offsets),
-            "partition": list(offsets),
-            "next_offset": [*offsets.values()],
-        }
-        self.upsert("offsets", pl.DataFrame(rows), ["topic", "partition"])
-
     def _write_jobs(self, jobs: list[JobSummary]) -> None:
         if not jobs:
             return

@@ -1,0 +1,1 @@
+"""Kafka in and out: connections, the wire formats, and the workers' checkpoints."""

@@ -1,0 +1,40 @@
+"""Messages of the telemetry topic that are not judged where they arrive."""
+
+from laggard.ingest.kafka.broker import Topics
+from laggard.ingest.kafka.sender import Sender, home_partition, room
+from laggard.ingest.kafka.wire import Record
+
+_CONCLUDE = ("control", b"conclude")
+_LABELS = ("table", "encoding", "format")
+_LABEL_BYTES = 256
+
+
+def send_conclude(sender: Sender, topics: Topics) -> None:
+    """Asks the owner of each partition to judge its jobs as if the input ended here."""
+    for partition in range(topics.telemetry.partitions):
+        sender.send(topics.telemetry, partition, None, b"", dict([_CONCLUDE]))
+
+
+def is_conclude(record: Record) -> bool:
+    return record.key is None and _CONCLUDE in record.headers
+
+
+def send_home(sender: Sender, topics: Topics, record: Record) -> None:
+    """Passes on a message that a client with another hash, such as librdkafka's, put in another partition."""
+    topic = topics.telemetry
+    sender.send(
+        topic, home_partition(record.key, topic.partitions), record.key, record.value, _labels(record)
+    )
+
+
+def send_dead_letter(sender: Sender, topics: Topics, record: Record, reason: str) -> None:
+    """The value is cut to fit; `origin` says where the whole message is."""
+    key = record.key and record.key[:_LABEL_BYTES]
+    origin = f"{record.topic}/{record.partition}/{record.offset}"
+    headers = _labels(record) | {"reason": reason.encode(errors="replace"), "origin": origin.encode()}
+    size = room(topics.dead, b"".join([key or b"", *headers.values()]))
+    sender.send(topics.dead, 0, key, (record.value or b"")[:size], headers)
+
+
+def _labels(record: Record) -> dict[str, bytes]:
+    return {name: (value or b"")[:_LABEL_BYTES] for name, value in record.headers if name in _LABELS}

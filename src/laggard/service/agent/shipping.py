@@ -1,0 +1,140 @@
+"""The agent's loop. Its place in each file is saved only once the brokers have the rows before it."""
+
+import json
+import logging
+import queue
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+
+import polars as pl
+
+from laggard.ingest.collector import by_owner
+from laggard.ingest.following import read_appended
+from laggard.ingest.kafka.publisher import Publisher
+from laggard.ingest.tailing import Position, Tailer, files_under, warn_once
+from laggard.schema.config.service import ServiceConfig
+from laggard.schema.errors import LaggardError
+from laggard.schema.records import from_plain
+from laggard.schema.tables import Batch
+from laggard.schema.validation import conform
+from laggard.service.agent.inspector import Process, take_inspector_lines
+from laggard.service.agent.samplers import Sampler
+from laggard.service.running import every
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_SHIP_EVERY_S = 1.0
+
+
+@dataclass
+class _State:
+    format: int = FORMAT
+    recordings: dict[str, Position] = field(default_factory=dict)
+    inspector: dict[str, Position] = field(default_factory=dict)
+    processes: dict[str, dict[int, Process]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Sources:
+    node: str
+    recordings: Path
+    inspector: Sequence[Path] = ()
+    samplers: Sequence[Sampler] = ()
+
+
+class Agent:
+    def __init__(self, sources: Sources, state_file: Path, config: ServiceConfig) -> None:
+        self._sources, self._state_file, self._config = sources, state_file, config
+        self._state = _load(state_file)
+        self._saved = asdict(self._state)
+        self._recordings, self._inspector = Tailer(self._state.recordings), Tailer(self._state.inspector)
+        self._tenants: dict[str, tuple[int, float]] = {}
+        """The jobs on this node: each one's attempt, and when it last wrote a row."""
+        self._samples: queue.SimpleQueue[Batch] = queue.SimpleQueue()
+
+    def run(self, publisher: Publisher, stop: threading.Event) -> None:
+        for sampler in self._sources.samplers:
+            # `nvidia-smi` can hang on a dead GPU, just when the heartbeats matter most.
+            task = every(self._config.sample_every_s, partial(self._sample, sampler))
+            threading.Thread(target=task, args=(stop,), daemon=True).start()
+        while not stop.is_set():
+            started = time.monotonic()
+            if not self._ship(publisher):
+                stop.wait(_SHIP_EVERY_S - (time.monotonic() - started))
+        self._ship(publisher)
+
+    def run_once(self, publisher: Publisher) -> None:
+        for sampler in self._sources.samplers:
+            self._sample(sampler)
+        while self._ship(publisher):
+            pass
+
+    def _sample(self, sampler: Sampler) -> None:
+        try:
+            if (rows := sampler.sample()).height:
+                rows = rows.with_columns(node=pl.lit(self._sources.node))
+                self._samples.put(Batch(sampler.table, conform(sampler.table, rows).rows))
+        except LaggardError as error:
+            warn_once(str(error))
+
+    def _ship(self, publisher: Publisher) -> bool:
+        """Returns whether more is waiting."""
+        sources, state = self._sources, self._state
+        intake = read_appended(self._recordings, files_under([sources.recordings]), sources.recordings)
+        logs = [path for path in files_under(sources.inspector) if path.suffix == ".log"]
+        take_inspector_lines(self._inspector.read(logs), state.processes, sources.node, intake)
+        state.processes = {name: known for name, known in state.processes.items() if name in state.inspector}
+        if intake.rejected_rows:
+            log.warning("rejected %d rows. %s", intake.rejected_rows, " ".join(dict.fromkeys(intake.notes)))
+        batches = intake.batches()
+        for batch in batches:
+            for job, attempt in by_owner(batch.rows):
+                if job is not None and attempt >= self._tenants.get(job, (0, 0))[0]:
+                    self._tenants[job] = attempt, time.monotonic()
+        while not self._samples.empty():
+            publisher.send(self._for_tenants(self._samples.get()))
+        for batch in batches:
+            publisher.send(batch)
+        publisher.flush()
+        self._save()
+        return self._recordings.behind or self._inspector.behind
+
+    def _for_tenants(self, sample: Batch) -> Batch:
+        """A job that has died often cannot say so, and the samples just after its death tell the most."""
+        oldest = time.monotonic() - self._config.job_silence_s
+        self._tenants = {job: seen for job, seen in self._tenants.items() if seen[1] >= oldest}
+        copies = [
+            sample.rows.with_columns(job=pl.lit(job), attempt=pl.lit(attempt, pl.Int64))
+            for job, (attempt, _) in self._tenants.items()
+        ]
+        return Batch(sample.table, pl.concat(copies)) if copies else sample
+
+    def _save(self) -> None:
+        if (state := asdict(self._state)) != self._saved:
+            self._state_file.parent.mkdir(parents=True, exist_ok=True)
+            draft = self._state_file.with_name(f"{self._state_file.name}.new")
+            draft.write_text(json.dumps(state))
+            draft.replace(self._state_file)
+            self._saved = state
+
+
+def _load(path: Path) -> _State:
+    if not path.exists():
+        return _State()
+    try:
+        stored = json.loads(path.read_text())
+        if stored["format"] > FORMAT:
+            raise LaggardError(
+                f"{path}: written by a newer Laggard (format {stored['format']}); upgrade the agent"
+            )
+        return from_plain(_State, stored)
+    except (ValueError, KeyError, TypeError):
+        if not path.read_bytes().strip(b"\0"):  # The node lost power while it was being written.
+            log.warning("%s is empty, so the files are shipped from their start", path)
+            return _State()
+        raise LaggardError(f"{path}: not an agent's state; delete it, or give another --state") from None

@@ -1,0 +1,32 @@
+"""What the parts of a running server share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from laggard.schema.config import Config
+from laggard.store import Store
+
+if TYPE_CHECKING:
+    from laggard.service.doctor import Examination
+
+
+@dataclass
+class FeedStatus:
+    """How the telemetry is arriving. The thread that reads it writes this; others only look."""
+
+    reachable: bool = True
+    caught_up: bool = False
+    """Every message that was there at the last look has been judged, and its results are stored."""
+    lag_messages: int = 0
+    dead_letters: int = 0
+
+
+@dataclass
+class Service:
+    store: Store
+    config: Config = field(default_factory=Config)
+    token: str | None = field(default=None, repr=False)
+    status: FeedStatus = field(default_factory=FeedStatus)
+    examine: "Callable[[str | None], Examination] | None" = None
+    """Checks the rollout, given the nodes that should report. None where the server has no feed."""

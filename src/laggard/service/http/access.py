@@ -1,0 +1,79 @@
+"""Who may ask, and who may change things."""
+
+import base64
+import ipaddress
+import os
+import secrets
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import Depends, HTTPException, Request
+
+from laggard.schema.errors import LaggardError
+from laggard.service.client import TOKEN_VARIABLE
+from laggard.service.context import Service
+
+
+def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+ServiceDep = Annotated[Service, Depends(_service)]
+
+
+def may_read(request: Request, service: ServiceDep) -> None:
+    if service.token is None:
+        # A web page can point a name of its own at 127.0.0.1, and would then be allowed to read our answers.
+        if not is_loopback(request.url.hostname or ""):
+            raise HTTPException(403, "a server without a token answers only as localhost or 127.0.0.1")
+    elif not _presents(request, service.token, ("bearer", "basic")):
+        raise HTTPException(
+            401,
+            f"this server needs its token: set {TOKEN_VARIABLE}, or in a browser give it as the password",
+            {"WWW-Authenticate": 'Basic realm="Laggard"'},
+        )
+
+
+def may_change(request: Request, service: ServiceDep) -> None:
+    """Needs the token even on loopback, which every user of the machine can reach."""
+    if service.token is None:
+        raise HTTPException(403, f"changes need a token: start the server with {TOKEN_VARIABLE} set")
+    # A browser would add a remembered password to another site's requests too.
+    if not _presents(request, service.token, ("bearer",)):
+        raise HTTPException(401, f"changes need the server's token: set {TOKEN_VARIABLE}")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def token_for(host: str, token_file: Path | None) -> str | None:
+    """The token from the environment or the file, which is made if it is missing."""
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if token_file and not token:
+        if not token_file.exists():
+            token_file.touch(mode=0o640)
+        if not token_file.stat().st_size:
+            token_file.write_text(f"{secrets.token_urlsafe(32)}\n")
+        token = token_file.read_text(errors="replace").strip()
+    if not token and not is_loopback(host):
+        raise LaggardError(
+            f"--host {host} can be reached from other machines, so it needs a token: "
+            f"set {TOKEN_VARIABLE}, or give --token-file"
+        )
+    return token or None
+
+
+def _presents(request: Request, token: str, schemes: tuple[str, ...]) -> bool:
+    scheme, _, value = request.headers.get("Authorization", "").partition(" ")
+    given = value.strip().encode()
+    if scheme.lower() == "basic":
+        try:
+            given = base64.b64decode(given).partition(b":")[2]
+        except ValueError:
+            return False
+    return scheme.lower() in schemes and secrets.compare_digest(given, token.encode())

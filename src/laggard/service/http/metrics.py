@@ -1,0 +1,97 @@
+"""`/metrics`, for Prometheus. Every value is read when it is asked for."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import get_args
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from laggard.schema.findings import Kind, Verdict
+from laggard.schema.queries import Selection
+from laggard.service.context import Service
+from laggard.service.http.access import ServiceDep
+from laggard.store import stream
+
+router = APIRouter()
+
+
+def gauge(name: str, meaning: str, labels: list[str], samples: Iterable[tuple[list[str], float]]) -> Metric:
+    family = GaugeMetricFamily(name, meaning, labels=labels)
+    for label_values, value in samples:
+        family.add_metric(label_values, value)
+    return family
+
+
+def _findings(service: Service) -> Iterator[Metric]:
+    # Prometheus keeps `job` and `instance` for itself, so a training job's label is `job_name`.
+    findings = service.store.findings(Selection(open=True))
+    kinds = Counter(finding.kind for finding in findings)
+    yield gauge(
+        "laggard_open_findings", "Open findings.", ["kind"], (([k], kinds[k]) for k in get_args(Kind))
+    )
+    blamed = {(node, one.job, one.kind, one.cause, one.action) for one in findings for node in one.nodes}
+    yield gauge(
+        "laggard_node_blamed",
+        "1 for each node that an open finding blames.",
+        ["node", "job_name", "kind", "cause", "action"],
+        ((list(labels), 1) for labels in sorted(blamed)),
+    )
+    slowdowns: dict[str, float] = {}
+    for finding in findings:
+        slowdowns[finding.job] = max(slowdowns.get(finding.job, 1.0), finding.job_slowdown or 1.0)
+    yield gauge(
+        "laggard_job_slowdown",
+        "Step time over what it would be without the job's costliest open finding.",
+        ["job_name"],
+        (([job], slowdown) for job, slowdown in slowdowns.items()),
+    )
+
+
+def _jobs(service: Service) -> Iterator[Metric]:
+    live = stream.live_jobs(service.store)
+    verdicts = Counter(job.verdict for job in live)
+    yield gauge(
+        "laggard_jobs",
+        "Jobs that have not ended, by verdict.",
+        ["verdict"],
+        (([verdict], verdicts[verdict]) for verdict in get_args(Verdict)),
+    )
+    yield gauge(
+        "laggard_data_age_seconds",
+        "Time since the last telemetry of a job that has not ended.",
+        ["job_name"],
+        (([job.job], max(0.0, time.time() - job.heard_s)) for job in live),
+    )
+
+
+def _feed(service: Service) -> Iterator[Metric]:
+    read, status = service.store.input(), service.status
+    yield GaugeMetricFamily("laggard_feed_up", "1 while the broker or the folder answers.", status.reachable)
+    yield GaugeMetricFamily(
+        "laggard_lag_messages", "Messages not yet judged and stored.", status.lag_messages
+    )
+    yield CounterMetricFamily("laggard_rows", "Telemetry rows read.", read.rows)
+    yield CounterMetricFamily("laggard_rejected_rows", "Rows that were not valid.", read.rejected_rows)
+    yield CounterMetricFamily("laggard_late_rows", "Rows that came after their step closed.", read.late_rows)
+    yield CounterMetricFamily("laggard_dead_letters", "Messages that could not be read.", status.dead_letters)
+
+
+SOURCES: list[Callable[[Service], Iterable[Metric]]] = [_findings, _jobs, _feed]
+
+
+@dataclass
+class _Collector:
+    service: Service
+
+    def collect(self) -> Iterator[Metric]:
+        for source in SOURCES:
+            yield from source(self.service)
+
+
+@router.get("/metrics")
+def metrics(service: ServiceDep) -> Response:
+    return Response(generate_latest(_Collector(service)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
