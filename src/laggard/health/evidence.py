@@ -1,0 +1,32 @@
+"""What the policy reads from a finding."""
+
+from datetime import datetime
+
+from laggard.schema.config.policy import PolicyConfig
+from laggard.schema.findings import Finding
+
+FATAL_KINDS = ("rank_hang", "network_hang", "rank_crash")
+SOFTWARE_CAUSES = ("software", "workload", "gc")
+HARDWARE_CAUSES = ("thermal", "power", "gpu", "interconnect", "nic", "link")
+
+
+def unix_s(*stamps: str | None) -> float:
+    """The first of a finding's times that is known, else 0."""
+    return next((datetime.fromisoformat(stamp).timestamp() for stamp in stamps if stamp), 0.0)
+
+
+def began_s(finding: Finding) -> float:
+    return unix_s(finding.started_at, finding.detected_at, finding.updated_at)
+
+
+def detected_s(finding: Finding) -> float:
+    return unix_s(finding.detected_at, finding.updated_at)
+
+
+def is_fresh(finding: Finding, policy: PolicyConfig, now_s: float) -> bool:
+    """Evidence with no clock, or from the future, is of unknown age, and so is not fresh."""
+    return abs(now_s - unix_s(finding.updated_at)) <= policy.max_evidence_age_s
+
+
+def is_fatal(finding: Finding) -> bool:
+    return finding.kind in FATAL_KINDS

@@ -1,0 +1,25 @@
+"""The decision: a pure function of the fleet, what is observed, the policy and the time."""
+
+from laggard.health import blame, lifecycle, restarts, shared
+from laggard.health.draft import Draft
+from laggard.health.evidence import is_fresh
+from laggard.schema.actions import Decision, Fleet, Observation
+from laggard.schema.config.policy import PolicyConfig
+
+
+def decide(fleet: Fleet, seen: Observation, policy: PolicyConfig, now_s: float) -> Decision:
+    """Changes none of its arguments. Deciding again on the same observation adds no action."""
+    draft = Draft(fleet, policy, now_s)
+    current = []
+    for finding in seen.findings:
+        if finding.status == "open" and is_fresh(finding, policy, now_s):
+            current.append(finding)
+        else:
+            blame.record_past(draft, finding)
+    explained = shared.track_incidents(draft, current, seen)
+    own = [finding for finding in current if finding.id not in explained]
+    lifecycle.follow_scheduler(draft, seen)
+    software = blame.weigh(draft, own, seen)
+    restarts.consider(draft, [finding for finding in own if finding.id not in software], seen)
+    lifecycle.advance(draft, seen)
+    return draft.decision

@@ -1,0 +1,1 @@
+"""Sweeps: measuring idle nodes, and judging the measurements."""

@@ -1,0 +1,132 @@
+"""The `[policy]` section: what is done about a finding."""
+
+from typing import Literal, Self
+
+from pydantic import Field, SecretStr, field_validator, model_validator
+
+from laggard.schema.actions import SweepTest
+from laggard.schema.settings import Settings
+
+Command = tuple[str, ...]
+"""A program and its arguments. No shell reads them."""
+
+
+class Caps(Settings):
+    # 1,000 nodes lose about five a day, so a fourth in one hour is more likely one shared cause.
+    drains_per_hour: int = Field(3, ge=0)
+    # About two days of failures on 1,000 nodes. Retired nodes count until they are released.
+    nodes_out: int = Field(10, ge=0)
+    # 0 turns the floor off, because a full cluster has no idle node at all.
+    min_spares: int = Field(0, ge=0)
+    # The breaker trips when this many nodes are wanted out within an hour ...
+    breaker_nodes_per_hour: int = Field(8, ge=1)
+    # ... or this many in a day were drained as slow and then passed their sweep untouched.
+    breaker_acquittals_per_day: int = Field(4, ge=1)
+
+
+class Restarts(Settings):
+    allowed: bool = False
+    # Without a command, a Slurm job is requeued.
+    command: Command = ()
+    # A file that each checkpoint touches, such as Megatron's latest_checkpointed_iteration.txt.
+    checkpoint_file: str | None = None
+    checkpoint_interval_s: float = Field(1800.0, gt=0)
+    # Scheduling, starting the ranks and loading the checkpoint.
+    restart_s: float = Field(600.0, ge=0)
+    # A restart must pay for itself within the time that a job can be expected to go on.
+    horizon_hours: float = Field(24.0, gt=0)
+    # The least reliable jobs in the literature fail about four times a day.
+    per_job_per_day: int = Field(8, ge=0)
+
+
+class Sweeps(Settings):
+    command: Command = ()
+    # Guard sweeps for one to two hours: a cold GPU takes many minutes to throttle.
+    seconds: float = Field(3600.0, gt=0)
+    # Guard returns a node only after both its single-node and its two-node tests.
+    required: tuple[SweepTest, ...] = ("matmul", "collective")
+    # For the queue and the start, on top of `seconds`.
+    grace_s: float = Field(1800.0, ge=0)
+    tries: int = Field(3, ge=1)
+    # Each one borrows two good nodes.
+    at_once: int = Field(2, ge=1)
+
+    # How much longer than the reference a test may take. Healthy GPUs of one model reach 6% over the median.
+    compute_tolerance: float = Field(0.075, gt=0)
+    # Wrong CPU settings cost up to 20%, and a host is noisier than a GPU.
+    host_tolerance: float = Field(0.10, gt=0)
+    # A lost lane or a shared NIC halves the bandwidth; routing moves it by a few percent.
+    bandwidth_tolerance: float = Field(0.20, gt=0)
+    # Without GPUs, every test shares its cores with the rest of the machine.
+    cpu_only_tolerance: float = Field(0.60, gt=0)
+
+
+class Repair(Settings):
+    name: str = Field(min_length=1)
+    # Without a command, the node is held for a person to do it.
+    command: Command = ()
+    timeout_s: float = Field(3600.0, gt=0)
+
+
+class PolicyConfig(Settings):
+    mode: Literal["observe", "act"] = "observe"
+    scheduler: Literal["none", "slurm", "kubernetes"] = "none"
+    # In place of `scontrol` or `kubectl`, as in ["sudo", "scontrol"].
+    scheduler_command: Command = ()
+    webhooks: tuple[SecretStr, ...] = ()
+    tick_s: float = Field(10.0, gt=0)
+
+    # An open finding is revised every few steps, so an older one speaks of a job that is gone.
+    max_evidence_age_s: float = Field(600.0, gt=0)
+    # Blame drawn from silence alone has 0.7. A hung job loses nothing by leaving that node out.
+    min_confidence: float = Field(0.7, ge=0, le=1)
+    # Time for other jobs to report the same slowdown, before one node is taken for it.
+    settle_s: float = Field(60.0, ge=0)
+    # Passing slowdowns last about ten minutes. One that can wait for a checkpoint can wait this out.
+    confirm_s: float = Field(900.0, ge=0)
+
+    # This many nodes that go wrong within `together_s` of each other share a cause.
+    shared_nodes: int = Field(4, ge=2)
+    together_s: float = Field(300.0, gt=0)
+    # About 0.5% of nodes are always slow, and all show when a job starts: slow compute needs this share too.
+    shared_compute_share: float = Field(0.02, ge=0, le=1)
+
+    watch_hours: float = Field(24.0, gt=0)
+    probation_hours: float = Field(72.0, gt=0)
+    # Guard replaces a node at its third entry in a week.
+    strikes: int = Field(3, ge=1)
+    strike_days: float = Field(7.0, gt=0)
+    # A node that passes and relapses waits this long for its next sweep, doubling each time ...
+    backoff_s: float = Field(3600.0, ge=0)
+    # ... and at this relapse it is held: the sweep evidently cannot see its fault.
+    relapses: int = Field(2, ge=1)
+    relapse_days: float = Field(30.0, gt=0)
+
+    caps: Caps = Field(default_factory=Caps)
+    restart: Restarts = Field(default_factory=Restarts)
+    sweep: Sweeps = Field(default_factory=Sweeps)
+    # Guard's ladder: ever more invasive, with a sweep after each.
+    repairs: tuple[Repair, ...] = Field(
+        default_factory=lambda: tuple(Repair(name=name) for name in ("reset the GPUs", "reboot", "reimage"))
+    )
+
+    @property
+    def acts(self) -> bool:
+        return self.mode == "act"
+
+    @field_validator("webhooks")
+    @classmethod
+    def _are_http(cls, urls: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:
+        if not all(url.get_secret_value().startswith(("http://", "https://")) for url in urls):
+            raise ValueError("each must start with http:// or https://")
+        return urls
+
+    @model_validator(mode="after")
+    def _can_be_done(self) -> Self:
+        if self.restart.allowed and not self.restart.command and self.scheduler != "slurm":
+            raise ValueError("restart.allowed needs restart.command, or scheduler = 'slurm'")
+        if self.caps.min_spares and self.scheduler == "none":
+            raise ValueError("caps.min_spares needs a scheduler, which alone knows the idle nodes")
+        if len({repair.name for repair in self.repairs}) < len(self.repairs):
+            raise ValueError("repairs: each needs a name of its own")
+        return self

@@ -1,0 +1,172 @@
+"""The node lifecycle in the database: states, the log, pending actions and sweep measurements."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+import polars as pl
+
+from laggard.schema.actions import Action, Decision, Entry, Fleet, Measurement, Memory, Node, Overview
+from laggard.schema.findings import Finding, JobSummary
+from laggard.schema.queries import NotFoundError
+from laggard.schema.records import from_plain
+from laggard.store.database import Database
+from laggard.store.labels import write_labels
+
+_RECENT_ENTRIES = 50
+
+
+def load_fleet(store: Database) -> Fleet:
+    with store.transaction():
+        nodes = [from_plain(Node, json.loads(row["data"])) for row in store.rows("SELECT data FROM nodes")]
+        parts = {row["part"]: json.loads(row["data"]) for row in store.rows("SELECT * FROM policy_state")}
+    return Fleet(
+        {node.name: node for node in nodes},
+        {action["id"]: from_plain(Action, action) for action in parts.get("pending", [])},
+        from_plain(Memory, parts.get("memory", {})),
+    )
+
+
+def commit(store: Database, before: Fleet, decision: Decision) -> None:
+    """States, log and actions change together, so a crash cannot part an action from its decision."""
+    after = decision.fleet
+    changed = [node for node in after.nodes.values() if node != before.nodes.get(node.name)]
+    with store.transaction():
+        rows = [(node.name, node.state, json.dumps(asdict(node))) for node in changed]
+        store.upsert("nodes", pl.DataFrame(rows, ["node", "state", "data"], orient="row"), ["node"])
+        if (after.pending, after.memory) != (before.pending, before.memory):
+            pending = [asdict(action) for action in after.pending.values()]
+            parts = {
+                "part": ["pending", "memory"],
+                "data": [json.dumps(pending), json.dumps(asdict(after.memory))],
+            }
+            store.upsert("policy_state", pl.DataFrame(parts), ["part"])
+        _append(store, decision.entries)
+        write_labels(store, decision.labels)
+
+
+def overview(store: Database, node: str | None = None) -> Overview:
+    """Every known node with the latest lines of the log, or one node with all of its own."""
+    with store.transaction():
+        fleet = load_fleet(store)
+        known = store.rows(
+            "SELECT node FROM placements WHERE node IS NOT NULL UNION SELECT node FROM node_log"
+        )
+        history = log_entries(store, node)
+    nodes = {row["node"]: Node(row["node"]) for row in known if row["node"]} | fleet.nodes
+    if node is not None and node not in nodes:
+        raise NotFoundError(f"nothing is known of a node {node!r}; `laggard nodes --all` lists the nodes")
+    return Overview(
+        [nodes[name] for name in sorted(nodes) if node in (None, name)],
+        [action for action in fleet.pending.values() if node in (None, action.node)],
+        [incident for incident in fleet.memory.incidents if node is None or node in incident.nodes],
+        fleet.memory.breaker,
+        history,
+    )
+
+
+def log_entries(store: Database, node: str | None = None) -> list[Entry]:
+    """Oldest first."""
+    if node is None:
+        rows = store.rows("SELECT * FROM node_log ORDER BY number DESC LIMIT ?", [_RECENT_ENTRIES])[::-1]
+    else:
+        rows = store.rows("SELECT * FROM node_log WHERE node = ? ORDER BY number", [node])
+    return [from_plain(Entry, row) for row in rows]
+
+
+def last_entry(store: Database) -> int:
+    return int(store.rows("SELECT coalesce(max(number), 0) AS last FROM node_log")[0]["last"])
+
+
+def entries_after(store: Database, number: int) -> dict[int, Entry]:
+    rows = store.rows("SELECT * FROM node_log WHERE number > ? ORDER BY number", [number])
+    return {row["number"]: from_plain(Entry, row) for row in rows}
+
+
+def webhook_cursor(store: Database, webhook: str) -> int:
+    """A new webhook starts at the end of the log."""
+    rows = store.rows("SELECT number FROM webhook_cursors WHERE webhook = ?", [webhook])
+    if rows:
+        return int(rows[0]["number"])
+    move_webhook_cursor(store, webhook, number := last_entry(store))
+    return number
+
+
+def move_webhook_cursor(store: Database, webhook: str, number: int) -> None:
+    store.upsert("webhook_cursors", pl.DataFrame({"webhook": [webhook], "number": [number]}), ["webhook"])
+
+
+def findings_to_weigh(store: Database, stored_since_s: float, updated_since_s: float) -> list[Finding]:
+    """Those stored since the last look, and those still open and recent. They come without their evidence.
+
+    What `replay` stored is left out, however recent it is: a replay never leads to an action.
+    """
+    sql = """
+        SELECT * EXCLUDE (evidence) FROM findings
+        WHERE (stored_at >= ? OR status = 'open' AND try_cast(updated_at AS TIMESTAMP) >= ?)
+          AND attempt || ':' || job NOT IN (SELECT unnest(attempts) FROM inputs WHERE source = 'replay')
+        ORDER BY updated_at, id
+    """
+    return [
+        from_plain(Finding, row) for row in store.rows(sql, [_utc(stored_since_s), _utc(updated_since_s)])
+    ]
+
+
+def latest_attempts(store: Database, jobs: Iterable[str]) -> dict[str, JobSummary]:
+    sql = "SELECT * FROM jobs WHERE list_contains(?::VARCHAR[], job) ORDER BY attempt"
+    return {row["job"]: from_plain(JobSummary, row) for row in store.rows(sql, [sorted(set(jobs))])}
+
+
+def gpu_uuids(store: Database, findings: Iterable[Finding]) -> dict[tuple[str, str], dict[int, str]]:
+    sql = """
+        SELECT f.id, p.node, p.rank, p.gpu_uuid FROM findings f JOIN placements p USING (job, attempt)
+        WHERE list_contains(?::VARCHAR[], f.id) AND list_contains(f.nodes, p.node) AND p.gpu_uuid IS NOT NULL
+    """
+    uuids: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    for row in store.rows(sql, [[finding.id for finding in findings]]):
+        uuids[row["id"], row["node"]][row["rank"]] = row["gpu_uuid"]
+    return dict(uuids)
+
+
+def busy_by_node(store: Database, heard_since_s: float) -> dict[str, bool]:
+    """Every node that has run a job, and whether one runs there now. For clusters without a scheduler."""
+    sql = """
+        WITH running AS (
+            SELECT job, max(attempt) AS attempt FROM jobs GROUP BY job
+            HAVING NOT arg_max(ended, attempt) AND max(stored_at) >= ?
+        )
+        SELECT node, count(running.job) > 0 AS busy FROM placements LEFT JOIN running USING (job, attempt)
+        WHERE node IS NOT NULL GROUP BY node
+    """
+    return {row["node"]: row["busy"] for row in store.rows(sql, [_utc(heard_since_s)])}
+
+
+def read_measurements(store: Database) -> list[Measurement]:
+    return [from_plain(Measurement, row) for row in store.rows("SELECT * FROM sweep_measurements")]
+
+
+def write_measurements(store: Database, measurements: Sequence[Measurement]) -> None:
+    if measurements:
+        frame = pl.DataFrame([asdict(one) | {"nodes": list(one.nodes)} for one in measurements]).drop("error")
+        store.upsert("sweep_measurements", frame, ["test", "setup", "nodes", "device"])
+
+
+def _append(store: Database, entries: list[Entry]) -> None:
+    """A finding from the past enters a node's history once, however often its topic is replayed."""
+    if past := [entry.finding for entry in entries if entry.event == "past"]:
+        sql = "SELECT DISTINCT node, finding FROM node_log WHERE finding IN (SELECT unnest(?))"
+        known = {(row["node"], row["finding"]) for row in store.rows(sql, [past])}
+        entries = [one for one in entries if one.event != "past" or (one.node, one.finding) not in known]
+    if entries:
+        numbered = enumerate(entries, last_entry(store) + 1)
+        rows: list[dict[str, Any]] = [{"number": number, **asdict(entry)} for number, entry in numbered]
+        store.insert(
+            "node_log", pl.DataFrame(rows, schema_overrides={"state": pl.String, "time_s": pl.Float64})
+        )
+
+
+def _utc(unix_s: float) -> datetime:
+    return datetime.fromtimestamp(unix_s, UTC).replace(tzinfo=None)
