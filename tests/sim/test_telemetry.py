@@ -9,7 +9,7 @@ from tests.sim.helper import emulation, run, tables
 
 
 def in_order(got):
-    return {name: rows.sort(TABLES[name].key) for name, rows in got.items()}
+    return {name: rows.sort(rows.columns) for name, rows in got.items()}
 
 
 def same(first, second):
