@@ -262,6 +262,15 @@ def fails_with_cleanup():
         late()
 
 
+def long_run():
+    """Long enough for a small cap. Rank 1 is slow throughout."""
+    recorder.start()
+    join()
+    for _ in range(120):
+        time.sleep(0.04 if RANK == 1 else 0.02)
+        plain_steps(1)
+
+
 def exits(status):
     join()
     plain_steps(3)

@@ -73,6 +73,12 @@ def test_the_scripts_exit_status_is_passed_on_and_recorded(scenario, status, eve
     assert job.rows("events")[-1]["event"] == event
 
 
+def test_a_module_runs_with_its_arguments_and_a_process_that_never_trains_says_so(launcher, tmp_path):
+    job = launcher.start(tmp_path, [*RECORDED, "-m", "calendar", 1999, 12], ranks=1).wait()
+    assert "December 1999" in job.log(0) and "could not record anything" in job.log(0)
+    assert not job.recording.exists()
+
+
 @pytest.mark.parametrize(("args", "says"), [([], "usage:"), (["absent.py"], "no script 'absent.py'")])
 def test_bad_usage_gets_one_message(args, says):
     ran = subprocess.run([sys.executable, *RECORDED, *args], capture_output=True, text=True)

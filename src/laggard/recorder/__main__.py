@@ -14,6 +14,9 @@ from pathlib import Path
 
 from laggard import recorder
 
+# They live until the interpreter exits, as they would without us. Freeing a DDP model early can deadlock.
+_script_variables: dict[str, object] = {}
+
 
 def main(args: list[str]) -> int:
     if args[:1] in (["-h"], ["--help"]):
@@ -33,15 +36,16 @@ def main(args: list[str]) -> int:
     recorder.start()
     try:
         if is_module:
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
+            variables = runpy.run_module(target, run_name="__main__", alter_sys=True)
         else:
             # As under `python SCRIPT`, the script's folder takes the working directory's place.
             sys.path[: 0 if sys.flags.safe_path else 1] = [str(Path(target).resolve().parent)]
-            runpy.run_path(target, run_name="__main__")
+            variables = runpy.run_path(str(Path(target).absolute()), run_name="__main__")
     except SystemExit:
         # No hook sees an exit status.
         recorder.stop()
         raise
+    _script_variables.update(variables)
     return 0
 
 

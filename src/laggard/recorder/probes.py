@@ -108,16 +108,29 @@ class Probes:
             self._end(self._latest, begin)
 
     def _around_work_wait(self, run: Function, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._timed(self._awaited(work) or "peers", run, work, *args, **kwargs)
+
+    @guarded(_MARK)
+    def _awaited(self, work: Any) -> Activity:
         if work is self._latest_work:
             self._latest_work = None
-        return self._timed(self._tallies_by_work.get(work, self._latest), run, work, *args, **kwargs)
+        return self._tallies_by_work.get(work, self._latest)
 
     def _around_stream_wait(self, run: Function, /, *args: Any, **kwargs: Any) -> Any:
-        # FSDP2 communicates on side streams, and then makes the compute stream wait for their events.
-        # A side stream that is told to wait leaves the two marks side by side, which adds nothing.
-        if self._timeline and self._timeline.has_overlap:
+        if self._may_wait_for_side_stream():
             return self._around_wait(run, *args, **kwargs)
         return run(*args, **kwargs)
+
+    @guarded(_MARK)
+    def _may_wait_for_side_stream(self) -> bool:
+        """FSDP2 communicates on side streams, and then makes the compute stream wait for their events.
+
+        If it is another stream that is told to wait, the two marks fall side by side and add nothing.
+        """
+        timeline = self._timeline
+        if timeline is None or not timeline.has_overlap:
+            return False
+        return self._is_training_thread() and timeline.clock.on_compute_stream()
 
     def _around_collective(self, operator: Operator, run: Function, args: tuple[Any, ...]) -> Any:
         begin = self._begin()

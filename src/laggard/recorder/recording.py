@@ -28,6 +28,7 @@ from laggard.recorder.writer import Writer
 MAX_MESSAGE_CHARS = 2000
 # Gloo's words, and those of NCCL's blocking wait. A data loader's or a socket's timeout is the rank's own.
 _COLLECTIVE_TIMEOUT = re.compile(r"Timed out waiting \d+ms for|collective operation timeout")
+_NOTHING_SEEN = "no process group and no step in this process; if it spawns the ranks, call start() in each"
 
 
 class Attempt:
@@ -61,6 +62,7 @@ class Attempt:
     def end(self, error: BaseException | None, error_ns: int | None = None) -> None:
         with self.undo:
             if self.writer is None and error is None:
+                errors.failed("record anything", _NOTHING_SEEN)
                 return
             writer = self._joined()
             self.steps.finish()
@@ -116,7 +118,7 @@ class Recorder:
         if not self.running:
             return
         self.running = False
-        if isinstance(error, SystemExit) and not error.code:
+        if isinstance(error, StopIteration) or (isinstance(error, SystemExit) and not error.code):
             error = None
         seen_id, seen_ns = self._error_seen or (None, None)
         with self._undo:
