@@ -69,3 +69,17 @@ def write_lines(path, records):
 
 def reasons(report):
     return " | ".join(file.reason for file in report.skipped_files)
+
+
+def kinds(ran):
+    """Each finding of a `replay --json` as its kind and culprit ranks."""
+    return sorted((finding["kind"], finding["ranks"]) for finding in ran.json["findings"])
+
+
+def verdicts(ran):
+    return [job["verdict"] for job in ran.json["jobs"]]
+
+
+def iteration(step, time_ms=1500.5, prefix=""):
+    count = f"{prefix} iteration {step:8}/  900"
+    return f"{count} | consumed samples: 64 | elapsed time per iteration (ms): {time_ms} |\n"

@@ -104,7 +104,7 @@ def _share_node_samples(out: Collector) -> None:
 
 def _nothing_usable(paths: list[Path], report: InputReport) -> str:
     reasons = [f"{file.path}: {file.reason}" for file in report.skipped_files] + report.notes
-    shown = reasons[:_REASONS_SHOWN] or ["there is no telemetry there"]
+    shown = reasons[:_REASONS_SHOWN] or ["there are no files, or they hold no rows"]
     if len(reasons) > len(shown):
         shown.append(f"and {len(reasons) - len(shown)} more")
     where = str(paths[0]) if len(paths) == 1 else f"the {len(paths)} paths given"

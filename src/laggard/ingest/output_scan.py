@@ -146,6 +146,8 @@ class _Scanner:
             self._communicator(line)
         elif any(mark in text for mark in REQUEUE_MARKS):
             self.scan.requeue = text[text.find("***") :].strip("* ") if "***" in text else text.strip()
+        elif "time per iteration" in text:
+            self._latest.clear()
         elif found := _WORLD_SIZE.search(text):
             self.scan.world_size = int(found[1])
         elif _LAUNCHER_SAW_DEATH.search(text):

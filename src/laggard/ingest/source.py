@@ -155,6 +155,6 @@ def _head(source: Source) -> tuple[bytes, str]:
     """Every reader looks at a file in turn, so only the latest is kept."""
     head = next(source.blocks(HEAD_BYTES), b"")[:HEAD_BYTES]
     encoding = _encoding(head)
-    if head.startswith((b"PAR1", b"\x80")) or (encoding == "utf-8-sig" and b"\0" in head[:512]):
+    if head.startswith((b"PAR1", b"\x80")) or (encoding == "utf-8-sig" and head[:512].count(0) > 8):
         return head, ""
     return head, _unix_lines(head.decode(encoding, "replace"))

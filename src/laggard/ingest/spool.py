@@ -60,20 +60,22 @@ class Spool:
 
     def write(self, rows: pl.DataFrame, key: str) -> Run:
         """Stores rows, of which there must be some, and none with a null key."""
-        if not rows[key].is_sorted():
-            rows = rows.sort(key, maintain_order=True)
+        keys = rows[key].to_numpy()
+        order = _sorting(keys)
         present = [column.name for column in rows.get_columns() if column.null_count() < rows.height]
         coded = rows.select(present).with_columns(pl.col(pl.String).cast(self._word_type).to_physical())
         values, nulls = {}, {}
         for column in coded.get_columns():
             if column.has_nulls():
-                nulls[column.name] = self._put(column.is_null().to_numpy())
+                nulls[column.name] = self._put(column.is_null().to_numpy(), order)
                 column = column.fill_null(column.min())
             array = column.to_numpy()
-            values[column.name] = self._put(array.view(np.int64) if column.dtype.is_float() else array)
+            values[column.name] = self._put(array.view(np.int64) if column.dtype.is_float() else array, order)
         stride = min(_FENCE_ROWS, rows.height // _FENCE_ROWS + 1)
         last_rows = np.minimum(np.arange(stride, rows.height + stride, stride), rows.height) - 1
-        return Run(rows.height, key, values, nulls, stride, rows[key].to_numpy()[last_rows])
+        return Run(
+            rows.height, key, values, nulls, stride, keys[last_rows if order is None else order[last_rows]]
+        )
 
     def rows_up_to(self, run: Run, key: int) -> int:
         """How many rows of the run have at most this key."""
@@ -105,7 +107,7 @@ class Spool:
             return column.cast(pl.UInt32).cat.to(self._word_type).cast(dtype)
         return column.cast(dtype)
 
-    def _put(self, array: NDArray[Any]) -> _Array:
+    def _put(self, array: NDArray[Any], order: Ints | None) -> _Array:
         low, high = int(array.min()), int(array.max())
         if low == high:
             return _Array(low)
@@ -114,6 +116,8 @@ class Spool:
             low, packed = 0, np.ascontiguousarray(array)
         else:
             packed = np.subtract(array, low, out=np.empty(len(array), dtype), casting="unsafe")
+        if order is not None:
+            packed = packed.take(order)
         stored = _Array(low, packed.dtype, self._end)
         try:
             self._file.seek(self._end)
@@ -131,6 +135,17 @@ class Spool:
         self._file.seek(stored.offset + start * stored.dtype.itemsize)
         packed = np.frombuffer(self._file.read(len(out) * stored.dtype.itemsize), stored.dtype)
         np.add(packed, out.dtype.type(stored.base), out=out)
+
+
+def _sorting(keys: Ints) -> Ints | None:
+    """The stable order of the keys, or None if they are in it."""
+    if (keys[:-1] <= keys[1:]).all():
+        return None
+    low = keys.min()
+    # NumPy sorts 16-bit keys by radix, and the steps of one run seldom need more.
+    return np.argsort(
+        (keys - low).astype(np.uint16) if int(keys.max()) - int(low) < 1 << 16 else keys, kind="stable"
+    )
 
 
 class SpoolError(LaggardError):

@@ -56,24 +56,24 @@ def is_parquet(source: Source) -> bool:
     return source.head.startswith(b"PAR1")
 
 
-def scan_parquet(sources: Sequence[Source], columns: Collection[str]) -> tuple[pl.LazyFrame, int]:
-    """Files of one schema as one table, and its height."""
-    # An absolute path is never taken for a URL.
-    paths = [str(source.path.absolute()) for source in sources]
+def scan_parquet(sources: Sequence[Source], columns: Collection[str]) -> pl.LazyFrame:
+    """Files of one schema as one table."""
     for source in sources:
         with source.path.open("rb") as file:
             check_format(pl.read_parquet_metadata(file).get(FORMAT_KEY, 1))
-    scan = pl.scan_parquet(paths, glob=False, hive_partitioning=False)
-    height = scan.select(pl.len()).collect().item()
-    if height > max(limits.PARQUET_FREE_ROWS, limits.PARQUET_ROWS_PER_BYTE * sum(s.size for s in sources)):
-        raise LaggardError(f"it unpacks to over {limits.PARQUET_ROWS_PER_BYTE} rows for each byte")
-    names = scan.collect_schema().names()
-    wanted = [name for name in names if column_name(name) in columns] or names[:1]
-    return scan.select(wanted), height
+    # An absolute path is never taken for a URL. Many files are read side by side, each by one thread.
+    paths = [str(source.path.absolute()) for source in sources]
+    scan = pl.scan_parquet(
+        paths, glob=False, hive_partitioning=False, parallel="none" if paths[1:] else "auto"
+    )
+    return scan.select([name for name in scan.collect_schema() if column_name(name) in columns] or pl.first())
 
 
 def _parquet(source: Source, columns: Collection[str]) -> Iterator[Piece]:
-    scan, height = scan_parquet([source], columns)
+    scan = scan_parquet([source], columns)
+    height = scan.select(pl.len()).collect().item()
+    if height > max(limits.PARQUET_FREE_ROWS, limits.PARQUET_ROWS_PER_BYTE * source.size):
+        raise LaggardError(f"it unpacks to over {limits.PARQUET_ROWS_PER_BYTE} rows for each byte")
     for start in range(0, height, PIECE_ROWS):
         yield Piece(scan.slice(start, PIECE_ROWS).collect(), "row", range(start + 1, height + 1))
 

@@ -172,7 +172,7 @@ class _Review:
         if (distinct.str.len_bytes() > MAX_NAME_BYTES).any():
             too_long = values.str.len_bytes() > MAX_NAME_BYTES
             self.flag(too_long, f"`{name}` is longer than {MAX_NAME_BYTES} bytes", values)
-        tidy = distinct.str.strip_chars()
+        tidy = distinct.str.strip_chars("\0").str.strip_chars().str.normalize("NFC")
         if name in (*_WORDS, "op"):
             tidy = tidy.str.to_lowercase()
         tidy = tidy.set(tidy.is_in([""] if required else NO_VALUE_WORDS), None)

@@ -34,10 +34,9 @@ def _read(sources: list[Source], out: Collector) -> None:
         by_folder: dict[Path, Dumps] = defaultdict(list)
         for source, dump in dumps:
             by_folder[source.path.parent].append((source, dump))
-        # A folder for each host holds one job; folders that repeat a rank hold different hangs.
-        if sum(len({d.rank for _, d in some}) for some in by_folder.values()) == len(
-            {d.rank for _, d in dumps}
-        ):
+        # Folders may hold a job's hosts, or copies. Those that disagree about a rank hold different hangs.
+        states = {(dump.rank, dump.time_ns) for _, dump in dumps}
+        if len(by_folder) == 1 or len(states) == len({rank for rank, _ in states}):
             _emit(dumps, (job, attempt), out)
             continue
         for folder, some in by_folder.items():

@@ -27,9 +27,6 @@ _NUMBERS = {
 _PROCESS = "node", "pid"
 _OPERATION = "group", "seq"
 _SEQ_STRIDE = 16
-_WINDOWS = 100
-_MIN_WINDOW_NS = 10**9
-_WINDOW_OPERATIONS = 20
 
 
 def parse_operations(lines: Iterable[str]) -> tuple[pl.DataFrame, int]:
@@ -101,16 +98,26 @@ def _emit(source: Source, rows: pl.DataFrame, owner: Owner, out: Collector) -> N
             "No communicator in the Inspector logs spans the job, so ranks were numbered by host and pid. "
             "Trust the nodes in findings, not the rank numbers."
         )
-    rows = rows.join(ranks, _PROCESS)
+    rows = rows.join(ranks, _PROCESS).unique([*_OPERATION, "rank"], maintain_order=True)
     if not out.has_steps(owner):
         # Pipeline stages differ in their work, and in the collectives that they join.
         work = rows.select("rank", "op", "group_size").unique().sort("op", "group_size")
         role = pl.format("{} of {}", "op", "group_size").str.join(", ")
         ranks = ranks.join(work.group_by("rank").agg(role=role), "rank", "left")
-        rows = _in_windows(source, rows, owner, out)
+        out.note(
+            "NCCL Inspector logs have no steps, so slices of time stand in for them; "
+            "`laggard.recorder` gives real steps and each rank's compute time."
+        )
     out.emit(source, "ranks", ranks, owner)
     out.emit(source, "groups", rows.select("group", "rank").unique().sort("group", "rank"), owner)
-    for part in rows.iter_slices(RUN_ROWS):
+    # The Inspector drops operations. One that only some members logged would pass for the others' own time.
+    whole = rows.filter(pl.len().over(_OPERATION) == pl.col("rank").n_unique().over("group"))
+    if whole.height < rows.height:
+        out.note(
+            f"{rows.height - whole.height:,} Inspector records were left out, as not every member logged "
+            "the operation; a shorter NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS drops fewer."
+        )
+    for part in whole.iter_slices(RUN_ROWS):
         out.emit(source, "collectives", part, owner)
 
 
@@ -125,38 +132,6 @@ def _ranks(members: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
     if widest.is_empty():
         return processes.with_columns(rank=pl.int_range(pl.len())), False
     return widest.filter(pl.col("group") == pl.col("group").min()).select(*_PROCESS, rank="group_rank"), True
-
-
-def _in_windows(source: Source, rows: pl.DataFrame, owner: Owner, out: Collector) -> pl.DataFrame:
-    """The Inspector knows no steps, so equal spans of time stand in for them.
-
-    A dropped operation would pass for a rank's own time, so only those that all members logged count.
-    """
-    rows = rows.unique([*_OPERATION, "rank"])
-    rows = rows.filter(pl.len().over(_OPERATION) == pl.col("rank").n_unique().over("group"))
-    if rows.is_empty():
-        return rows
-    # One member's clock places an operation for all, so that clock offsets change nothing.
-    rows = rows.with_columns(at_ns=pl.col("end_ns").min_by("rank").over(_OPERATION))
-    first_ns, last_ns = rows.select(first=pl.col("at_ns").min(), last=pl.col("at_ns").max()).row(0)
-    per_rank = rows.height // rows["rank"].n_unique()
-    count = min(_WINDOWS, per_rank // _WINDOW_OPERATIONS, (last_ns - first_ns) // _MIN_WINDOW_NS) or 1
-    window_ns = (last_ns - first_ns) // count + 1
-    rows = rows.with_columns(step=(pl.col("at_ns") - first_ns) // window_ns)
-    start_ns = first_ns + pl.col("step") * window_ns
-    steps = rows.select("rank", "step").unique().with_columns(start_ns=start_ns, end_ns=start_ns + window_ns)
-    out.emit(source, "steps", steps, owner)
-    out.note(
-        f"NCCL Inspector logs have no steps, so each {window_ns / 1e9:.3g} s of {owner[0]} counts as one; "
-        "`laggard.recorder` gives real steps and each rank's compute time."
-    )
-    return rows.group_by("step", "group", "rank").agg(
-        pl.col("seq", "start_ns").min(),
-        pl.col("end_ns").max(),
-        pl.col("duration_ns", "bytes").sum(),
-        count=pl.len(),
-        op=pl.when(pl.col("op").n_unique() == 1).then(pl.col("op").first()).otherwise(pl.lit("mixed")),
-    )
 
 
 _LINE = re.compile(r'^\s*\{.*"(coll_perf|p2p_sn)"\s*:', re.MULTILINE)

@@ -26,6 +26,11 @@ class _Iteration:
     end_ns: int | None
 
 
+def _recognises(source: Source) -> bool:
+    chunks = source.chunks() if source.head_text else ()
+    return any("iteration" in chunk and _START.search(chunk) for chunk in chunks)
+
+
 def _iterations(source: Source) -> list[_Iteration]:
     found: list[_Iteration] = []
     start, record, lines_left = None, "", 0
@@ -89,6 +94,4 @@ def _attempts(iterations: list[_Iteration]) -> dict[int, list[_Iteration]]:
     return attempts
 
 
-READER = Reader(
-    lambda source: source.holds("elapsed time per iteration", "| consumed samples:"), _read, Claim.LINES
-)
+READER = Reader(_recognises, _read, Claim.LINES)

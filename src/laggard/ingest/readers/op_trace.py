@@ -41,7 +41,7 @@ def _recognises(source: Source) -> bool:
         file.seek(max(0, source.size - 8 - footer_bytes))
         if b"optype" not in file.read(4096).lower():
             return False
-    names = tabular.scan_parquet([source], _COLUMNS)[0].collect_schema().names()
+    names = tabular.scan_parquet([source], _COLUMNS).collect_schema().names()
     return "optype" in map(column_name, names)
 
 

@@ -19,7 +19,8 @@ FILE_NAME = re.compile(
     rf"(?P<table>{'|'.join(TABLES)})([-_. ].*)?\.(?P<kind>parquet|jsonl|ndjson|csv|tsv)(\.gz)?", re.IGNORECASE
 )
 _SMALL_BYTES = 1 << 20
-_BUNDLE_BYTES = 12 << 20
+_BUNDLE_BYTES = 8 << 20
+_BUNDLE_ROWS = 2_000_000
 _OPERATIONS_SHOWN = 8
 
 
@@ -71,13 +72,12 @@ class _Recording:
         frames, height = [], 0
         try:
             if kind == "parquet":
-                scan, height = tabular.scan_parquet(bundle, _columns(table))
-                if height > 4 * tabular.PIECE_ROWS:
+                frames.append(tabular.scan_parquet(bundle, _columns(table)).head(_BUNDLE_ROWS).collect())
+                if frames[0].height == _BUNDLE_ROWS:
                     return False
-                frames.append(scan.collect())
             else:
                 for piece in (p for source in bundle for p in tabular.read_table(source, _columns(table))):
-                    if piece.unreadable or (height := height + piece.rows.height) > 4 * tabular.PIECE_ROWS:
+                    if piece.unreadable or (height := height + piece.rows.height) > _BUNDLE_ROWS:
                         return False
                     frames.append(piece.rows)
             conformed = self._conform(table, pl.concat(frames or [pl.DataFrame()], how="diagonal"), bundle[0])
