@@ -1,5 +1,6 @@
 import pytest
 
+from laggard.api.demo import run_demo
 from laggard.evaluation.matching import compare
 from laggard.schema.findings import Finding
 from laggard.schema.truth import Truth
@@ -40,7 +41,17 @@ def test_a_look_alike_is_recognised_only_if_nobody_is_blamed():
     assert compare([LOOK_ALIKE], [finding(kind="pauses")]).matches[0].outcome == "missed"
 
 
-def test_the_demo_finds_its_faults_stores_them_and_runs_again(cli, tmp_path):
+def test_a_warning_about_something_else_is_not_the_hot_gpu():
+    hot = Truth(job="a", kind="hardware_warning", cause="thermal")
+    other = finding(kind="hardware_warning", cause="nic", nodes=[])
+    comparison = compare([hot], [other])
+    assert (comparison.matches[0].outcome, comparison.unexpected) == ("missed", [other])
+
+
+def test_the_demo_finds_its_faults_and_stores_them(cli, tmp_path, monkeypatch):
+    # Both outputs come from one real run, which takes seconds.
+    result = run_demo(tmp_path)
+    monkeypatch.setattr("laggard.api.demo.run_demo", lambda out, on_progress: result)
     said = cli("demo", "--out", tmp_path, "--json").json
     assert sum(job["ranks"] for job in said["jobs"]) >= 512
     assert [entry["outcome"] for entry in said["injected"] if "node" in entry] == ["found"] * 4

@@ -8,6 +8,7 @@ from laggard.schema.findings import Finding
 from laggard.schema.truth import Truth
 
 Outcome = Literal["found", "partly", "missed"]
+_STOPS = ("rank_hang", "network_hang", "rank_crash", "collective_mismatch")
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,14 @@ def compare(truths: Sequence[Truth], findings: Sequence[Finding]) -> Comparison:
         [
             finding
             for finding in standing
-            if not _blames(finding)
-            and not any(t.kind == finding.kind and _follows(finding, t) for t in truths)
+            if not _blames(finding) and not any(_tells_of(finding, truth) for truth in truths)
         ],
     )
 
 
 def _match(truth: Truth, findings: Sequence[Finding]) -> Match:
     later = [finding for finding in findings if _follows(finding, truth)]
-    blameless = [finding for finding in later if finding.kind == truth.kind and not _blames(finding)]
+    blameless = [finding for finding in later if _tells_of(finding, truth) and not _blames(finding)]
     if not truth.has_culprit:
         return Match(truth, "found", blameless[0]) if blameless else Match(truth, "missed")
     naming = [finding for finding in later if _names(finding, truth)]
@@ -58,13 +58,19 @@ def _match(truth: Truth, findings: Sequence[Finding]) -> Match:
     return Match(truth, "partly", (naming + blameless)[0]) if naming or blameless else Match(truth, "missed")
 
 
+def _tells_of(finding: Finding, truth: Truth) -> bool:
+    """With no culprit to go by, a warning about a NIC must not pass for one about heat."""
+    same_cause = truth.kind != "hardware_warning" or truth.cause in (None, finding.cause)
+    return finding.kind == truth.kind and same_cause and _follows(finding, truth)
+
+
 def _follows(finding: Finding, truth: Truth) -> bool:
-    """In the same attempt, and not before the fault. A hang may be dated by the last step that finished."""
+    """In the same attempt, and not before the fault. A stop may be dated by the last step that finished."""
     if (finding.job, finding.attempt) != (truth.job, truth.attempt):
         return False
     if finding.detected_step is None or truth.first_step is None:
         return True
-    return finding.detected_step >= truth.first_step - (truth.factor is None)
+    return finding.detected_step >= truth.first_step - (truth.kind in _STOPS)
 
 
 def _blames(finding: Finding) -> bool:

@@ -15,7 +15,7 @@ from laggard.fabric.settings import BYTES_PER_GBIT
 from laggard.schema.errors import LaggardError
 from laggard.sim.arrays import Flags, Floats, Ints
 from laggard.sim.hardware import Hardware
-from laggard.sim.layout import Exchange, Layout
+from laggard.sim.layout import Layout
 
 _HOP_LATENCY_S = 3e-6
 _SOLUTIONS_KEPT = 40
@@ -78,25 +78,13 @@ class Traffic:
 
 def _flows(layout: Layout, gpus_per_node: int) -> Iterator[tuple[str, tuple[Flows, int]]]:
     for exchange in layout.collectives[:-1]:
-        yield exchange.kind, (_collective(exchange, gpus_per_node), exchange.count)
+        flows = collectives.as_nccl_does(exchange.op, exchange.axis.members, exchange.op_bytes, gpus_per_node)
+        yield exchange.kind, (flows, exchange.count)
     if layout.spec.pp > 1:
         message, hop = layout.activations, layout.stage_ranks
         earlier, later = layout.ranks[:-hop], layout.ranks[hop:]
         yield "forward", (collectives.send(earlier, later, message.op_bytes), message.count)
         yield "backward", (collectives.send(later, earlier, message.op_bytes), message.count)
-
-
-def _collective(exchange: Exchange, gpus_per_node: int) -> Flows:
-    """As with NCCL's channels, each member on a node carries a share to the next node, on its own rail."""
-    members, size = exchange.axis.members, exchange.op_bytes
-    if exchange.op == "all_to_all":
-        return collectives.all_to_all(members, size)
-    node_changes = np.nonzero(np.diff(members // gpus_per_node))[1] + 1
-    local = int(np.gcd.reduce(node_changes, initial=exchange.axis.size))
-    cube = members.reshape(len(members), -1, local)
-    return Flows.together(
-        [collectives.ring(exchange.op, cube, size / local, axis=1), collectives.ring(exchange.op, cube, size)]
-    )
 
 
 @dataclass(frozen=True)
