@@ -30,7 +30,7 @@ def record_past(draft: Draft, finding: Finding) -> None:
 
 
 def weigh(draft: Draft, findings: Sequence[Finding], seen: Observation) -> set[str]:
-    """Watches or quarantines each blamed node. Returns the ids of the findings that are the job's own fault."""
+    """Watches or quarantines each blamed node. Returns the ids of the findings that blame the job."""
     software = set()
     # The caps may allow only some, so the costliest come first.
     for finding in sorted(findings, key=lambda one: (not is_fatal(one), -(one.job_slowdown or 0), one.id)):
@@ -148,8 +148,8 @@ def _follows_the_rank(draft: Draft, finding: Finding, seen: Observation) -> bool
             strikes[index] = replace(strike, software=True)
             if draft.is_new("software", finding.id):
                 reason = (
-                    f"{rank_list(finding.ranks)} went wrong in the same way on {strike.node}, so the fault is in "
-                    f"the job. No node is drained, and the job is not restarted: {finding.summary}"
+                    f"{rank_list(finding.ranks)} went wrong in the same way on {strike.node}, so the fault "
+                    f"is in the job. No node is drained, and nothing is restarted: {finding.summary}"
                 )
                 about = {
                     "job": finding.job,

@@ -52,7 +52,7 @@ def _trip(draft: Draft, why: str) -> None:
 
 
 def _unclaimed_spares(draft: Draft, seen: Observation) -> int | None:
-    """A node that we took claims a spare while the scheduler still counts it as idle, or its job still runs."""
+    """A node that we took claims a spare while it still counts as one, or its job still runs."""
     if seen.spares is None or seen.machines is None:
         return None
     machines = (seen.machines.get(node.name) for node in draft.nodes.values() if node.taken)

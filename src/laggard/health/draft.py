@@ -54,7 +54,7 @@ class Draft:
     def move(
         self, name: str, state: State, reason: str, job: str = "", finding: str = "", **fields: Any
     ) -> None:
-        """The one way that a node changes state. Leaving service opens an alert, and returning resolves it."""
+        """Leaving service opens an alert, and returning resolves it."""
         before = self.node(name)
         node = self.change(name, state=state, since_s=self.now_s, reason=reason, **fields)
         if node.out and not before.out:

@@ -24,7 +24,7 @@ def drain(draft: Draft, name: str, reason: str, overrule: bool = False) -> None:
 
 def give_back(draft: Draft, name: str, reason: str) -> None:
     draft.cancel(name, reason)
-    # The order also stands while only observing, so that the node is not forgotten: it waits for mode = "act".
+    # While only observing, the order waits for mode = "act", so that the node is not forgotten.
     if draft.node(name).taken:
         draft.order("resume", reason, node=name)
     until_s = draft.now_s + draft.policy.probation_hours * HOUR_S

@@ -53,7 +53,9 @@ def _settle(draft: Draft, action: Action, outcome: Outcome, seen: Observation) -
     elif action.kind == "sweep":
         _swept(draft, name, outcome.verdicts, seen)
     elif action.kind == "repair":
-        draft.move(name, "quarantined", f"to be swept after the repair '{action.repair}'", sweep_tries=0)
+        # A pass from before the repair ended does not count.
+        reason = f"to be swept after the repair '{action.repair}'"
+        draft.move(name, "quarantined", reason, sweep="fail", sweep_tries=0)
     elif action.kind == "restart":
         draft.log("restarted", outcome.detail, next(iter(action.others), ""), job=action.job)
     else:

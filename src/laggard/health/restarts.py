@@ -33,9 +33,9 @@ def advise(
             f"within {costs.horizon_hours:g} h at {slowdown:.2f}x",
         )
     if since_checkpoint_s is None:
-        # Restarting wins while since / slowdown < wasted_share * (interval - since).
-        even_s = costs.checkpoint_interval_s * wasted_share / (wasted_share + 1 / slowdown)
-        rule = f"at {slowdown:.2f}x, restarting beats waiting if the last checkpoint is under {_minutes(even_s)} old"
+        # Restarting wins while since / slowdown < wasted_share * (interval * slowdown - since).
+        even_s = costs.checkpoint_interval_s * (slowdown - 1)
+        rule = f"at {slowdown:.2f}x, restarting beats waiting up to {_minutes(even_s)} after a checkpoint"
         if urgent:
             return Advice("now", f"restart now, as no checkpoint time is known; {rule}")
         return Advice("at_checkpoint", f"restart at the next checkpoint; {rule}")

@@ -26,6 +26,20 @@ class Measurement:
     value: float
     error: str = ""
 
+    def __post_init__(self) -> None:
+        if not self.nodes or not 0 <= self.value < float("inf"):
+            raise ValueError("a measurement needs a node, and a value of 0 or more")
+
+
+@dataclass
+class SweepReadings:
+    measurements: list[Measurement] = field(default_factory=list)
+    reference: list[Measurement] = field(default_factory=list)
+    """Of nodes known to be good."""
+    unfinished: list[str] = field(default_factory=list)
+    """The nodes of runs that hung or were cut short."""
+    notes: list[str] = field(default_factory=list)
+
 
 @dataclass(frozen=True)
 class SweepVerdict:
@@ -200,7 +214,7 @@ class Entry:
     job: str = ""
     finding: str = ""
     alert: str = ""
-    """Entries with an alert id go to the webhooks; one id lasts from the first message to the resolved one."""
+    """Entries with one go to the webhooks. It lasts from the first message to the resolved one."""
     resolved: bool = False
 
 

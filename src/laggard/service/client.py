@@ -40,11 +40,14 @@ class Client:
     def post(self, path: str, body: object) -> Any:
         return self._json(self._request(path, {}, json.dumps(body).encode()))
 
-    def report(self, selection: Selection) -> Report:
-        answer = self.get("/v1/findings", **asdict(selection))
+    def document(self, path: str, **parameters: object) -> dict[str, Any]:
+        answer = self.get(path, **parameters)
         if not isinstance(answer, dict) or answer.get("format") != FORMAT:
             raise LaggardError(f"{self.url}: does not answer in format {FORMAT}; is it a newer Laggard?")
-        return from_plain(Report, answer)
+        return answer
+
+    def report(self, selection: Selection) -> Report:
+        return from_plain(Report, self.document("/v1/findings", **asdict(selection)))
 
     def finding(self, id_prefix: str) -> Finding:
         return from_plain(Finding, self.get(f"/v1/findings/{quote(id_prefix, safe='')}"))

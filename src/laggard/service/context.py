@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from laggard.schema.config import Config
+from laggard.service.health_loop import HealthLoop
 from laggard.store import Store
 
 if TYPE_CHECKING:
@@ -30,3 +32,7 @@ class Service:
     status: FeedStatus = field(default_factory=FeedStatus)
     examine: "Callable[[str | None], Examination] | None" = None
     """Checks the rollout, given the nodes that should report. None where the server has no feed."""
+
+    @cached_property
+    def health(self) -> HealthLoop:
+        return HealthLoop(self.store, self.config.policy)

@@ -10,6 +10,7 @@ import uvicorn
 
 from laggard.schema.errors import LaggardError
 from laggard.service.context import Service
+from laggard.service.health_tasks import deciding, notifying
 from laggard.service.http.app import create_app
 from laggard.service.running import Task, every, run_together
 
@@ -20,7 +21,7 @@ def _expiry(service: Service) -> Task:
     return every(3600, lambda: service.store.expire(service.config.service.keep_summaries_days))
 
 
-TASKS: list[Callable[[Service], Task]] = [_expiry]
+TASKS: list[Callable[[Service], Task]] = [_expiry, deciding, notifying]
 """What every server runs beside its feed, each in a thread of its own."""
 
 

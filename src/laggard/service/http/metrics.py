@@ -13,6 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from laggard.schema.findings import Kind, Verdict
 from laggard.schema.queries import Selection
 from laggard.service.context import Service
+from laggard.service.health_tasks import health_metrics
 from laggard.service.http.access import ServiceDep
 from laggard.store import stream
 
@@ -28,10 +29,16 @@ def gauge(name: str, meaning: str, labels: list[str], samples: Iterable[tuple[li
 
 def _findings(service: Service) -> Iterator[Metric]:
     # Prometheus keeps `job` and `instance` for itself, so a training job's label is `job_name`.
-    findings = service.store.findings(Selection(open=True))
+    recent = stream.recent_attempts(service.store, time.time() - service.config.service.alert_after_end_s)
+    findings = [
+        one for one in service.store.findings(Selection(open=True)) if (one.job, one.attempt) in recent
+    ]
     kinds = Counter(finding.kind for finding in findings)
     yield gauge(
-        "laggard_open_findings", "Open findings.", ["kind"], (([k], kinds[k]) for k in get_args(Kind))
+        "laggard_open_findings",
+        "Open findings of live jobs.",
+        ["kind"],
+        (([k], kinds[k]) for k in get_args(Kind)),
     )
     blamed = {(node, one.job, one.kind, one.cause, one.action) for one in findings for node in one.nodes}
     yield gauge(
@@ -74,13 +81,16 @@ def _feed(service: Service) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "laggard_lag_messages", "Messages not yet judged and stored.", status.lag_messages
     )
+    yield GaugeMetricFamily(
+        "laggard_caught_up", "1 while verdicts keep up with the telemetry.", status.caught_up
+    )
     yield CounterMetricFamily("laggard_rows", "Telemetry rows read.", read.rows)
     yield CounterMetricFamily("laggard_rejected_rows", "Rows that were not valid.", read.rejected_rows)
     yield CounterMetricFamily("laggard_late_rows", "Rows that came after their step closed.", read.late_rows)
     yield CounterMetricFamily("laggard_dead_letters", "Messages that could not be read.", status.dead_letters)
 
 
-SOURCES: list[Callable[[Service], Iterable[Metric]]] = [_findings, _jobs, _feed]
+SOURCES: list[Callable[[Service], Iterable[Metric]]] = [_findings, _jobs, _feed, health_metrics]
 
 
 @dataclass

@@ -1,0 +1,48 @@
+"""The node lifecycle, on a database or through a running server."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from laggard.health import operators
+from laggard.health.sweep.judge import judge
+from laggard.schema.actions import Entry, Fleet, Overview, SweepReadings, SweepVerdict, Word
+from laggard.schema.config import load_config
+from laggard.schema.records import from_plain
+from laggard.service.client import Client
+from laggard.service.health_loop import HealthLoop
+from laggard.store import Store, health
+
+
+def overview(db: Path, url: str | None, node: str | None = None) -> Overview:
+    if url:
+        return from_plain(Overview, Client(url).document("/v1/nodes", node=node))
+    with Store.open(db, read_only=True) as store:
+        return health.overview(store, node)
+
+
+def obey(word: Word, db: Path, url: str | None, config: Path | None) -> list[Entry]:
+    if url:
+        return [from_plain(Entry, entry) for entry in Client(url).post("/v1/orders", asdict(word))["entries"]]
+    policy = load_config(config).policy
+    if not db.exists():
+        # Neither a dry run nor a refused order should leave a new database behind.
+        entries = operators.obey(Fleet(), word, policy, time.time()).entries
+        if word.dry_run:
+            return entries
+    with Store.open(db, read_only=word.dry_run) as store:
+        return HealthLoop(store, policy).obey(word)
+
+
+def accept_sweep(
+    readings: SweepReadings, db: Path | None, url: str | None, config: Path | None
+) -> list[SweepVerdict]:
+    """Without a database or a server, the verdicts are only returned."""
+    if url:
+        answer = Client(url).post("/v1/sweeps", asdict(readings))
+        return [from_plain(SweepVerdict, verdict) for verdict in answer["verdicts"]]
+    policy = load_config(config).policy
+    if db is None:
+        return judge(readings, policy.sweep)
+    with Store.open(db) as store:
+        return HealthLoop(store, policy).accept_sweep(readings)

@@ -1,0 +1,78 @@
+"""What every scheduler offers, and the rule that they share: another's drain is left alone."""
+
+import os
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+from laggard.schema.actions import Machine, Outcome
+from laggard.schema.errors import LaggardError
+
+OWNER = "laggard"
+_TIMEOUT_S = 30
+_REASON_CHARS = 200
+
+
+class SchedulerError(LaggardError):
+    """The scheduler refused, or did not answer. Nothing is known to have changed."""
+
+
+class Scheduler(ABC):
+    """`drain` and `resume` look before they write, so doing either twice is harmless."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self._command = list(command)
+
+    @abstractmethod
+    def machines(self) -> dict[str, Machine]: ...
+
+    @abstractmethod
+    def _drain(self, name: str, reason: str) -> None: ...
+
+    @abstractmethod
+    def _resume(self, name: str, machine: Machine) -> None: ...
+
+    def drain(self, name: str, reason: str, overrule: bool = False) -> Outcome:
+        # Only a name that the scheduler itself lists is sent to it: `ALL` and `gpu[1-99]` are no nodes.
+        machine = self.machines().get(name)
+        if machine is None:
+            return Outcome("failed", f"the scheduler has no node named {name!r}")
+        if machine.drain == "ours":
+            return Outcome("done", "it was drained already")
+        if machine.drain == "theirs":
+            if not overrule:
+                return Outcome("theirs", machine.reason)
+            reason = f"{reason} (adopted; it was: {machine.reason})"
+        line = " ".join("".join(c if c.isprintable() else " " for c in reason).split())
+        self._drain(name, line[:_REASON_CHARS])
+        return Outcome("done", f"drained in {type(self).__name__}")
+
+    def resume(self, name: str) -> Outcome:
+        machine = self.machines().get(name)
+        if machine is None:
+            return Outcome("failed", f"the scheduler has no node named {name!r}")
+        if machine.drain == "theirs":
+            return Outcome("theirs", machine.reason)
+        self._resume(name, machine)
+        return Outcome("done", f"in service in {type(self).__name__}")
+
+    def _run(self, *arguments: str, environment: Mapping[str, str] | None = None) -> str:
+        program = " ".join([*self._command, arguments[0]])
+        try:
+            done = subprocess.run(
+                [*self._command, *arguments],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_TIMEOUT_S,
+                env={**os.environ, **(environment or {})},
+            )
+        except subprocess.TimeoutExpired:
+            raise SchedulerError(f"{program}: no answer within {_TIMEOUT_S} s") from None
+        except OSError as error:
+            raise SchedulerError(f"{program}: {error.strerror}") from None
+        if done.returncode:
+            last_line = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
+            raise SchedulerError(f"{program}: {last_line or f'exit status {done.returncode}'}")
+        return done.stdout

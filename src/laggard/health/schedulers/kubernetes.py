@@ -1,0 +1,78 @@
+"""Kubernetes, through `kubectl`: a cordon, a taint, and annotations for the owner and the reason."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from laggard.health.schedulers.base import OWNER, Scheduler, SchedulerError
+from laggard.schema.actions import Machine
+
+TAINT = f"{OWNER}/quarantined"
+_OWNER_KEY, _REASON_KEY = f"{OWNER}/owner", f"{OWNER}/reason"
+_LIVE_PODS = "--field-selector=status.phase!=Succeeded,status.phase!=Failed"
+
+
+class Kubernetes(Scheduler):
+    def __init__(self, command: Sequence[str]) -> None:
+        super().__init__(command)
+        self._nodes: dict[str, Any] = {}
+
+    def machines(self) -> dict[str, Machine]:
+        self._nodes = {node["metadata"]["name"]: node for node in self._list("nodes")}
+        pods = self._list("pods", "--all-namespaces", _LIVE_PODS)
+        busy = {pod["spec"].get("nodeName") for pod in pods if _uses_gpus(pod["spec"])}
+        has_gpus = {
+            name for name, node in self._nodes.items() if _names_a_gpu(node["status"].get("capacity"))
+        }
+        # A control-plane or storage node is no spare for a GPU node.
+        usable = has_gpus or self._nodes.keys()
+        return {
+            name: _machine(node, name in usable and name not in busy) for name, node in self._nodes.items()
+        }
+
+    def _drain(self, name: str, reason: str) -> None:
+        taint = {"key": TAINT, "value": "true", "effect": "NoSchedule"}
+        self._patch(name, {_OWNER_KEY: OWNER, _REASON_KEY: reason}, [taint])
+
+    def _resume(self, name: str, machine: Machine) -> None:
+        # `kubectl uncordon` leaves the taint, which would keep the node idle for ever.
+        if _OWNER_KEY in self._nodes[name]["metadata"].get("annotations", {}):
+            self._patch(name, {_OWNER_KEY: None, _REASON_KEY: None}, [])
+
+    def _patch(self, name: str, annotations: dict[str, str | None], our_taints: list[dict[str, str]]) -> None:
+        node = self._nodes[name]
+        taints = [taint for taint in node["spec"].get("taints", []) if taint["key"] != TAINT]
+        patch = {
+            # With the version, the server refuses the patch if anyone has changed the node since we looked.
+            "metadata": {"resourceVersion": node["metadata"]["resourceVersion"], "annotations": annotations},
+            "spec": {"unschedulable": bool(our_taints), "taints": taints + our_taints},
+        }
+        self._run("patch", "--type=merge", f"--patch={json.dumps(patch)}", "--", "node", name)
+
+    def _list(self, kind: str, *options: str) -> list[Any]:
+        try:
+            return list(json.loads(self._run("get", kind, *options, "--output=json"))["items"])
+        except (ValueError, KeyError, TypeError):
+            raise SchedulerError(f"kubectl get {kind}: the answer is not a list in JSON") from None
+
+
+def _machine(node: dict[str, Any], free: bool) -> Machine:
+    annotations = node["metadata"].get("annotations", {})
+    conditions = node["status"].get("conditions", [])
+    idle = free and all(one["status"] == "True" for one in conditions if one["type"] == "Ready")
+    if not node["spec"].get("unschedulable"):
+        return Machine(idle)
+    if annotations.get(_OWNER_KEY) == OWNER:
+        return Machine(idle, "ours", annotations.get(_REASON_KEY, ""))
+    return Machine(idle, "theirs", "cordoned")
+
+
+def _uses_gpus(pod: dict[str, Any]) -> bool:
+    limits = (container.get("resources", {}).get("limits") for container in pod["containers"])
+    return bool(pod.get("resourceClaims")) or any(map(_names_a_gpu, limits))
+
+
+def _names_a_gpu(resources: dict[str, str] | None) -> bool:
+    return any(
+        ("gpu" in name or "/mig-" in name) and amount != "0" for name, amount in (resources or {}).items()
+    )

@@ -1,0 +1,81 @@
+"""Logs of nccl-tests. The columns come from each run's own header, because they vary with version and test."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from laggard.schema.actions import Measurement
+
+# mpirun --tag-output, srun --label
+_PREFIX = re.compile(r"^(?:\[\d+,\d+\]<std(?:out|err)>:|\s*\d+: )")
+_RANK = re.compile(r"#\s+Rank\s+\d+\s.*?\bon\s+(\S+)\s+device\s+\d+\s*(?:\[[^\]]*\])?\s*(.*)")
+_OUT_OF_BOUNDS = re.compile(r"#\s*Out of bounds values\s*:\s*(\d+)")
+
+
+@dataclass
+class Run:
+    hosts: list[str] = field(default_factory=list)
+    """One for each rank."""
+    models: set[str] = field(default_factory=set)
+    columns: list[str] = field(default_factory=list)
+    size: float = 0
+    kind: str = ""
+    bus_gbps: float = 0
+    wrong: int = 0
+    finished: bool = False
+
+    def add_row(self, cells: list[str]) -> None:
+        # A test with no reduction leaves `redop` blank, so the timing columns are counted from the right.
+        timing = self.columns[self.columns.index("time") :]
+        row = list(zip(timing, map(_number, cells[-len(timing) :]), strict=False))
+        bus = [value for name, value in row if name == "busbw" and value is not None]
+        algorithm = [value for name, value in row if name == "algbw" and value]
+        size = _number(cells[0])
+        if len(cells) < len(timing) + 2 or size is None or not bus:
+            return
+        self.wrong += sum(int(value or 0) for name, value in row if name == "#wrong")
+        if size >= self.size and algorithm:
+            # Small messages measure latency, and the average over all sizes is not the peak.
+            self.size, self.bus_gbps = size, 8 * sum(bus) / len(bus)
+            # Logs seldom name their collective, but bus over algorithm bandwidth tells all-reduce from others.
+            reduces = round(sum(bus) / sum(algorithm) / max(1 - 1 / max(len(self.hosts), 1), 0.5))
+            self.kind = " ".join([*cells[2 : -len(timing)][:2], f"x{reduces}"])
+
+    def measurement(self, unnamed: str) -> Measurement:
+        nodes = tuple(dict.fromkeys(self.hosts)) or (unnamed,)
+        models = "/".join(sorted(self.models))
+        setup = f"nccl-tests, {len(self.hosts)} {models} on {len(nodes)}, {self.size:.0f} B {self.kind}"
+        error = f"{self.wrong} wrong values" if self.wrong else ""
+        return Measurement("collective" if len(nodes) > 1 else "copy", setup, nodes, "", self.bus_gbps, error)
+
+
+def runs(text: str) -> Iterator[Run]:
+    run = Run()
+    for raw in text.splitlines():
+        line = _PREFIX.sub("", raw).strip()
+        cells = line.lstrip("#").split()
+        rank = _RANK.match(line) if "Rank" in line[:12] else None
+        header = line.startswith("#") and cells[:1] == ["size"] and {"time", "busbw"} <= set(cells)
+        if (run.columns and (rank or header)) or (run.hosts and cells[:1] == ["nThread"]):
+            yield run
+            run = Run()
+        if rank:
+            run.hosts.append(rank[1])
+            run.models.add(rank[2])
+        elif header:
+            run.columns = cells
+        elif bounds := _OUT_OF_BOUNDS.match(line):
+            run.wrong, run.finished = max(run.wrong, int(bounds[1])), True
+        elif run.columns and line[:1].isdigit():
+            run.add_row(cells)
+    if run.columns or run.hosts:
+        yield run
+
+
+def _number(cell: str) -> float | None:
+    try:
+        value = float(cell)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None

@@ -1,0 +1,28 @@
+"""The routes behind `nodes`, `node`, `breaker` and `sweep`."""
+
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import APIRouter, Depends
+
+from laggard.schema.actions import SweepReadings, Word
+from laggard.schema.findings import FORMAT
+from laggard.service.http.access import ServiceDep, may_change
+from laggard.store import health
+
+router = APIRouter(prefix="/v1")
+
+
+@router.get("/nodes")
+def nodes(service: ServiceDep, node: str | None = None) -> Any:
+    return {"format": FORMAT, **asdict(health.overview(service.store, node))}
+
+
+@router.post("/orders", dependencies=[Depends(may_change)])
+def order(service: ServiceDep, word: Word) -> Any:
+    return {"format": FORMAT, "entries": service.health.obey(word)}
+
+
+@router.post("/sweeps", dependencies=[Depends(may_change)])
+def sweep(service: ServiceDep, readings: SweepReadings) -> Any:
+    return {"format": FORMAT, "verdicts": service.health.accept_sweep(readings)}
