@@ -13,9 +13,10 @@ from laggard.schema.findings import Evidence, Finding, timestamp
 from laggard.schema.tables import TABLES
 
 _TIMEOUT = r"(?i)timed?[ -]?out|watchdog"
+_CUT_OFF = r"(?i)connection (reset|closed|refused)|broken pipe|remote process|ncclRemoteError"
 # What a rank says when it dies because a peer did, or because the launcher ended it.
 _SECONDARY = (
-    rf"{_TIMEOUT}|connection (reset|closed|refused)|broken pipe|remote process|ncclRemoteError|was aborted"
+    rf"{_TIMEOUT}|{_CUT_OFF}|was aborted"
     r"|SIGTERM|SIGINT|KeyboardInterrupt|signal (15|2)\b|exit ?code\W+-15\b|cancelled|preempt|ChildFailedError"
 )
 _BARE_SIGNAL = r"(?i)SIGKILL|SIGABRT|signal (9|6)\b|exit ?code\W+-(9|6)\b"
@@ -57,6 +58,8 @@ class Crashes:
         own = self.crashed.filter(
             ~message.str.contains(_SECONDARY), ~(killed & pl.col("rank").is_in(sorted(hung)))
         )
+        # A launcher reports the end of the whole job, whatever the reason was.
+        own = own.filter(pl.col("rank").is_not_null() | ((message != "") & (not hung)))
         for better in (pl.col("rank").is_not_null(), message != "", ~killed):
             own = own.filter(better) if own.select(better.any()).item() else own
         if own.height < 2 or own["rank"].null_count():
@@ -68,6 +71,31 @@ class Crashes:
         if not own["into_step_ns"].null_count():
             return own.sort("step", "into_step_ns", "rank").head(1)
         return own.sort("time_ns", "rank").unique("host", keep="first").sort("rank")
+
+    def vanished(self, reporting: set[int]) -> list[int]:
+        """Ranks that said nothing while most of the others lost their connection: the kernel kills that way."""
+        cut_off = set(self.crashed.filter(pl.col("message").str.contains(_CUT_OFF))["rank"].drop_nulls())
+        mute = (
+            (reporting | self.ranks_that("started"))
+            - self.ranks_that("crashed")
+            - self.ranks_that("finished")
+        )
+        return sorted(mute) if len(cut_off) >= 2 * len(mute) and not self.gave_up() else []
+
+    def report_vanished(self, context: Context, ranks: list[int], step: int | None) -> None:
+        finding = Finding(
+            kind="rank_crash",
+            ranks=ranks,
+            suspects=context.layout.nodes_of(ranks),
+            inferred=True,
+            first_step=step,
+            detected_step=step,
+            summary=f"{words.rank_list(ranks).capitalize()} vanished without a word, and the others lost their connections.",
+            evidence=Evidence(
+                advice="Look in that node's kernel log for the out-of-memory killer or a reboot."
+            ),
+        )
+        context.ledger.post("crash", finding, self.crashed["time_ns"].sort()[0], self.crashed.height)
 
     def report(self, context: Context, first: pl.DataFrame, signs: Signs, step: int | None) -> None:
         layout, ranks = context.layout, sorted(set(first["rank"].drop_nulls()))

@@ -98,7 +98,10 @@ class Diagnosis:
             return
         self.recent.append(sample, own)
         if np.isfinite(own.fair).any():
+            known = set(self.slow_ranks.episodes)
             excess = self.slow_ranks.update(context, sample, own, self.hardware)
+            for place in self.slow_ranks.episodes.keys() - known:
+                self.workload.discount(context, self.slow_ranks.episodes[place].first_step)
             self.workload.update(
                 context, sample, own, excess, self._noise, self.slow_ranks.culprits(excess.size)
             )
@@ -108,6 +111,7 @@ class Diagnosis:
         if sample.training and self.ledger.numbered:
             self.pace.update(context, sample, self._explained())
         if context.refresh:
+            self.workload.report(context, self.slow_ranks.heavy_ranks())
             self.hardware.warn(context, self._blamed_nodes())
         if self.steps_seen % _TRAFFIC_EVERY_STEPS == REFRESH_STEPS:
             self._store_traffic(context)
@@ -122,7 +126,7 @@ class Diagnosis:
                 self.slow_ranks.report(context, self.hardware)
             self.slow_transfers.report(context, self.hardware)
             self.slow_groups.report(context, self.hardware)
-            self.workload.report(context, self._noise, at_end=True)
+            self.workload.report(context, self.slow_ranks.heavy_ranks(), at_end=True)
             self.pace.finish(context, self._explained())
             self.hardware.warn(context, self._blamed_nodes(), at_end=True)
         self.gaps.finish(context)

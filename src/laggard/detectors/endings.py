@@ -111,9 +111,16 @@ class Endings:
         signs = self._signs(context, unclosed, hardware, transfers, stop)
         hung = set(self.beats.latest()["rank"]) - stop.silent if stop else set()
         first = crashes.first_to_die(hung, last_steps, context.layout.host.tolist())
-        if first.height:
-            finished = last_steps.filter(pl.col("rank").is_in(first["rank"].drop_nulls().to_list()))["step"]
-            crashes.report(context, first, signs, finished[0] + 1 if finished.len() else None)
+        vanished = [] if first.height or stop else crashes.vanished(set(last_steps["rank"]))
+        if first.height or vanished:
+            finished = last_steps.filter(
+                pl.col("rank").is_in(vanished or first["rank"].drop_nulls().to_list())
+            )
+            step = finished["step"][0] + 1 if finished.height else None
+            if vanished:
+                crashes.report_vanished(context, vanished, step)
+            else:
+                crashes.report(context, first, signs, step)
             self.stalls.clear(context)
             return
         context.ledger.withdraw("crash", context.now_ns)

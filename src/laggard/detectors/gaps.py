@@ -13,6 +13,8 @@ from laggard.schema.findings import Evidence, Finding
 
 # A few rows in a row are easily lost.
 _MISSED_STEPS = 5
+# A rank that is killed takes its last unwritten second with it.
+_MISSED_NS = 3e9
 
 
 @dataclass
@@ -33,7 +35,7 @@ class Gaps:
 
     def update(self, context: Context, sample: Sample, own: OwnTime) -> None:
         timed = sample.duration > 0 or np.isfinite(own.actual).any()
-        if not timed and not sample.reported.any() and self.blank_steps < self.count:
+        if not timed and not sample.listed:
             return
         self.count += 1
         self.steps = [*self.steps[-_MISSED_STEPS + 1 :], sample.step]
@@ -71,9 +73,8 @@ class Gaps:
         self.usual_gap[again] = np.minimum(self.count - self.last_seen[again], 4 * self.usual_gap[again] + 16)
         self.last_seen[reported] = self.count
         missed = self.count - self.last_seen
-        silent = np.flatnonzero(
-            (self.last_seen > 0) & (missed >= np.maximum(_MISSED_STEPS, 3 * self.usual_gap))
-        ).tolist()
+        patience = np.maximum(np.fmax(_MISSED_STEPS, _MISSED_NS / sample.duration), 3 * self.usual_gap)
+        silent = np.flatnonzero((self.last_seen > 0) & (missed >= patience)).tolist()
         if silent == self.silent:
             return
         self.silent = silent

@@ -25,6 +25,8 @@ _GPU_RANGES = {
 _NIC_RANGES = {"tx_bytes": (0, 0x7FFFFFFFFFFFF000), "errors": (0, 0x7FFFFFEF), "link_up": (0, 1)}
 _FROZEN_SAMPLES = 5
 _SMOOTHING = 0.5
+# A sound link logs an error now and then.
+_STRAY_ERRORS = 3
 
 # Illegal accesses, page faults and aborted channels: the program did it, and the GPU is fine.
 APPLICATION_XIDS = (13, 31, 43, 45, 68)
@@ -108,6 +110,8 @@ class Gauges:
             rose[XID] = (new[XID] > 0) & (new[XID] != old[XID])
             same = ((new == old) | ~known)[:THROTTLE].all(axis=0) & known[POWER]
             self.repeats[device] = np.where(same, self.repeats[device] + 1, 0)
+        else:
+            rose[ERRORS] = new[ERRORS] - old[ERRORS] > _STRAY_ERRORS
         self.rose_at[:, device] = np.where(rose, step, self.rose_at[:, device])
         self.latest[:, device] = np.where(known, new, old)
         blended = np.where(np.isfinite(smooth), smooth + _SMOOTHING * (new - smooth), new)

@@ -34,6 +34,8 @@ class Sample:
     """From the end of the step before, where that is known; else the duration."""
     end_ns: int | None
     training: bool
+    listed: bool
+    """Whether the `steps` table has a row for it."""
     reported: Floats
     """1 for the ranks that sent a row for this step."""
     compute: Floats
@@ -85,7 +87,7 @@ class Sampler:
 
         whole_job = _whole_job_rows(window.steps)
         off_duty = _steps_not_training(window.steps)
-        reported = table(1.0, 0.0)
+        reported, listed = table(1.0, 0.0), set(window.steps["step"].unique())
         samples = []
         for index, step in enumerate(steps.tolist()):
             logged_ns, logged_end_ns = whole_job.get(step, (None, None))
@@ -99,6 +101,7 @@ class Sampler:
                     period=logged if np.isnan(typical) else median(period[index]),
                     end_ns=int(known_ends[known_ends.size // 2]) if known_ends.size else logged_end_ns,
                     training=step not in off_duty,
+                    listed=step in listed,
                     reported=reported[index],
                     compute=compute[index],
                     input=np.maximum(waited_for_input[index], 0),

@@ -41,6 +41,9 @@ class SlowRanks:
         blamed[[rank for episode in self.episodes.values() for rank in episode.ranks]] = True
         return blamed
 
+    def heavy_ranks(self) -> list[int]:
+        return sorted({rank for ranks in self.heavy.values() for rank in ranks})
+
     def update(self, context: Context, sample: Sample, own: OwnTime, hardware: Hardware) -> Floats:
         """Returns each rank's log excess over its peers in this step."""
         views = self._views(context, sample, own)

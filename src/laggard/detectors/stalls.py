@@ -71,10 +71,9 @@ class Stalls:
         if not declared and quiet.height > ranks.height / 2 and _ahead(beats.latest(), set(quiet["rank"])):
             return None
         phases = set(ranks.filter(current)["phase"])
+        steps = still["in_step"].drop_nulls().sort()
         return Standstill(
-            step=still["in_step"].drop_nulls().sort().get((still["in_step"].count() - 1) // 2)
-            if still["in_step"].count()
-            else None,
+            step=steps[(steps.len() - 1) // 2] if steps.len() else None,
             length_ns=length_ns,
             now_ns=middle["time_ns"],
             timed_out=declared,

@@ -1,6 +1,6 @@
 """The look-alikes: a heavy stage, uneven work and pauses. They slow the job, and no node is to blame."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from laggard.detectors.samples import Sample
 from laggard.schema.findings import Evidence, Finding
 
 _KEPT_STEPS = 64
-_MIN_STEPS = 8
+_MIN_STEPS, _MIN_UNEVEN_STEPS = 8, 16
 # Less than this share of the step is not worth a finding.
 _MIN_LOSS = 0.05
 _MIN_PAUSE_LOSS = 0.02
@@ -33,6 +33,7 @@ class StepLoad:
     uneven_ns: float
     uneven_factor: float
     by_tokens: bool
+    busiest_host: int
     pause_ns: float = 0.0
     pause_is_gc: bool = False
     paused: list[int] = field(default_factory=list)
@@ -42,6 +43,7 @@ class StepLoad:
 class Spell:
     key: str
     first_step: int
+    found_step: int
     started_ns: int | None
     loss: Loss
 
@@ -79,22 +81,32 @@ class Workload:
             uneven_ns=0.0 if paused[worst] else float(over[worst]),
             uneven_factor=float(np.nan_to_num(actual[worst] / usual[worst], nan=1.0)),
             by_tokens=bool(own.load[worst] > 1 + _MIN_LOSS),
+            busiest_host=int(layout.host[worst]),
         )
         if paused.any():
             rank = int(np.argmax(np.where(paused, over, -np.inf)))
             load.pause_ns, load.pause_is_gc = float(over[rank]), bool(sample.gc[rank] > over[rank] / 2)
             load.paused = [rank]
         self.loads = [*self.loads[1 - _KEPT_STEPS :], load]
-        if context.refresh:
-            self.report(context, noise)
 
-    def report(self, context: Context, noise: float, at_end: bool = False) -> None:
+    def discount(self, context: Context, since_step: int) -> None:
+        """A culprit has been found: what it did until then was no look-alike."""
+        self.loads = [
+            replace(load, uneven_ns=0.0, paused=[]) if load.step >= since_step else load
+            for load in self.loads
+        ]
+        for name in ("uneven", "pauses"):
+            if name in self.spells and self.spells[name].found_step >= since_step:
+                context.ledger.withdraw(self.spells.pop(name).key, context.now_ns)
+
+    def report(self, context: Context, heavy: list[int], at_end: bool = False) -> None:
+        """`heavy` are the ranks that are lastingly slow in a way that only the workload explains."""
         if len(self.loads) < (2 if at_end else _MIN_STEPS):
             return
         step_ns = median(np.array([load.step_ns for load in self.loads]))
         judged = {
             "stage": self._stage(context, step_ns),
-            "uneven": self._uneven(step_ns, noise),
+            "uneven": self._uneven(context, step_ns, heavy),
             "pauses": self._pauses(context, step_ns),
         }
         for name, verdict in judged.items():
@@ -105,17 +117,28 @@ class Workload:
                 continue
             finding, lost_ns = verdict
             if spell is None:
-                first = next(
-                    (load.step for load in self.loads if load.paused or name != "pauses"), context.step
-                )
+                first = self._first_step(name)
                 spell = Spell(
-                    f"{name}/{context.step}", first, context.recent.start_of(first), Loss(first - 1)
+                    f"{name}/{context.step}",
+                    first,
+                    context.step,
+                    context.recent.start_of(first),
+                    Loss(first - 1),
                 )
                 self.spells[name] = spell
             spell.loss.add(context.step, lost_ns)
             finding.job_slowdown = slowdown(step_ns, lost_ns)
             finding.gpu_hours_lost = context.gpu_hours(spell.loss.total_ns)
             context.post(spell.key, finding, spell.first_step, spell.started_ns)
+
+    def _first_step(self, name: str) -> int:
+        """The step from which the look-alike's cost is most above its average before."""
+        costs = [
+            bool(load.paused) if name == "pauses" else load.uneven_ns / load.step_ns for load in self.loads
+        ]
+        if name == "stage":
+            return self.loads[0].step
+        return self.loads[int(np.argmin(np.cumsum([0, *(costs - np.mean(costs) / 2)])[:-1]))].step
 
     def _bar(self, name: str, opening: float) -> float:
         """An open finding ends only well below where it began, so that it does not flicker."""
@@ -138,23 +161,28 @@ class Workload:
         )
         return finding, median(np.array([load.stage_ns for load in self.loads]))
 
-    def _uneven(self, step_ns: float, noise: float) -> tuple[Finding, float] | None:
-        lost = np.array([min(load.uneven_ns, load.step_ns / 2) for load in self.loads])
-        by_tokens = np.mean([load.by_tokens for load in self.loads]) >= 0.25
-        lost_ns = float(lost.mean())
-        # Without tokens to show it, the unevenness must move between ranks: healthy GPUs differ too.
-        moving = (
-            noise >= self._bar("uneven", 0.04)
-            or np.mean(lost > 2 * np.quantile(lost, 0.1) + 0.1 * step_ns) > 0.2
-        )
-        if lost_ns < self._bar("uneven", _MIN_LOSS) * step_ns or not (by_tokens or moving):
+    def _uneven(self, context: Context, step_ns: float, heavy: list[int]) -> tuple[Finding, float] | None:
+        # Warm-up and checkpoints make a few steps far longer, and say nothing about the work.
+        loads = [load for load in self.loads if load.step_ns < 2 * step_ns]
+        if len(loads) < _MIN_UNEVEN_STEPS:
             return None
-        factor = float(np.mean([load.uneven_factor for load in self.loads]))
+        shares = np.array([load.uneven_ns / load.step_ns for load in loads])
+        lost_ns = float(np.mean(np.minimum(shares, np.quantile(shares, 0.75)))) * step_ns
+        by_tokens = np.mean([load.by_tokens for load in loads]) >= 0.25
+        # Without tokens to show it, the unevenness must be large and move about: healthy GPUs differ too.
+        hosts = [load.busiest_host for load, share in zip(loads, shares, strict=True) if share >= _MIN_LOSS]
+        moving = len(set(hosts)) > 1 and np.bincount(hosts).max() <= 0.75 * len(hosts)
+        bar = self._bar("uneven", _MIN_LOSS if by_tokens or heavy else 2 * _MIN_LOSS)
+        if lost_ns < bar * step_ns or not (by_tokens or moving or heavy):
+            return None
+        factor = median(np.array([load.uneven_factor for load in loads]))
         why = "it has more tokens" if by_tokens else "which rank that is keeps changing"
+        if heavy and not by_tokens:
+            why = f"{words.rank_list(heavy)} are slow together, like one replica or one stage"
         advice = "Pack or sort sequences, or balance the experts, so that ranks get equal work."
         finding = Finding(
             kind="work_imbalance",
-            cause="workload" if by_tokens else "unknown",
+            cause="workload" if by_tokens or heavy else "unknown",
             factor=factor,
             summary=f"Each step's busiest rank takes {factor:.2f}x its peers' time, and {why}. No node is at fault.",
             evidence=Evidence(

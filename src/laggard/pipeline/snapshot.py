@@ -13,7 +13,7 @@ import polars as pl
 from laggard.schema.errors import LaggardError
 
 FORMAT = 1
-_PACKAGES = ("laggard.detectors", "laggard.pipeline", "laggard.schema")
+_PACKAGES = ("laggard.detectors", "laggard.pipeline", "laggard.schema.findings")
 
 
 def dump(state: object) -> bytes:
