@@ -27,7 +27,7 @@ RANKS = 2
 STEP_S = 2.0
 COLLECTIVES = 3000
 BLOCK_STEPS = 16
-# The recorder leaves two steps untimed, and picks its period from the third.
+# Start-up is left out. The recorder leaves two steps untimed, and picks its period from the third.
 SETTLING_STEPS = 3
 
 

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives as functional
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
@@ -84,6 +86,20 @@ def ddp_with_buffers():
         model(torch.randn(8, 4)).sum().backward()
         for optimizer in optimizers:
             optimizer.step()
+
+
+def tensor_parallel():
+    """DTensor calls and waits for its collectives in C++."""
+    recorder.start()
+    join()
+    mesh = init_device_mesh("cpu", (SIZE,), mesh_dim_names=("tp",))
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4))
+    parallelize_module(model, mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(5):
+        late()
+        model(torch.ones(2, 4)).sum().backward()
+        optimizer.step()
 
 
 def compiled():

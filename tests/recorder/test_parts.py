@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from laggard.recorder.files import Files
 from laggard.recorder.kinds import kind_of
 from laggard.recorder.sampling import OVERHEAD_BUDGET, Sampler, is_timed
+from laggard.recorder.timeline import Timeline
 from tests.recorder.jobs import read_rows
 
 
@@ -73,3 +74,37 @@ def test_sampling_spends_most_of_its_budget_and_no_more_despite_one_long_step(op
     sampler.note_timed_step(operations, 50_000)
     overhead = operations * 50_000 / sampler.every / step_ns
     assert overhead <= OVERHEAD_BUDGET and (sampler.every == 1 or overhead > OVERHEAD_BUDGET / 2)
+
+
+class SetClock:
+    now = 0
+
+    def mark(self):
+        return self.now
+
+    def on_compute_stream(self):
+        return True
+
+    def between_ns(self, first, second):
+        return second - first
+
+
+moments = st.integers(0, 50)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["gc", "peers", "input"]), moments, moments)))
+def test_overlapping_activities_count_each_moment_once(spans):
+    timeline = Timeline(clock := SetClock())
+    busy = {"gc": set(), "peers": set(), "input": set()}
+    for activity, *ends in spans:
+        begin, clock.now = sorted(ends)
+        timeline.add(activity, begin)
+        busy[activity].update(range(begin, clock.now))
+    clock.now = 50
+    timeline.close()
+    assert timeline.read(0)[0] == {
+        "duration_ns": 50,
+        "gc_ns": len(busy["gc"]),
+        "input_ns": len(busy["input"] - busy["gc"] - busy["peers"]),
+        "compute_ns": 50 - len(set().union(*busy.values())),
+    }

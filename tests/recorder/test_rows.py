@@ -53,6 +53,12 @@ def test_ddp_waiting_for_buffers_is_not_compute_and_two_optimizers_make_one_step
     assert all(step["compute_ns"] < step["duration_ns"] - MOST_OF_THE_DELAY for step in steps[2:])
 
 
+def test_dtensor_waits_are_seen_and_a_mesh_names_even_the_default_group(scenario):
+    job = quiet(scenario("tensor_parallel").wait())
+    assert {(row["group"], row["kind"]) for row in job.rows("groups")} == {("default_pg", "tp")}
+    assert [row["blocked_ns"] > MOST_OF_THE_DELAY for row in job.rows("collectives", rank=0)] == [True] * 3
+
+
 def test_time_in_a_loader_is_split_into_input_collection_and_waiting(scenario):
     job = quiet(scenario("busy_loader").wait())
     steps = job.rows("steps", rank=0)

@@ -10,7 +10,7 @@ import torch
 from laggard.recorder.errors import failed, guarded
 from laggard.recorder.groups import Group
 
-# Listing the entries holds the interpreter lock for about 0.1 s, so it waits until the rank is stuck.
+# Listing the entries holds the interpreter lock for about 0.1 s, so a moving rank is spared it.
 STUCK_BEATS = 2
 _TASK = "see unfinished collectives, so a hang may show only as a stall"
 _OPS = {
@@ -23,7 +23,7 @@ _OPS = {
 
 @dataclass
 class Backlog:
-    """Unfinished operations, oldest first. Their names are None until the rank is stuck."""
+    """Unfinished operations, oldest first. Their names are None unless the entries were listed."""
 
     collectives: list[str | None] = field(default_factory=list)
     p2p: list[str | None] = field(default_factory=list)
@@ -54,10 +54,11 @@ class FlightRecorder:
         if self._is_nccl:
             self._learn_nccl_ids(groups)
         behind = {id_: sent - done for id_, (sent, done) in self._counters.items() if sent != done}
-        must_list = self._still_beats >= STUCK_BEATS or not (
-            self._is_nccl or behind.keys() <= self._names.keys()
-        )
-        if behind and must_list and self._listed is None:
+        is_stuck = bool(behind) and self._still_beats >= STUCK_BEATS
+        # Only entries link gloo's ids to names. Groups are new early on, while there are few to list.
+        has_new_id = not self._is_nccl and not self._counters.keys() <= self._names.keys()
+        if (is_stuck or has_new_id) and self._listed is None:
+            self._names = dict.fromkeys(self._counters, "") | self._names
             self._listed = self._list_entries()
         if self._listed is not None:
             return self._listed

@@ -17,7 +17,7 @@ def now_ns() -> int:
 
 class Clock(Protocol):
     cost_per_operation_ns: int
-    """What timing one collective costs the host, rounded up."""
+    """About what timing one collective costs the host."""
     marks_any_thread: bool
 
     def mark(self) -> Mark | None:
@@ -32,7 +32,7 @@ class Clock(Protocol):
 
 
 class HostClock:
-    cost_per_operation_ns = 50_000
+    cost_per_operation_ns = 60_000
     marks_any_thread = True
 
     def mark(self) -> Mark:

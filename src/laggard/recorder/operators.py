@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ class Operators:
         for name, (op, data_at) in _COLLECTIVES.items():
             if packet := getattr(torch.ops.c10d, name, None):
                 operator = _describe(packet.default, op, data_at)
-                self._add(packet.default, lambda run, args, known=operator: collective(known, run, args))
+                self._add(packet.default, partial(collective, operator))
         self._add(torch.ops._c10d_functional.wait_tensor.default, lambda run, _: wait(run))
 
     def _add(self, overload: Any, around: Function) -> None:
@@ -71,9 +72,7 @@ class Operators:
         below, meta = torch._C._dispatch_keyset_full_after(getattr(keys, _KEY)), keys.Meta
 
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-            def run() -> Any:
-                return overload.redispatch(keyset & below, *args, **kwargs)
-
+            run = partial(overload.redispatch, keyset & below, *args, **kwargs)
             # While torch.compile traces, nothing is sent.
             return run() if keyset.has(meta) else around(run, args)
 
