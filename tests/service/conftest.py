@@ -14,9 +14,9 @@ from tests.support import missing
 SCENARIO = {
     "steps": 60,
     "cluster": {"nodes": 4},
-    "jobs": [{"name": "slow", "nodes": 2, "tp": 2}, {"name": "stuck", "nodes": 2, "tp": 2, "timeout_s": 120}],
+    "jobs": [{"name": "hot", "nodes": 2, "tp": 2}, {"name": "stuck", "nodes": 2, "tp": 2, "timeout_s": 120}],
     "faults": [
-        {"kind": "heat", "job": "slow", "factor": 1.4, "start": 0.3},
+        {"kind": "heat", "job": "hot", "factor": 1.4, "start": 0.3},
         {"kind": "rank_hang", "job": "stuck", "start": 0.8},
     ],
 }

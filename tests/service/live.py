@@ -22,9 +22,10 @@ from laggard.service.client import Client
 from laggard.service.context import Service
 from laggard.service.feeds import folder_feed, kafka_feed
 from laggard.service.running import run_together
+from laggard.service.worker import worker_task
 from laggard.store import Store
 
-PATIENCE_S = 150
+PATIENCE_S = 60
 
 # Runs `laggard ARGS...`, and kills itself with SIGKILL just before the Nth call of a function.
 _DIES = """
@@ -57,6 +58,18 @@ def comparable(findings):
 
 def replayed(folder):
     return comparable(laggard.replay(folder).findings.to_dicts())
+
+
+@contextmanager
+def in_threads(tasks):
+    stop = threading.Event()
+    with ThreadPoolExecutor() as thread:
+        running = thread.submit(run_together, tasks, stop)
+        try:
+            yield stop
+        finally:
+            stop.set()
+            running.result()
 
 
 class Process:
@@ -92,7 +105,6 @@ class Process:
     def kill(self):
         self.popen.kill()
         self.wait()
-        print(self.log)
 
 
 class Site(ExitStack):
@@ -128,21 +140,18 @@ class Site(ExitStack):
     @contextmanager
     def serving(self, follow=None, until_idle_s=None):
         """A server in this process, which starts sooner than one of its own. Gives its client."""
-        stop = threading.Event()
         with Store.open(self.db) as store, server.listen("127.0.0.1", 0) as listener:
             self.service = Service(store, self.config)
             if follow:
                 tasks = folder_feed(self.service, follow, None, until_idle_s)
             else:
                 tasks = kafka_feed(self.service, self.address, self.topic, None, until_idle_s)
-            with server.answering(self.service, listener) as url, ThreadPoolExecutor() as thread:
-                running = thread.submit(run_together, tasks, stop)
-                try:
-                    yield Client(url)
-                    assert until_idle_s is None or stop.wait(PATIENCE_S)
-                finally:
-                    stop.set()
-                    running.result()
+            with server.answering(self.service, listener) as url, in_threads(tasks) as stop:
+                yield Client(url)
+                assert until_idle_s is None or stop.wait(PATIENCE_S)
+
+    def working(self):
+        return in_threads([worker_task(self.broker, self.broker.topics(), self.config, None)])
 
     def conclude(self, follow=None):
         """Serves until idle, and gives what is then stored."""

@@ -1,7 +1,10 @@
 """Whatever dies, the stream must end with the findings of a replay: none lost, none doubled."""
 
 import signal
+import threading
+import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import polars as pl
 import pytest
@@ -12,9 +15,9 @@ from laggard.ingest.kafka.checkpoints import load_checkpoints
 from laggard.ingest.kafka.publisher import Publisher
 from laggard.ingest.kafka.results import Received
 from laggard.schema.results import RESULT_TABLES
-from laggard.service.client import Client
+from laggard.service.shard import Shard
 from laggard.sim import Emulation, load_scenario
-from tests.service.live import comparable, report, until, until_read
+from tests.service.live import PATIENCE_S, comparable, report, until, until_read
 
 
 def assert_as_replayed(stored, run):
@@ -45,6 +48,12 @@ def delete_all_telemetry(site):
         admin.delete_records(ends(site))
 
 
+def skip_time(monkeypatch, seconds):
+    """Sets the server's clock ahead."""
+    ahead = SimpleNamespace(time=lambda: time.time() + seconds, monotonic=time.monotonic)
+    monkeypatch.setattr("laggard.service.collector.time", ahead)
+
+
 def published(site):
     received = Received()
     for record in site.read("results"):
@@ -66,13 +75,15 @@ def test_publishing_and_serving_give_what_a_replay_gives(site, run, cli):
 
 
 def test_a_killed_worker_is_replaced_even_after_the_layout_has_aged_out(site, run):
-    first = site.start("worker", dies_at=("laggard.ingest.kafka.checkpoints:CheckpointWriter", "write", 3))
-    site.publish(run.part(0, 0.2))
-    until_saved(site)
+    site.publish(run.part(0, 0.1))
+    with site.serving():
+        until_saved(site)
     delete_all_telemetry(site)
-    site.publish(run.part(0.2, 1))
-    assert first.wait() == -signal.SIGKILL
-    assert published(site).results.findings, "it must die between its results and their checkpoint"
+    site.publish(run.part(0.1, 1))
+    before = len(published(site).results.findings)
+    worker = site.start("worker", dies_at=("laggard.ingest.kafka.checkpoints:CheckpointWriter", "write", 1))
+    assert worker.wait() == -signal.SIGKILL
+    assert len(published(site).results.findings) > before, "it must die between results and checkpoint"
     assert_as_replayed(site.conclude(), run)
 
 
@@ -106,34 +117,72 @@ def test_workers_may_join_and_leave(site, run):
 
 
 def test_a_server_killed_in_the_middle_of_a_write_loses_nothing(site, run):
-    # Each write calls it twice, after the results and before the commit.
-    server = site.start("serve", dies_at=("laggard.store.stream", "write_positions", 4))
-    site.publish(run.part(0, 0.1))
-    server.says("reading partitions")
-    until(lambda: server.popen.poll() or report(Client(server.url))["jobs"])
-    site.publish(run.part(0.1, 1))
+    site.publish(run.batches)
+    with site.working():
+        until_saved(site)
+    # A write calls it twice, after the results and before the commit.
+    server = site.start("serve", dies_at=("laggard.store.stream", "write_positions", 2))
     assert server.wait() == -signal.SIGKILL
+    assert laggard.open_results(site.db).findings.is_empty()
     assert_as_replayed(site.conclude(), run)
 
 
-def test_a_killed_broker_loses_nothing_and_is_taken_for_no_hang_and_no_silence(site, run, kafka):
-    site.configure(kafka={"retry_s": 3})
+def test_a_killed_broker_loses_nothing_and_is_taken_for_no_hang_and_no_silence(site, run, kafka, monkeypatch):
+    site.configure(kafka={"retry_s": 4})
     impatient = Publisher(site.broker)
-    site.configure(service={"job_silence_s": 6, "job_silence_steps": 1.01})
+    site.configure(service={"job_silence_s": 600})
+    # GPU samples are no sign of a job's life, so they can cross the outage without ending its silence.
+    at = next(n for n, batch in enumerate(run.batches) if n > len(run.batches) / 3 and batch.table == "gpus")
     with site.serving() as client, Publisher(site.broker) as patient:
-        site.publish(run.part(0, 0.4))
-        until_read(client, run.part(0, 0.4))
+        site.publish(run.batches[:at])
+        until_read(client, run.batches[:at])
         kafka.kill()
-        for batch in run.part(0.4, 1):
-            patient.send(batch)
-        with pytest.raises(BrokerError, match="did not (confirm|answer)"), impatient:
+        patient.send(run.batches[at])
+        with pytest.raises(BrokerError, match="did not"), impatient:
             impatient.send(run.batches[0])
         until(lambda: not client.get("/healthz")["feed_up"])
-        site.service.store.execute("UPDATE heard SET heard_s = heard_s - 1000")  # As after a long outage.
+        skip_time(monkeypatch, 1000)
         kafka.start()
         patient.flush()
-        until_read(client, run.batches)
+        until_read(client, run.batches[: at + 1])
+        until(lambda: client.get("/healthz")["caught_up"])
+        assert not {"data_gap", "stall", "rank_hang"} & {one["kind"] for one in report(client)["findings"]}
+        site.publish(run.batches[at + 1 :])
     assert_as_replayed(site.conclude(), run)
+
+
+def test_a_job_that_falls_silent_is_a_gap_until_it_speaks_again(site, run, monkeypatch):
+    def gaps():
+        return {one["job"]: one["status"] for one in report(client)["findings"] if one["kind"] == "data_gap"}
+
+    site.publish(run.part(0, 0.15))
+    with site.serving() as client:
+        until_read(client, run.part(0, 0.15))
+        assert not gaps()
+        skip_time(monkeypatch, 4000)
+        until(lambda: gaps() == {"hot": "open", "stuck": "open"})
+        assert "healthy" not in {job["verdict"] for job in report(client)["jobs"]}
+        site.publish(run.part(0.15, 0.2))
+        until(lambda: gaps() == {"hot": "resolved", "stuck": "resolved"})
+
+
+def test_lag_is_not_silence(site, run, monkeypatch):
+    release, take = threading.Event(), Shard.take
+    site.publish(run.part(0, 0.15))
+    with site.serving() as client:
+        until_read(client, run.part(0, 0.15))
+        monkeypatch.setattr(Shard, "take", lambda *args: release.wait(PATIENCE_S) and take(*args))
+        site.publish(run.part(0.15, 0.2))
+        status = site.service.status
+        until(lambda: status.lag_messages)
+        skip_time(monkeypatch, 4000)
+        for _ in range(2):  # The second look began after the skip.
+            status.lag_messages = 0
+            until(lambda: status.lag_messages)
+        assert not status.caught_up
+        release.set()
+        until_read(client, run.part(0, 0.2))
+        assert "data_gap" not in {one["kind"] for one in report(client)["findings"]}
 
 
 def test_offsets_that_are_gone_unread_are_a_gap(site, run):
@@ -143,7 +192,7 @@ def test_offsets_that_are_gone_unread_are_a_gap(site, run):
     delete_all_telemetry(site)
     site.publish(run.part(0.4, 1))
     lost = site.conclude().findings.filter(pl.col("summary").str.contains("no longer has offsets"))
-    assert sorted(lost.select("job", "kind").rows()) == [("slow", "data_gap"), ("stuck", "data_gap")]
+    assert sorted(lost.select("job", "kind").rows()) == [("hot", "data_gap"), ("stuck", "data_gap")]
 
 
 def test_a_job_that_has_ended_frees_its_state_and_stays_ended(site, run):

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from laggard.cli.common import JsonFlag, plain, print_json, print_table, progress_bar
+from laggard.cli.common import ConfigOption, JsonFlag, plain, print_json, print_table, progress_bar
+from laggard.cli.streaming import DEFAULT_TOPIC, MaybeKafkaOption, TopicOption, send_and_report
 from laggard.schema.errors import LaggardError
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from laggard.schema.truth import Truth
 
 _LINKS_SHOWN = 2
+_SLOWEST = 0.01
 
 
 def simulate(
@@ -24,13 +26,22 @@ def simulate(
     out: Annotated[
         Path | None, typer.Option(help="Folder for the recording: new, empty, or an earlier emulation.")
     ] = None,
+    kafka: MaybeKafkaOption = None,
+    topic: TopicOption = DEFAULT_TOPIC,
+    speed: Annotated[
+        float | None, typer.Option(help="With --kafka: times real time. Default: as fast as it can.")
+    ] = None,
+    unique_jobs: Annotated[
+        bool, typer.Option("--unique-jobs", help="With --kafka: add the time to job names, for a second run.")
+    ] = False,
+    config: ConfigOption = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same telemetry.")] = None,
     nodes: Annotated[int | None, typer.Option(help="Nodes in the cluster.")] = None,
     steps: Annotated[int | None, typer.Option(help="Steps of each job.")] = None,
     show_list: Annotated[bool, typer.Option("--list", help="List the built-in scenarios.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Emulate a cluster, and write its telemetry with the ground truth.
+    """Emulate a cluster, and write its telemetry with the ground truth, or send it to Kafka.
 
     Example: laggard simulate mixed --out run/ --seed 7
     """
@@ -42,9 +53,21 @@ def simulate(
         return
     if scenario is None:
         raise LaggardError("give a SCENARIO: a TOML file, or a name from `laggard simulate --list`")
+    if not kafka and (speed is not None or unique_jobs):
+        raise LaggardError("--speed and --unique-jobs go with --kafka")
+    if speed is not None and not speed >= _SLOWEST:
+        raise LaggardError(f"--speed must be at least {_SLOWEST}")
     chosen = load_scenario(scenario, seed, nodes, steps)
-    if out is None:
-        raise LaggardError("say where to write: --out DIR")
+    if kafka and out is None:
+        from laggard.ingest.kafka.broker import Broker
+        from laggard.schema.config import load_config
+        from laggard.service.emulating import emulated_batches
+
+        batches = emulated_batches(chosen, speed, unique_jobs)
+        send_and_report(Broker(kafka, topic, load_config(config).kafka), batches, as_json)
+        return
+    if kafka or out is None:
+        raise LaggardError("say where to write: either --out DIR or --kafka B")
     with progress_bar() as on_progress:
         recording = run_scenario(chosen, out, on_progress)
     _print_recording(recording, as_json)

@@ -54,6 +54,12 @@ def live_jobs(store: Store) -> list[LiveJob]:
     return [LiveJob(**row) for row in store.rows(sql)]
 
 
+def recent_attempts(store: Store, since_s: float) -> set[tuple[str, int]]:
+    """The latest attempt of each job that has sent telemetry since then."""
+    sql = "SELECT job, max(attempt) FROM jobs JOIN heard USING (job) WHERE heard_s >= ? GROUP BY job"
+    return set(store.query(sql, [since_s]).rows())
+
+
 def mark_unknown(store: Store, job: LiveJob) -> None:
     """A job that cannot be seen is not known to be healthy. Its next summary says what it is."""
     if job.verdict == "healthy":

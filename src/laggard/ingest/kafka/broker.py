@@ -1,12 +1,13 @@
 """Connections to the brokers, and the four topics."""
 
+import logging
 import os
 import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from ssl import SSLError
+from ssl import SSLCertVerificationError, SSLError
 from typing import Any
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition, errors
@@ -24,6 +25,17 @@ _HOUR_MS = 3_600_000
 
 class BrokerError(LaggardError):
     """The brokers did not answer, or refused."""
+
+
+class _Refusals(logging.Handler):
+    last = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        for error in record.args or ():
+            if isinstance(error, errors.SaslAuthenticationFailedError):
+                self.last = "the SASL user name or password was refused"
+            elif isinstance(error, SSLCertVerificationError):
+                self.last = f"its certificate is not trusted ({error.verify_message}); see kafka.ssl_cafile"
 
 
 @dataclass(frozen=True)
@@ -81,8 +93,6 @@ class Broker:
         """Turns the client's errors into ours."""
         try:
             yield
-        except errors.SaslAuthenticationFailedError:
-            raise BrokerError(f"{self} refused the SASL user name or password") from None
         except (errors.KafkaTimeoutError, errors.KafkaConnectionError) as error:
             raise BrokerError(
                 f"{self} did not answer within {self.config.retry_s:g} s ({error}). "
@@ -90,6 +100,21 @@ class Broker:
             ) from None
         except (errors.KafkaError, SSLError) as error:
             raise BrokerError(f"{self}: {error}") from None
+
+    @contextmanager
+    def _connecting(self) -> Iterator[None]:
+        """The client answers a wrong password or certificate with a timeout. Only its log has the cause."""
+        logger, refusals = logging.getLogger("kafka.net"), _Refusals()
+        logger.addHandler(refusals)
+        try:
+            with self.explained():
+                yield
+        except BrokerError:
+            if refusals.last:
+                raise BrokerError(f"{self}: {refusals.last}") from None
+            raise
+        finally:
+            logger.removeHandler(refusals)
 
     def consumer(self, **settings: Any) -> KafkaConsumer:
         defaults = {
@@ -100,15 +125,15 @@ class Broker:
             "max_poll_records": 100_000,
             "max_partition_fetch_bytes": 8 << 20,
         }
-        with self.explained():
+        with self._connecting():
             return KafkaConsumer(**self._common | defaults | settings)
 
     def admin(self) -> KafkaAdminClient:
-        with self.explained():
+        with self._connecting():
             return KafkaAdminClient(**self._common)
 
     def producer(self) -> KafkaProducer:
-        with self.explained():
+        with self._connecting():
             return KafkaProducer(
                 **self._common,
                 allow_auto_create_topics=False,

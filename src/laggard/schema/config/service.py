@@ -17,6 +17,9 @@ class ServiceConfig(Settings):
     # Heat and throttling last minutes, and `nvidia-smi` is too slow to run every second.
     sample_every_s: float = Field(5.0, gt=0)
 
+    # A finding stays open when its job dies of it. Alerts should outlast the death, and then end.
+    alert_after_end_s: float = Field(3600.0, ge=0)
+
     # Ranks say that they finished at different moments, and their last rows may still be on the way.
     ended_grace_s: float = Field(15.0, ge=0)
     # A job that was killed never says that it ended. Its state is freed after this much silence.

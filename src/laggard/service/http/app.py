@@ -8,10 +8,10 @@ from fastapi.responses import JSONResponse
 from laggard.schema.errors import LaggardError
 from laggard.schema.queries import NotFoundError
 from laggard.service.context import Service
-from laggard.service.http import metrics, nodes, results
+from laggard.service.http import metrics, nodes, plans, results
 from laggard.service.http.access import ServiceDep, may_read
 
-ROUTERS: list[APIRouter] = [results.router, metrics.router, nodes.router]
+ROUTERS: list[APIRouter] = [results.router, metrics.router, nodes.router, plans.router]
 
 
 def create_app(service: Service) -> FastAPI:

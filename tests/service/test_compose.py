@@ -1,0 +1,98 @@
+"""No container runs here. The compose file is checked by Compose, and its commands run as local processes."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from functools import partial
+
+import typer
+import yaml
+
+from laggard.cli import build_app
+from laggard.service.client import Client
+from scripts.kafka.broker import free_port
+from tests.service.live import until
+from tests.support import ROOT, TOOLS, missing
+
+COMPOSE = ROOT / "compose"
+
+
+def services(**variables):
+    program = shutil.which("docker-compose", path=f"{TOOLS / 'compose/bin'}:{os.environ['PATH']}")
+    if not program:
+        missing("docker-compose is not installed")
+    command = [program, "--profile", "monitoring", "config", "--format", "json"]
+    return json.loads(subprocess.check_output(command, cwd=COMPOSE, env=variables))["services"]
+
+
+def test_the_stack_is_on_loopback_is_checked_and_holds_no_secret():
+    stack = services()
+    for name, service in stack.items():
+        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+        assert "healthcheck" in service or "ports" not in service
+        assert not [key for key in service.get("environment", {}) if "TOKEN" in key or "PASSWORD" in key], (
+            name
+        )
+        assert all(os.access(v["source"], os.R_OK) for v in service.get("volumes", []) if v["type"] == "bind")
+    assert "ports" not in stack["worker"], "a port would stop it from scaling"
+
+
+def test_the_agent_examples_use_options_that_exist():
+    unit = (ROOT / "examples/laggard-agent.service").read_text().split("ExecStart=")[1].splitlines()[0]
+    daemon = yaml.safe_load((ROOT / "examples/laggard-agent.yaml").read_text())
+    agent = typer.main.get_command(build_app()).commands["agent"]
+    for name, *args in (shlex.split(unit)[1:], daemon["spec"]["template"]["spec"]["containers"][0]["args"]):
+        assert agent.make_context(name, args).params["folder"]
+
+
+def test_the_stacks_commands_feed_prometheus_its_alerts_and_the_dashboard(site):
+    if not shutil.which("prometheus"):
+        missing("prometheus is not installed")
+    port, web = free_port(), f"127.0.0.1:{free_port()}"
+    stack = services(SCENARIO=str(site.folder / "small.toml"), SPEED="100")
+    small = 'steps = 50\ncluster.nodes = 2\n[[jobs]]\n[[faults]]\nkind = "gpu"\nfactor = 1.6\n[telemetry]\n'
+    (site.folder / "small.toml").write_text(small + 'tables = ["ranks", "groups", "steps", "collectives"]')
+    here = {"kafka:29092": site.address, "/data/": f"{site.folder}/", "/secrets/": f"{site.folder}/"}
+    here |= {"0.0.0.0": "127.0.0.1", "server:": "127.0.0.1:", "8400": str(port), ": 10s": ": 1s"}
+
+    def local(text):
+        return re.sub("|".join(map(re.escape, here)), lambda found: here[found[0]], text)
+
+    started = {}
+    for name in ("server", "worker", "emulator"):
+        env = os.environ | {key: local(value) for key, value in stack[name].get("environment", {}).items()}
+        started[name] = site.run([sys.executable, "-m", "laggard", *map(local, stack[name]["command"])], env)
+    assert started["server"].url == f"http://127.0.0.1:{port}"
+    subprocess.run([sys.executable, *map(local, stack["server"]["healthcheck"]["test"][2:])], check=True)
+
+    settings = shutil.copytree(COMPOSE / "prometheus", site.folder / "prometheus") / "prometheus.yml"
+    settings.write_text(local(settings.read_text()))
+    flags = [
+        f"--config.file={settings}",
+        f"--web.listen-address={web}",
+        f"--storage.tsdb.path={site.folder}/tsdb",
+    ]
+    site.run(["prometheus", *flags]).says("ready to receive web requests")
+    assert started["emulator"].wait() == 0
+    prometheus = Client(web)
+
+    def result(query):
+        return prometheus.get("/api/v1/query", query=query)["data"]["result"]
+
+    [alert] = until(lambda: result('ALERTS{alertstate="firing", alertname="NodeNeedsRestartNow"}'))
+    assert alert["metric"]["kind"] == "rank_slow"
+    rules = [rule for group in prometheus.get("/api/v1/rules")["data"]["groups"] for rule in group["rules"]]
+    for rule in rules:
+        result(rule["query"])
+        assert all(map(result, re.findall(r"laggard_\w+", rule["query"]))), rule["name"]
+    for panel in json.loads((COMPOSE / "grafana/dashboards/laggard.json").read_text())["panels"]:
+        for target in panel["targets"]:
+            print(target["expr"])
+            until(partial(result, target["expr"]))
+    started["worker"].says("reading partitions")
+    for name in ("worker", "server"):
+        started[name].stop()
