@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,14 +14,13 @@ def run(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=4)
     groups = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3], [0, 2], [1, 3])]
     dist.barrier()
-    try:
+    with suppress(RuntimeError):
         for step in range(2 if rank == 2 else 3):
             for group in (groups[rank // 2], groups[2 + rank % 2]):
                 options = dist.AllreduceOptions()
                 options.timeout = timedelta(seconds=2 if step == 2 else 60)
                 group.allreduce([torch.ones(2)], options).wait()
-    except RuntimeError:
-        time.sleep(0.2)
+    time.sleep(0.5)  # gloo's thread retires an entry just after the wait returns.
     c10d = torch._C._distributed_c10d
     (folder / "json" / f"trace_{rank}.json").write_bytes(c10d._dump_fr_trace_json())
     (folder / "pickle" / f"trace_{rank}").write_bytes(c10d._dump_fr_trace())

@@ -144,6 +144,22 @@ def test_a_gloo_rank_that_timed_out_has_entered_and_not_finished(gloo_dumps, cli
     assert kinds(cli("replay", gloo_dumps / form, "--json")) == [("rank_hang", [2])]
 
 
+def test_a_missing_dump_of_the_last_gloo_rank_never_blames_one_that_waits_for_it(tmp_path, cli):
+    def retired(*calls):
+        entries = [
+            entry(seq, name="gloo:all_reduce") | {"process_group": (group, ""), "retired": True}
+            for group, seq in calls
+        ]
+        return {"entries": entries}
+
+    dumps = {
+        "trace_0": retired(("1", 3), ("3", 3)),
+        "trace_1": retired(("1", 3), ("4", 3)),
+        "trace_2": retired(("3", 2), ("2", 3)),
+    }
+    assert kinds(cli("replay", save(tmp_path, dumps), "--json")) == [("rank_hang", [3])]
+
+
 @pytest.mark.alone
 def test_a_gloo_rank_that_left_no_dump_is_inferred(gloo_dumps, tmp_path, cli):
     shutil.copytree(gloo_dumps / "json", tmp_path / "dumps", ignore=shutil.ignore_patterns("trace_2.json"))

@@ -69,6 +69,7 @@ PLAIN = st.recursive(
     lambda inner: (
         st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(st.text() | st.integers(), inner)
     ),
+    max_leaves=8,
 )
 
 

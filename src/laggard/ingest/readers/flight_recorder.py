@@ -122,10 +122,21 @@ def _place_status(dumps: list[Dump]) -> None:
             dump.counters |= {(group, False): Counters() for group in unused}
 
 
+def _add_unseen_peers(dumps: list[Dump], members: dict[str, set[int]]) -> None:
+    """A rank that ends in a group which no other dump mentions has a peer there that left no dump."""
+    present = {dump.rank for dump in dumps}
+    alone = {group for group, ranks in members.items() if len(ranks) == 1}
+    if present <= {rank for group in alone for rank in members[group]}:
+        return  # Each has such a group: a dimension of size 1.
+    absent = set(range(max(present) + 1)) - present or {max(present) + 1}
+    for group in alone & {dump.last_group or "" for dump in dumps if dump.on_host}:
+        members[group] |= absent
+
+
 def _undo_timeouts(dumps: list[Dump], members: dict[str, set[int]]) -> None:
     """gloo counts an operation that timed out as completed. It cannot be, if some member never entered it."""
     present = {dump.rank for dump in dumps}
-    absent = set(range(dumps[-1].rank + 1)) - present
+    _add_unseen_peers(dumps, members)
     least: dict[str, int] = {}
     for dump in dumps:
         if DEFAULT_GROUP in members and not dump.unpaired:
@@ -135,8 +146,6 @@ def _undo_timeouts(dumps: list[Dump], members: dict[str, set[int]]) -> None:
     for dump in (dump for dump in dumps if dump.on_host):
         for (group, _), at in dump.counters.items():
             is_last = group == dump.last_group
-            if is_last and len(members[group]) == 1 and len(absent) == 1:
-                members[group] |= absent
             if is_last and members[group] - present:
                 at.finished = min(at.finished, at.entered - 1)
             for seq in sorted(at.operations):
