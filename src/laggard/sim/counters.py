@@ -12,7 +12,8 @@ from laggard.sim.reporter import Sheet
 
 # Guard reports 1.93 GHz at 50 C, 1.38 GHz at 77 C, and faulty GPUs that draw 10-15% too little.
 _CLOCK_MHZ, _COOL_C = 1930.0, 50.0
-_THROTTLE_ONSET_C, _THROTTLE_SLOPE_C = 14.0, 45.0
+_THROTTLE_ONSET_C, _THROTTLE_SLOPE_C = 70.0, 25.0
+_REGULATED_SHARE = 0.8
 _HOT_GPU_C = 25.0
 _POWER_LOSS = (0.10, 0.15)
 _IDLE_W, _WORKING_W, _SPINNING_W = 110.0, 560.0, 60.0
@@ -104,7 +105,11 @@ def _show(fault: Fault, level: Floats, gauges: dict[str, np.ndarray]) -> None:
     if fault.kind == "heat":
         speed = 1 / fault.slowdown(level)
         gauges["sm_clock_mhz"] *= speed
-        gauges["temperature_c"] += _THROTTLE_ONSET_C * holds + _THROTTLE_SLOPE_C * (1 - speed)
+        # A GPU throttles because it has reached its limit, however cool it ran before.
+        throttling_c = _THROTTLE_ONSET_C + _THROTTLE_SLOPE_C * (1 - speed)
+        gauges["temperature_c"] += holds * (
+            throttling_c - _COOL_C - _REGULATED_SHARE * (gauges["temperature_c"] - _COOL_C)
+        )
         gauges["throttle_reasons"] |= holds * _THERMAL_BIT
     elif fault.kind == "hot_gpu":
         gauges["temperature_c"] += _HOT_GPU_C * level
