@@ -71,7 +71,7 @@ def _header(line: str) -> tuple[str, list[str]] | None:
     if re.search(r"--query|[{}]", line):
         return None
     separator = max(",;\t|", key=line.count)
-    names = [cell.partition("[")[0].strip(' "').lower() for cell in line.split(separator)]
+    names = [cell.partition("[")[0].strip(' "').lower().replace(" ", "_") for cell in line.split(separator)]
     return (separator, names) if _READINGS.keys() & set(names) else None
 
 
