@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from laggard.api.health import overview
 from laggard.api.results import result_source
 from laggard.fabric import ClosSettings, collectives
 from laggard.fabric.build import build_clos, expand_hosts
@@ -72,7 +73,7 @@ def plan(
     elif jobs is not None:
         layouts = load_settings(JobsFile, Path(jobs)).jobs
         with located(jobs):
-            placed = place_jobs(network, layouts, _blamed_nodes(network, report))
+            placed = place_jobs(network, layouts, records.unhealthy(network, report))
             demand = demand_of_jobs(network, layouts, placed)
         for job in (job for job in layouts if job.hosts is None):
             notes.append(
@@ -110,12 +111,15 @@ def place(
     db: File | None = None,
     url: str | None = None,
 ) -> Placement:
-    """`among` and `exclude` are node sets. Nodes that open findings blame are skipped too."""
-    network, report = _damaged_fabric(fabric, _Records(None if db is None else Path(db), url), [])
+    """`among` and `exclude` are node sets. Unhealthy nodes are skipped too."""
+    records = _Records(None if db is None else Path(db), url)
+    network, report = _damaged_fabric(fabric, records, [])
     free = (
         range(len(network.nodes)) if among is None else [network.node_number(n) for n in expand_hosts(among)]
     )
-    unhealthy = _blamed_nodes(network, report) | {network.node_number(name) for name in expand_hosts(exclude)}
+    unhealthy = records.unhealthy(network, report) | {
+        network.node_number(name) for name in expand_hosts(exclude)
+    }
     nodes = placement.place(network, count, free, unhealthy)
     _, pods, leaves = (len(set(level[nodes])) for level in placement.localities(network))
     skipped = sorted((unhealthy | placement.nodes_with_bad_links(network)).intersection(free))
@@ -146,8 +150,19 @@ class _Records:
             raise LaggardError("nothing to plan from: give flows, jobs, or a database")
         return self.db or Path()
 
+    @property
+    def _exist(self) -> bool:
+        return bool(self.url or (self.db and self.db.exists()))
+
+    def unhealthy(self, fabric: Clos | RailX, report: Report) -> set[int]:
+        """The nodes that are out of service, and those that open findings blame."""
+        names = {node for finding in report.findings if finding.status == "open" for node in finding.nodes}
+        if self._exist:
+            names |= {node.name for node in overview(self._source(), self.url).nodes if node.out}
+        return {fabric.node_numbers[name] for name in names if name in fabric.node_numbers}
+
     def report(self) -> Report:
-        if not self.url and not (self.db and self.db.exists()):
+        if not self._exist:
             return Report([], [], InputReport())
         with result_source(self._source(), self.url) as source:
             return source.report(Selection())
@@ -184,11 +199,6 @@ def _damaged_fabric(
     report = records.report()
     apply_link_findings(fabric, report.findings, notes)
     return fabric, report
-
-
-def _blamed_nodes(fabric: Clos | RailX, report: Report) -> set[int]:
-    names = {node for finding in report.findings if finding.status == "open" for node in finding.nodes}
-    return {fabric.node_numbers[name] for name in names if name in fabric.node_numbers}
 
 
 def _demand_of_flows(fabric: Clos | RailX, flows: File | pl.DataFrame) -> Demand:

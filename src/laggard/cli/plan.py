@@ -102,7 +102,7 @@ def place(
     fabric: FabricArgument,
     nodes: Annotated[int, typer.Option(min=1, help="How many nodes the job needs.")],
     among: Annotated[str | None, typer.Option(help="Choose from these, as in 'gpu-[001-064]'.")] = None,
-    exclude: Annotated[str, typer.Option(help="Skip these, as `laggard nodes --exclude-list` prints.")] = "",
+    exclude: Annotated[str, typer.Option(help="Skip these too.")] = "",
     tasks_per_node: Annotated[int, typer.Option(min=1, max=1024, help="Lines to print for each node.")] = 1,
     db: DbOption = DEFAULT_DB,
     url: UrlOption = None,
@@ -110,7 +110,7 @@ def place(
 ) -> None:
     """Print a Slurm host file that keeps a job under as few switches as possible.
 
-    Nodes that open findings blame, and nodes with a bad link, are skipped.
+    It skips nodes that are out of service, are blamed by an open finding, or have a bad link.
 
     Example: laggard place topology.conf --nodes 32 > hosts
     """

@@ -237,7 +237,7 @@ def _pair(option: str, text: str, separator: str, least: int, most: int) -> tupl
 def _spans(numbers: list[int]) -> str:
     from ClusterShell.RangeSet import RangeSet
 
-    return str(RangeSet(numbers)) or "none"
+    return str(RangeSet(numbers)) if numbers else "none"
 
 
 def register(app: typer.Typer) -> None:

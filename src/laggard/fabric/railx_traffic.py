@@ -53,10 +53,12 @@ def collective_seconds(fabric: RailX, phases: Sequence[Flows]) -> tuple[float, f
     _, bundle = np.unique(chip_pairs, return_inverse=True)
     capacity, bundle = np.bincount(bundle, fabric.capacity).astype(float), np.append(bundle, NO_LINK)
     moving_s = latency_s = 0.0
+    routed = np.zeros(0, np.int64)
     for flows in phases:
-        # On a ring of two nodes, this sends a pair's second flow the other way round.
-        ports = occurrences(flows.src * endpoints + flows.dst) * fabric.settings.ports
-        links = fabric.route(flows.src, flows.dst, ports).links
+        if not np.array_equal(pairs := flows.src * endpoints + flows.dst, routed):
+            # On a ring of two nodes, these ports send a pair's second flow the other way round.
+            links = fabric.route(flows.src, flows.dst, occurrences(pairs) * fabric.settings.ports).links
+            routed = pairs
         moving_s += finish_times(bundle[links], capacity, flows.bytes).max(initial=0)
         latency_s += flows.steps * (links >= fabric.mesh_links).sum(axis=1).max(initial=0) * HOP_LATENCY_S
     return float(moving_s), float(latency_s)

@@ -61,8 +61,8 @@ def even_colours(left: Ints, right: Ints, colours: int) -> Ints:
     colour = np.zeros(len(start), np.int64)
     edges = np.lexsort((end, start))
     for turn in range(colours):
-        rows = np.arange(count + 1) * (colours - turn)
-        graph = csr_array((np.ones(len(edges), bool), end[edges], rows), shape=(count, count))
+        # Building from pairs merges parallel edges. SciPy's matching corrupts memory if entries repeat.
+        graph = csr_array((np.ones(len(edges), bool), (start[edges], end[edges])), shape=(count, count))
         partner = maximum_bipartite_matching(graph, perm_type="column")
         matched = np.searchsorted(start[edges] * count + end[edges], vertices * count + partner)
         colour[edges[matched]] = turn

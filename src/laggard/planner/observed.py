@@ -10,6 +10,8 @@ from laggard.schema.errors import LaggardError
 from laggard.schema.findings import Finding, JobSummary
 from laggard.schema.wording import listed
 
+_UNKNOWN_FACTOR = 2
+
 
 def demand_from_traffic(
     fabric: Fabric, traffic: pl.DataFrame, jobs: Sequence[JobSummary], notes: list[str]
@@ -40,11 +42,11 @@ def demand_from_traffic(
 
 
 def apply_link_findings(fabric: Fabric, findings: Sequence[Finding], notes: list[str]) -> None:
-    """Fails the links behind open hangs, and slows those found slow. Congestion is the plan's to remove."""
+    """Fails the links behind open hangs, and slows those found slow."""
     for finding in findings:
-        if finding.status != "open" or finding.cause == "congestion":
+        if finding.status != "open":
             continue
-        share = 1 / max(finding.factor, 1) if finding.kind == "network_slow" and finding.factor else 0
+        share = 1 / max(finding.factor or _UNKNOWN_FACTOR, 1) if finding.kind == "network_slow" else 0
         for name in finding.links:
             try:
                 links = fabric.find_links(name)

@@ -56,6 +56,11 @@ def _take(nodes: Ints, count: int, levels: Sequence[Ints]) -> list[int]:
         return list(nodes[:count].tolist())
     label = levels[0][nodes]
     groups = [nodes[label == each] for each in np.unique(label)]
+
+    def footprint(option: list[int]) -> tuple[int, int]:
+        leaves = np.unique(levels[-1][option])
+        return len(leaves), int(np.isin(levels[-1][nodes], leaves).sum())
+
     chosen: list[int] = []
     while wanted := count - len(chosen):
         sizes = np.array([len(group) for group in groups])
@@ -65,7 +70,7 @@ def _take(nodes: Ints, count: int, levels: Sequence[Ints]) -> list[int]:
                 _take(groups[index], wanted, levels[1:])
                 for index in fitting[np.argsort(sizes[fitting], kind="stable")]
             ]
-            return chosen + min(options, key=lambda option: len(np.unique(levels[-1][option])))
+            return chosen + min(options, key=footprint)
         largest = groups.pop(int(sizes.argmax()))
         chosen += _take(largest, len(largest), levels[1:])
     return chosen

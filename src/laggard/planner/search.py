@@ -7,8 +7,8 @@ from laggard.planner.choices import Choices
 
 _CLOSE_ENOUGH = 1.003
 _TARGETS = 8
-_PATIENCE = 60
-"""Sweeps without less overload before a target is given up."""
+_PATIENCE = 60, 1000
+"""A target is given up after this many sweeps, and this many moves, with no less overload."""
 _LINKS_PER_MOVE = 4000
 """Scanning this many links costs about as much as weighing one move."""
 
@@ -68,18 +68,19 @@ class Assignment:
         """
         best_links, best_s = self.links.copy(), self.seconds
         price = np.ones(len(self._cost))
-        least_excess, stalled, spent = np.inf, 0, 0
+        least_excess, sweeps, spent = np.inf, 0, 0
         while True:
             excess = self._load * self._cost - target_s
             if (worst_s := excess.max() + target_s) < best_s / (1 + 1e-9):
                 best_links, best_s = self.links.copy(), worst_s
             over = excess > 0
-            stalled = 0 if excess[over].sum() < least_excess else stalled + 1
-            least_excess = min(least_excess, excess[over].sum())
-            if not over.any() or stalled > _PATIENCE or spent >= moves:
+            if excess[over].sum() < least_excess / (1 + 1e-9):
+                least_excess, give_up = excess[over].sum(), (sweeps + _PATIENCE[0], spent + _PATIENCE[1])
+            if not over.any() or spent >= moves or (sweeps > give_up[0] and spent > give_up[1]):
                 self.reset(best_links)
                 return spent
             price[over] += 0.5
+            sweeps += 1
             spent += 1 + (len(price) + self.links.size) // _LINKS_PER_MOVE
             for row in self._random.permutation(np.flatnonzero(over[self.links].any(axis=1))).tolist():
                 path = self.links[row]

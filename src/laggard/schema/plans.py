@@ -1,18 +1,18 @@
 """Traffic plans, format 1."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import polars as pl
 
 from laggard.schema.errors import LaggardError
+from laggard.schema.records import from_plain
 from laggard.schema.wording import counted
 
 FORMAT = 1
 
 _TEXT, _INT, _REAL = pl.String(), pl.Int64(), pl.Float64()
-_PLAIN = ("id", "created_at", "demand", "fabric", "moved", "notes")
 
 # fmt: off
 FLOWS = pl.Schema({
@@ -41,22 +41,26 @@ class Seconds:
 
 
 @dataclass(kw_only=True, repr=False)
-class Plan:
-    """A path for every connection, and its predicted time. `flows` and `links` are polars frames."""
-
-    id: str = ""
-    created_at: str = ""
+class _Head:
+    id: str
+    created_at: str
     demand: str
     """Where the connections came from: flows, jobs or store."""
     fabric: dict[str, Any]
     """`kind` and `nodes`; `leaves`, `spines` and `cores` for a Clos; `width`, `height`, `mesh` and `rails`
     for RailX, whose nodes are listed row by row."""
     seconds: Seconds
-    flows: pl.DataFrame
-    links: pl.DataFrame
     moved: int | None = None
     """In a re-plan, the connections whose path changed."""
     notes: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True, repr=False)
+class Plan(_Head):
+    """A path for every connection, and its predicted time. `flows` and `links` are polars frames."""
+
+    flows: pl.DataFrame
+    links: pl.DataFrame
 
     def summary(self) -> str:
         planned, ecmp, bound = self.seconds.planned, self.seconds.ecmp, self.seconds.lower_bound
@@ -79,9 +83,8 @@ class Plan:
 
     def head(self) -> dict[str, Any]:
         """All but the frames, as plain data."""
-        return {"format": FORMAT, "seconds": asdict(self.seconds)} | {
-            name: getattr(self, name) for name in _PLAIN
-        }
+        head = {each.name: getattr(self, each.name) for each in fields(_Head)}
+        return {"format": FORMAT} | head | {"seconds": asdict(self.seconds)}
 
     def document(self, with_links: bool = False) -> dict[str, Any]:
         """What `plan --json` prints. A connection has no key for what it lacks."""
@@ -92,8 +95,7 @@ class Plan:
 
     @classmethod
     def from_head(cls, head: Mapping[str, Any], flows: pl.DataFrame, links: pl.DataFrame) -> "Plan":
-        known = {name: head[name] for name in _PLAIN}
-        return cls(**known, seconds=Seconds(**head["seconds"]), flows=flows, links=links)
+        return cls(**vars(from_plain(_Head, head)), flows=flows, links=links)
 
     @classmethod
     def from_document(cls, document: Any, source: object) -> "Plan":

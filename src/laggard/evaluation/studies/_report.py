@@ -33,7 +33,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Plot:
-    """Columns against one another. Those whose key starts with `paper` are drawn in grey."""
+    """Columns against one another. Those whose key starts with `paper` or `target` are drawn in grey."""
 
     x: str
     series: Sequence[str]
@@ -117,13 +117,15 @@ def _figure(experiment: Experiment) -> Any:
     figure = go.Figure()
     for index, key in enumerate(plot.series):
         x, y = ([row.get(name) for row in experiment.rows] for name in (plot.x, key))
-        colour = _PAPER_COLOUR if key.startswith("paper") else _COLOURS[index % len(_COLOURS)]
+        colour = _PAPER_COLOUR if key.startswith(("paper", "target")) else _COLOURS[index % len(_COLOURS)]
         common = {"x": x, "y": y, "name": columns[key].heading, "marker_color": colour}
         if plot.kind == "bars":
             figure.add_bar(**common)
         else:
             figure.add_scatter(
-                **common, mode="lines+markers", line_dash="dash" if key.startswith("paper") else None
+                **common,
+                mode="lines+markers",
+                line_dash="dash" if key.startswith(("paper", "target")) else None,
             )
     for update, key, title, log in (
         (figure.update_xaxes, plot.x, columns[plot.x].heading if plot.kind == "lines" else None, plot.log_x),
