@@ -1,16 +1,51 @@
 #!/bin/sh
-# Sweeps drained nodes under Slurm:  sweep.sh ID SECONDS NODE PARTNER,...
+# Runs a sweep on a drained node:  sweep.sh NODE NODES SECONDS COMMAND...
 #
-# Slurm starts nothing on a drained node. So this reserves the nodes for maintenance, lifts the drain while
-# the reservation keeps other jobs away, and drains the node again as soon as the sweep has its allocation.
-# A running job survives a drain, so the node is in service for moments only, and never outside the reservation.
+# Slurm starts nothing on a drained node. So this lifts the drain inside a maintenance reservation, and drains
+# the node again as soon as the sweep runs; a running job survives that. Meanwhile a second reservation, named
+# laggard-NODE, tells Laggard that the node is still its own. If this script dies, that one keeps jobs away.
 #
-# Needs an account that may run `scontrol update` and `scontrol create reservation`.
-# SWEEP_PYTHON has PyTorch; SWEEP_LAGGARD is the command on the nodes; SWEEP_GPUS is the GPUs per node.
+# Run it as a Slurm operator, from a folder that the nodes can write. SBATCH_GPUS_PER_NODE, SBATCH_PARTITION
+# and sbatch's other variables apply.
 set -eu
-name=laggard-$1 seconds=$2 node=$3 nodes=$4
-gpus=${SWEEP_GPUS:-8} minutes=$((seconds / 60 + 20))
-output=${SWEEP_OUTPUT_DIR:-$PWD}/$name.out
+node=$1 nodes=$2 minutes=$(($3 / 60 + 20))
+shift 3
+hold=laggard-$node sweep=sweep-$node-$$ job=
+script=$PWD/$sweep.sh output=$PWD/$sweep.out
 
+reserve() {
+    scontrol create reservation ReservationName="$1" Nodes="$2" Duration="$3" StartTime=now \
+        Users="$(id -un)" Flags=MAINT,IGNORE_JOBS >/dev/null
+}
 reason() { scontrol show node "$node" | sed -n 's/^ *Reason=\(.*\) \[[^][]*\]$/\1/p'; }
-drain_again() { [ -n "$(reason)" ] || scontrol update NodeName="$node" State=DRAIN Reason="$ours"; }
+state() { squeue --noheader --states=PD,R,CF,CG --name="$sweep" --format=%T; }
+clean_up() {
+    if [ -n "$job" ]; then
+        scancel --quiet "$job"
+        while [ -n "$(state)" ]; do sleep 1; done
+    fi
+    scontrol delete ReservationName="$sweep" || true
+    rm -f "$script" "$output"
+}
+
+why=$(reason)
+if ! scontrol show reservation | grep -qF "ReservationName=$hold "; then
+    case $why in laggard:*) reserve "$hold" "$node" UNLIMITED ;; *) why=theirs ;; esac
+fi
+case $why in laggard:* | '') ;; *) echo "$node is not drained by Laggard" >&2 && exit 2 ;; esac
+
+trap clean_up EXIT
+trap 'exit 143' TERM INT
+reserve "$sweep" "$nodes" $((minutes + 30))
+printf '#!/bin/sh\nexec "$@"\n' >"$script"
+job=$(sbatch --parsable --job-name="$sweep" --reservation="$sweep" --nodelist="$nodes" --exclusive \
+    --no-requeue --time="$minutes" --output="$output" "$script" "$@" | cut -d';' -f1)
+[ -n "$job" ]
+case $(reason) in laggard:*) scontrol update NodeName="$node" State=RESUME ;; esac
+
+while case $(state) in PENDING | CONFIGURING) true ;; *) false ;; esac do sleep 1; done
+[ -n "$(reason)" ] || scontrol update NodeName="$node" State=DRAIN Reason="${why:-laggard: sweeping}"
+scontrol delete ReservationName="$hold"
+
+while [ -n "$(state)" ]; do sleep 1; done
+cat "$output"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.recorder.jobs import RECORDED, TRAIN
+from tests.recorder.jobs import TRAIN
 
 pytestmark = pytest.mark.alone
 
@@ -56,8 +56,9 @@ def test_a_missing_api_or_a_bug_of_ours_records_less_and_says_so_once(scenario, 
 
 
 def test_a_flight_recorder_that_is_off_is_reported(launcher, tmp_path):
-    argv = [TRAIN, "--steps", 4, "--work-ms", 900]
-    job = launcher.start(tmp_path, [*RECORDED, *argv], ranks=2, env={"TORCH_FR_BUFFER_SIZE": 0}).wait()
+    job = launcher.train(
+        tmp_path, "--steps", 4, "--work-ms", 400, ranks=2, env={"TORCH_FR_BUFFER_SIZE": 0}
+    ).wait()
     assert "TORCH_FR_BUFFER_SIZE=2000" in job.log(0)
     assert job.rows("progress", rank=0)[-1]["entered_seq"] > 4
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from laggard.recorder.errors import failed, guarded
+from laggard.recorder.errors import count, failed, guarded
 from laggard.recorder.groups import Group
 
 # Listing the entries holds the interpreter lock for about 0.1 s, so a moving rank is spared it.
@@ -62,7 +62,7 @@ class FlightRecorder:
             self._listed = self._list_entries()
         if self._listed is not None:
             return self._listed
-        counts = {self._names.get(id_): count for id_, count in behind.items()}
+        counts = {self._names.get(id_): unfinished for id_, unfinished in behind.items()}
         return {
             g.torch_name: self._estimate(g, counts[g.torch_name]) for g in groups if g.torch_name in counts
         }
@@ -83,7 +83,7 @@ class FlightRecorder:
             self._counters, self._still_beats, self._listed = counters, 0, None
 
     def check_enabled(self, has_worked: bool) -> None:
-        if has_worked and not self._counters and self._still_beats == STUCK_BEATS:
+        if has_worked and not self._counters and not count(_TASK):
             failed(_TASK, "the Flight Recorder is off; set TORCH_FR_BUFFER_SIZE=2000")
 
     def _learn_nccl_ids(self, groups: list[Group]) -> None:
@@ -105,8 +105,8 @@ class FlightRecorder:
                 )
         return backlogs
 
-    def _estimate(self, group: Group, count: int) -> Backlog:
+    def _estimate(self, group: Group, unfinished: int) -> Backlog:
         if not (self._is_nccl and group.p2p_entered):
-            return Backlog(collectives=[None] * max(1, count))
+            return Backlog(collectives=[None] * max(1, unfinished))
         # NCCL's counters here mix two sequences. They show only that the last operation is unfinished.
         return Backlog(p2p=[None]) if group.entered() == group.entered_at_last_p2p else Backlog([None])

@@ -21,7 +21,8 @@ class Heartbeat:
         for backend, flight_recorder in self._flight_recorders.items():
             if own := [group for group in entered if group.backend == backend]:
                 backlogs |= flight_recorder.backlogs(own) or {}
-                flight_recorder.check_enabled(any(entered[group] for group in own))
+                # A first operation is counted before it is recorded, while NCCL connects.
+                flight_recorder.check_enabled(any(entered[group] > 1 for group in own))
 
         rows = []
         moment = {"time_ns": now_ns(), "step": step, "phase": phase}
