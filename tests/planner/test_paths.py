@@ -1,9 +1,10 @@
 import numpy as np
+import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from laggard.evaluation.studies.c4p import LINE_RATE, eight_training_jobs
+from laggard.evaluation.studies.c4p import LINE_RATE, eight_training_jobs, plan_and_apply
 from laggard.fabric import RailXSettings, build_fabric
 from laggard.fabric.arrays import link_loads
 from laggard.planner.paths import choose_paths
@@ -101,7 +102,7 @@ def test_uplinks_are_balanced_even_when_a_nic_is_the_bottleneck():
 
 def test_a_replan_moves_only_what_the_failure_cut():
     fabric = clos(leaves=8, spines=8, nodes_per_leaf=8)
-    wanted = permutation(fabric)
+    wanted = demand(np.arange(64), (np.arange(64) + 20) % 64, 10**9)
     before = checked_plan(fabric, wanted)
     assert checked_plan(fabric, wanted, previous=before).moved == 0
     uplink = before.links.filter(tier="leaf-spine").sort("planned_bytes")["link"][-1]
@@ -110,6 +111,15 @@ def test_a_replan_moves_only_what_the_failure_cut():
     cut = [set(uplink.split(">")) <= set(path) for path in before.flows["path"].to_list()]
     assert (before.flows["path"] != after.flows["path"]).to_list() == cut
     assert after.moved == sum(cut) > 0
+
+
+def test_a_replan_moves_a_few_more_where_that_avoids_a_collision():
+    fabric = clos(leaves=8, spines=8, nodes_per_leaf=7)
+    wanted = demand(np.arange(56), (np.arange(56) + 17) % 56, 10**9)
+    before = checked_plan(fabric, wanted)
+    fabric.set_speed(">".join(before.flows["path"][0][1:3]), 0)
+    after = checked_plan(fabric, wanted, previous=before)
+    assert after.seconds.planned == 0.02 and after.moved <= 8
 
 
 def test_a_replan_leaves_a_very_slow_link():
@@ -121,14 +131,14 @@ def test_a_replan_leaves_a_very_slow_link():
     assert (after.moved, after.seconds.planned) == (1, 0.02)
 
 
-def test_reweighting_keeps_each_pairs_bytes_and_reaches_seven_eighths():
-    fabric = clos(leaves=2, spines=8, nodes_per_leaf=8)
-    wanted = demand(np.arange(8).repeat(4), 8 + np.arange(8).repeat(4), 25 * 10**7)
+def test_a_pair_shifts_its_bytes_away_from_a_slow_link_and_others_keep_theirs():
+    fabric = clos(leaves=4, spines=2, nodes_per_leaf=1, uplink_gbps=200)
+    wanted = demand([0, 0, 2, 2], [1, 1, 3, 3], [10**9, 10**9, 10**8, 10**8])
     before = checked_plan(fabric, wanted)
-    fabric.set_speed("leaf0>spine0", 0)
+    fabric.set_speed(">".join(before.flows["path"][0][1:3]), 0.6)
     after = checked_plan(fabric, wanted, previous=before)
-    assert after.seconds.planned == pytest.approx(before.seconds.planned * 8 / 7, rel=1e-6)
-    assert after.flows["weight"].to_numpy().reshape(8, 4).sum(axis=1) == pytest.approx(4)
+    assert after.moved == 0 and after.flows["weight"].to_list() == pytest.approx([0.75, 1.25, 1, 1])
+    assert after.seconds.planned == after.seconds.lower_bound == pytest.approx(0.05)
 
 
 @pytest.mark.parametrize("topology", ["hyperx", "torus", "dragonfly"])
@@ -141,11 +151,17 @@ def test_on_railx_it_chooses_among_rails(topology):
     assert 0 < checked_plan(fabric, wanted, previous=plan).moved < 20
 
 
-@pytest.mark.parametrize(("failed", "ideal", "share"), [([], 1, 0.95), (["leaf0>spine0"], 7 / 8, 0.9)])
-def test_eight_jobs_in_the_emulator_get_what_the_plan_promises(failed, ideal, share):
-    def slowest(planned, hash_seed=0):
-        found = eight_training_jobs(4, planned, failed=failed, hash_seed=hash_seed).connections()
-        return (found["bytes"] / found["seconds"]).min() / LINE_RATE / ideal
+def slowest_pair(emulation):
+    """Its bus bandwidth over the line rate."""
+    by_pair = emulation.connections().group_by("src", "src_nic", "dst")
+    pairs = by_pair.agg(pl.sum("bytes"), pl.max("seconds"))
+    return (pairs["bytes"] / pairs["seconds"]).min() / LINE_RATE
 
-    assert slowest(planned=True) >= share
-    assert np.mean([slowest(False, seed) for seed in range(5)]) < 0.7
+
+@pytest.mark.parametrize("connections", [1, 2, 4])
+def test_eight_jobs_in_the_emulator_reach_line_rate_and_recover_from_a_dead_uplink(connections):
+    assert np.mean([slowest_pair(eight_training_jobs(4, connections, hash_seed=s)) for s in range(3)]) < 0.8
+    healthy, damaged = (eight_training_jobs(4, connections, failed=down) for down in ([], ["leaf0>spine0"]))
+    plan_and_apply(damaged, previous=plan_and_apply(healthy))
+    assert slowest_pair(healthy) >= 0.95
+    assert 0.9 <= slowest_pair(damaged) / (7 / 8) <= 1.0001

@@ -126,10 +126,10 @@ def place(
     return Placement([network.nodes[n] for n in nodes], leaves, pods, [network.nodes[n] for n in skipped])
 
 
-def ecmp_against_planned(seed: int = 0) -> Plan:
+def ecmp_against_planned() -> Plan:
     """The demo's case: eight jobs all-reduce 1 GB on 512 GPUs, scattered over a 1:1 Clos."""
     settings = ClosSettings(leaves=16, spines=8, nodes_per_leaf=4, nics_per_node=8, oversubscription=1)
-    nodes = np.random.default_rng(seed).permutation(settings.node_count).reshape(8, -1)
+    nodes = np.random.default_rng(0).permutation(settings.node_count).reshape(8, -1)
     rings = (nodes[:, None, :] * 8 + np.arange(8)[:, None]).reshape(-1, nodes.shape[1])
     flows = collectives.ring("all_reduce", rings, 1e9)
     jobs = [f"job{ring // 8}" for ring in flows.group]

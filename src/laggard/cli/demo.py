@@ -37,6 +37,8 @@ def demo(
     print_report(result.report, as_json=False, hint=explain_hint(result.db))
     print()
     _print_comparison(result.comparison)
+    print("\nECMP against planned paths, for eight all-reduces scattered over 512 GPUs")
+    print(result.plan.summary())
 
 
 def _print_json(result: "Demo") -> None:
@@ -50,6 +52,7 @@ def _print_json(result: "Demo") -> None:
     print_json(
         document(report.jobs, report.findings, report.input)
         | {"injected": injected, "wrongly_blamed": [finding.id for finding in comparison.wrongly_blamed]}
+        | {"plan": {"seconds": result.plan.head()["seconds"]}}
     )
 
 

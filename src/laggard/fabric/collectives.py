@@ -61,19 +61,6 @@ def send(src: Ints, dst: Ints, size_bytes: ArrayLike) -> Flows:
     return _flows(src, dst, size_bytes, 1)
 
 
-def hierarchical_all_reduce(members: Ints, size_bytes: ArrayLike) -> list[Flows]:
-    """Three phases: scatter inside each node, all-reduce each shard across nodes, gather inside each node.
-
-    `members` is by group, node and rank in the node.
-    """
-    shard = np.asarray(size_bytes) / members.shape[2]
-    return [
-        ring("reduce_scatter", members, size_bytes, axis=2),
-        ring("all_reduce", members, shard, axis=1),
-        ring("all_gather", members, size_bytes, axis=2),
-    ]
-
-
 def two_way_rings(op: str, members: Ints, size_bytes: ArrayLike, axis: int) -> Flows:
     """Half of the data goes each way round."""
     half = np.asarray(size_bytes) / 2
@@ -105,7 +92,7 @@ def all_reduce_2d(members: Ints, size_bytes: ArrayLike) -> list[Flows]:
 
 
 def as_nccl_does(op: str, ranks: Ints, size_bytes: float, gpus_per_node: int) -> Flows:
-    """As with NCCL's channels, each member on a node carries a share to the next node, on its own rail."""
+    """Hierarchical, as with NCCL's channels: each member on a node takes a share to the next, on its rail."""
     if op == "all_to_all":
         return all_to_all(ranks, size_bytes)
     node_changes = np.nonzero(np.diff(ranks // gpus_per_node))[1] + 1

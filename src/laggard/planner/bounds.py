@@ -92,7 +92,11 @@ def split_flow_bound(choices: Choices, sizes: Floats, seconds_per_byte: Floats, 
         if total > MAX_LP_PATHS or not choices.complete:
             return 0
     owner = np.repeat(np.arange(len(sizes)), [len(paths) for paths in options])
-    busy = busy_matrix(np.concatenate(options), sizes[owner], seconds_per_byte / scale_s)[1]
+    links = np.concatenate(options)
+    path, hop = np.nonzero(links != NO_LINK)
+    used, row = np.unique(links[path, hop], return_inverse=True)
+    added = sizes[owner[path]] * seconds_per_byte[used][row] / scale_s
+    busy = coo_array((added, (row, path)), shape=(len(used), total))
     shares = coo_array((np.ones(total), (owner, np.arange(total))), shape=(len(sizes), total + 1))
     result = linprog(
         np.append(np.zeros(total), 1),
@@ -102,12 +106,3 @@ def split_flow_bound(choices: Choices, sizes: Floats, seconds_per_byte: Floats, 
         b_eq=np.ones(len(sizes)),
     )
     return float(result.fun * scale_s) if result.success else 0
-
-
-def busy_matrix(paths: Ints, sizes: Floats, time_per_byte: Floats) -> tuple[Ints, coo_array]:
-    """The links that these paths use, and by link and path the time that it adds."""
-    path, hop = np.nonzero(paths != NO_LINK)
-    used, row = np.unique(paths[path, hop], return_inverse=True)
-    return used, coo_array(
-        (sizes[path] * time_per_byte[used][row], (row, path)), shape=(len(used), len(paths))
-    )

@@ -29,9 +29,9 @@ class Demand:
         return self.bytes.astype(np.float64)
 
     def pairs(self) -> Ints:
-        """A label that connections share if one job has them between the same two NICs."""
-        labels: dict[tuple[str | None, int, int], int] = {}
-        keys = zip(self.jobs, self.src.tolist(), self.dst.tolist(), strict=True)
+        """A label that connections share if they stripe one transfer: the same job, NICs and size."""
+        labels: dict[tuple[str | None, int, int, int], int] = {}
+        keys = zip(self.jobs, self.src.tolist(), self.dst.tolist(), self.bytes.tolist(), strict=True)
         return np.array([labels.setdefault(key, len(labels)) for key in keys], np.int64)
 
 

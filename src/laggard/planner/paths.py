@@ -148,7 +148,7 @@ class _Problem:
         state.move_back(np.flatnonzero((state.links != earlier).any(axis=1) & ~must_move), earlier)
 
         shifted_floor_s = self._bound(whole=False)
-        weights = reweight(state.links, self.sizes, pair, self.cost, shifted_floor_s)
+        weights = reweight(state.links, self.sizes, pair, self.fabric.capacity, shifted_floor_s)
         return self._routing(
             state.links, weights, self._bound(whole=True) if all(weights == 1) else shifted_floor_s
         )

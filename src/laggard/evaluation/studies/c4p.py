@@ -13,6 +13,7 @@ from laggard.fabric.settings import BYTES_PER_GBIT
 from laggard.planner.demand import Demand, demand_from_rows
 from laggard.planner.paths import choose_paths
 from laggard.planner.planning import make_plan
+from laggard.schema.plans import Plan
 from laggard.schema.progress import OnProgress
 from laggard.schema.wording import counted
 from laggard.sim import Emulation, Scenario
@@ -173,33 +174,38 @@ def _failed_uplink(quick: bool) -> Experiment:
         f"the old plan the switches rehash the connections that were cut. The re-plan moves {moved} of "
         f"{len(before)} connections; {np.count_nonzero(~alive)} were cut.",
         paper=f"Shifting work to faster connections recovers most of the ideal 7/8. {_TARGET}",
-        differences="Our weights load the seven links evenly, but links are shared equally among "
-        "connections, so the heavier ones end a little late. C4P tunes its weights by feedback from "
-        "completion times.",
+        differences="Weights follow each connection's fair rate, so they help a pair only if one of its "
+        "connections is on a less crowded link. The slowest job is the one with a pair that has none.",
     )
 
 
-def eight_training_jobs(microbatches: int, planned: bool, **fabric_keys: Any) -> Emulation:
-    """The whole emulator on 16 nodes. It has one connection between two GPUs, so NICs have one port here."""
+def eight_training_jobs(microbatches: int, connections: int = 1, **fabric_keys: Any) -> Emulation:
+    """The whole emulator on 16 nodes with single-port NICs, under four leaves."""
     shape = {"leaves": 4, "spines": 8, "nodes_per_leaf": 4, "nics_per_node": NICS, "oversubscription": 1}
-    jobs = [
-        {"name": f"job{number}", "tp": 8, "microbatches": microbatches} for number in range(len(EIGHT_JOBS))
-    ]
+    layout = {"tp": 8, "microbatches": microbatches, "connections": connections}
+    jobs = [layout | {"name": f"job{number}"} for number in range(len(EIGHT_JOBS))]
     scenario = {"steps": 8, "fabric": shape | fabric_keys, "jobs": jobs, "telemetry": {"tables": ["steps"]}}
     emulation = Emulation(Scenario.of(scenario))
     for job, nodes in zip(emulation.jobs.values(), EIGHT_JOBS, strict=True):
         job.nodes = nodes
         emulation.restart(job.name)
-    if planned:
-        fabric = build_clos(ClosSettings.model_validate(shape | fabric_keys))
-        rows = (("the emulator", row) for row in emulation.connections().iter_rows(named=True))
-        emulation.apply_plan(make_plan(fabric, demand_from_rows(fabric, rows, "jobs")).flows)
     return emulation
 
 
+def plan_and_apply(emulation: Emulation, previous: Plan | None = None) -> Plan:
+    assert isinstance(emulation.scenario.fabric, ClosSettings)
+    fabric = build_clos(emulation.scenario.fabric)
+    rows = (("the emulator", row) for row in emulation.connections().iter_rows(named=True))
+    plan = make_plan(fabric, demand_from_rows(fabric, rows, "jobs"), previous=previous)
+    emulation.apply_plan(plan.flows)
+    return plan
+
+
 def _step_seconds(microbatches: int, planned: bool, **fabric_keys: Any) -> float:
-    batches = eight_training_jobs(microbatches, planned, **fabric_keys).batches()
-    steps = pl.concat(batch.rows for batch in batches if batch.table == "steps")
+    emulation = eight_training_jobs(microbatches, **fabric_keys)
+    if planned:
+        plan_and_apply(emulation)
+    steps = pl.concat(batch.rows for batch in emulation.batches() if batch.table == "steps")
     return float(np.mean((steps["end_ns"] - steps["start_ns"]).to_numpy())) / 1e9
 
 

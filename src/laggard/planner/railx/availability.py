@@ -13,7 +13,7 @@ import numpy as np
 from laggard.fabric.arrays import Flags
 
 MAX_BRANCHES = 3000
-"""Enough to be exact up to about 3% of a 64 x 64 grid, in under a second."""
+"""Enough to be exact up to about 2.5% of a 64 x 64 grid."""
 _MAX_DEPTH = 100
 
 Failures = frozenset[tuple[int, int]]
