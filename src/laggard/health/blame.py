@@ -48,7 +48,7 @@ def _weigh_node(draft: Draft, finding: Finding, name: str, seen: Observation) ->
         return  # A pass or a person has answered this evidence already.
     # A node that was quarantined while only observing is still in service.
     if node.out and (node.drain != "none" or node.held or not draft.policy.acts):
-        if draft.is_new("blamed", finding.id, name) and detected_s(finding) > node.left_s:
+        if detected_s(finding) > node.left_s and draft.is_new("blamed", finding.id, name):
             draft.log("blamed", finding.summary, name, job=finding.job, finding=finding.id)
         return
     if doubt := _doubt(draft, finding):

@@ -18,6 +18,7 @@ from laggard.health.commands import Commands
 from laggard.health.policy import decide
 from laggard.health.schedulers.base import SchedulerError
 from laggard.health.sweep.judge import judge
+from laggard.health.sweep.nccl_tests import UNNAMED
 from laggard.schema.actions import (
     Decision,
     Entry,
@@ -78,7 +79,8 @@ class HealthLoop:
         with self._lock:
             verdicts, fleet = self._judge(readings), health.load_fleet(self._store)
             seen = self._observe(fleet, [], ask=True)
-            self._commit(fleet, outcomes.accept_verdicts(fleet, verdicts, seen, self._policy, self._clock()))
+            named = [verdict for verdict in verdicts if not verdict.node.startswith(UNNAMED)]
+            self._commit(fleet, outcomes.accept_verdicts(fleet, named, seen, self._policy, self._clock()))
             self.tick(caught_up=False)
             return verdicts
 

@@ -23,17 +23,27 @@ _ON_ITS_WAY = ("PENDING", "COMPLETING", "REQUEUED")
 
 class Slurm(Scheduler):
     def machines(self) -> dict[str, Machine]:
+        # A sweep may lift or restore its node's drain between these calls, so its hold is read on both sides.
+        held = self._held()
         blocks = re.split(r"^(?=NodeName=)", self._run("--all", "show", "nodes"), flags=re.MULTILINE)
-        return {
-            _field(block, "NodeName"): _machine(block) for block in blocks if block.startswith("NodeName=")
-        }
+        held |= self._held()
+        named = {_field(block, "NodeName"): block for block in blocks if block.startswith("NodeName=")}
+        return {name: _machine(block, name in held) for name, block in named.items()}
+
+    def _held(self) -> set[str]:
+        """While a sweep starts, a reservation named `laggard-NODE` stands in for the node's drain."""
+        return set(
+            re.findall(rf"^ReservationName={OWNER}-(\S+)", self._run("show", "reservation"), re.MULTILINE)
+        )
 
     def _drain(self, name: str, reason: str) -> None:
         # scontrol strips a double quote from the end of a reason.
         self._run("update", f"NodeName={name}", "State=DRAIN", f"Reason={_OURS}{reason}".replace('"', "'"))
 
     def _resume(self, name: str, machine: Machine) -> None:
-        if machine.drain == "ours":
+        if name in self._held():
+            self._run("delete", f"ReservationName={OWNER}-{name}")
+        if machine.reason.startswith(_OURS):
             self._run("update", f"NodeName={name}", "State=RESUME")
 
     def requeue(self, job: str, exclude: Sequence[str], evidence_s: float) -> Outcome:
@@ -75,13 +85,15 @@ def _field(block: str, name: str) -> str:
     return found[1] if found else ""
 
 
-def _machine(block: str) -> Machine:
+def _machine(block: str, held: bool) -> Machine:
     # Before Slurm 21.08, marks such as * for "not responding" stood after the first word.
     state = _field(block, "State")
     flags = set(re.findall(r"[A-Z_]+", state))
     found = re.search(r"^\s+Reason=(.*?)(?: \[[^\[\]]*@[^\[\]]*\])?$", block, re.MULTILINE)
     reason = found[1] if found else ""
-    drain: Drain = "none" if not flags & _NO_NEW_JOBS else "ours" if reason.startswith(_OURS) else "theirs"
+    drain: Drain = "ours" if held else "none"
+    if flags & _NO_NEW_JOBS:
+        drain = "ours" if reason.startswith(_OURS) else "theirs"
     free = "IDLE" in flags and not flags & _NOT_FREE and "*" not in state
     # A node in someone's reservation is no spare.
     reserved = drain == "none" and bool(flags & {"RESERVED", "MAINTENANCE", "MAINT"})

@@ -19,6 +19,7 @@ _NAMES: dict[SweepTest, str] = {
     "copy": "copying",
     "collective": "the collective",
 }
+_NO_PEERS = f"too little to compare with: sweep {_FEWEST_PEERS} or more like nodes, or give --reference"
 _REASONS_SHOWN = 2
 
 
@@ -68,9 +69,7 @@ def judge(readings: SweepReadings, rules: Sweeps, fleet: Sequence[Measurement] =
         norm = norms.of(one)
         if norm is None and not one.error:
             for node in one.nodes:
-                records[node].doubts.append(
-                    f"too little to compare with: sweep {_FEWEST_PEERS} or more like nodes, or give --reference"
-                )
+                records[node].doubts.append(_NO_PEERS)
             # Without peers, a device can still fall behind the others in its own node.
             siblings = [other for other in alike[one.test, one.setup] if other.nodes == one.nodes]
             if not one.test.startswith("matmul") or len(siblings) < _FEWEST_PEERS:
@@ -87,7 +86,7 @@ def judge(readings: SweepReadings, rules: Sweeps, fleet: Sequence[Measurement] =
 
 
 def _attribute(runs: list[tuple[Measurement, float]], floor: float, records: dict[str, _Record]) -> None:
-    """A shared run blames a node only if it is slow with two sets of partners, and those are fast elsewhere."""
+    """Shared runs blame a node only if it is slow with two sets of partners, one of them fast elsewhere."""
     fast = {node for one, share in runs if share >= floor for node in one.nodes}
     slow = [(one, share) for one, share in runs if share < floor]
     sole = {node for one, _ in slow for node in one.nodes if set(one.nodes) - fast == {node}}

@@ -1,4 +1,4 @@
-"""Logs of nccl-tests. The columns come from each run's own header, because they vary with version and test."""
+"""Logs of nccl-tests. Columns vary with version and test, so they come from each run's own header."""
 
 import math
 import re
@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from laggard.schema.actions import Measurement
 
+UNNAMED = "the hosts of "
+"""With the file's name, it stands for the nodes of a log that names none."""
 # mpirun --tag-output, srun --label
 _PREFIX = re.compile(r"^(?:\[\d+,\d+\]<std(?:out|err)>:|\s*\d+: )")
 _RANK = re.compile(r"#\s+Rank\s+\d+\s.*?\bon\s+(\S+)\s+device\s+\d+\s*(?:\[[^\]]*\])?\s*(.*)")
@@ -21,6 +23,7 @@ class Run:
     columns: list[str] = field(default_factory=list)
     size: float = 0
     kind: str = ""
+    program: str = ""
     bus_gbps: float = 0
     wrong: int = 0
     finished: bool = False
@@ -37,15 +40,18 @@ class Run:
         self.wrong += sum(int(value or 0) for name, value in row if name == "#wrong")
         if size >= self.size and algorithm:
             # Small messages measure latency, and the average over all sizes is not the peak.
-            self.size, self.bus_gbps = size, 8 * sum(bus) / len(bus)
-            # Logs seldom name their collective, but bus over algorithm bandwidth tells all-reduce from others.
-            reduces = round(sum(bus) / sum(algorithm) / max(1 - 1 / max(len(self.hosts), 1), 0.5))
-            self.kind = " ".join([*cells[2 : -len(timing)][:2], f"x{reduces}"])
+            self.size, self.bus_gbps = size, round(8 * sum(bus) / len(bus), 2)
+            # Old logs do not name their collective, but these two bandwidths tell all-reduce from others.
+            reduces = round(sum(bus) / sum(algorithm) / (1 - 1 / len(self.hosts) if self.hosts[1:] else 1))
+            self.kind = " ".join(
+                [*cells[2 : -len(timing)][:2], f"x{reduces}", f"{len(self.columns)} columns"]
+            )
 
-    def measurement(self, unnamed: str) -> Measurement:
-        nodes = tuple(dict.fromkeys(self.hosts)) or (unnamed,)
+    def measurement(self, source: str) -> Measurement:
+        nodes = tuple(dict.fromkeys(self.hosts)) or (f"{UNNAMED}{source}",)
         models = "/".join(sorted(self.models))
         setup = f"nccl-tests, {len(self.hosts)} {models} on {len(nodes)}, {self.size:.0f} B {self.kind}"
+        setup += self.program and f", {self.program}"
         error = f"{self.wrong} wrong values" if self.wrong else ""
         return Measurement("collective" if len(nodes) > 1 else "copy", setup, nodes, "", self.bus_gbps, error)
 
@@ -57,12 +63,15 @@ def runs(text: str) -> Iterator[Run]:
         cells = line.lstrip("#").split()
         rank = _RANK.match(line) if "Rank" in line[:12] else None
         header = line.startswith("#") and cells[:1] == ["size"] and {"time", "busbw"} <= set(cells)
-        if (run.columns and (rank or header)) or (run.hosts and cells[:1] == ["nThread"]):
+        named = line.startswith("# Collective test starting:")
+        if (run.columns and (rank or header or named)) or (run.hosts and cells[:1] == ["nThread"]):
             yield run
             run = Run()
         if rank:
             run.hosts.append(rank[1])
             run.models.add(rank[2])
+        elif named:
+            run.program = cells[-1]
         elif header:
             run.columns = cells
         elif bounds := _OUT_OF_BOUNDS.match(line):

@@ -65,11 +65,14 @@ class Probe:
         self.size = int(_setting("WORLD_SIZE", "SLURM_STEP_NUM_TASKS") or 1)
         if self.size == 1:
             return
-        if "MASTER_ADDR" not in os.environ:
+        method = _setting("INIT_METHOD") or None
+        if not method and "MASTER_ADDR" not in os.environ:
             hosts = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
             os.environ["MASTER_ADDR"] = subprocess.check_output(hosts, text=True).split()[0]
         os.environ.setdefault("MASTER_PORT", str(20000 + int(_setting("SLURM_JOB_ID") or 0) % 10000))
-        self.dist.init_process_group("gloo", rank=self.rank, world_size=self.size, timeout=self.timeout)
+        self.dist.init_process_group(
+            "gloo", method, rank=self.rank, world_size=self.size, timeout=self.timeout
+        )
 
     def run(self) -> list[dict[str, Any]]:
         try:

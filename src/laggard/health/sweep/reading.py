@@ -42,7 +42,7 @@ def parse_measurements(text: str, source: str) -> SweepReadings:
             found.measurements += _checked(document, source)
     for run in nccl_tests.runs(text):
         if run.finished and run.size:
-            found.measurements.append(run.measurement(unnamed=f"(hosts of {Path(source).name})"))
+            found.measurements.append(run.measurement(Path(source).name))
         else:
             found.unfinished += run.hosts
             found.notes.append(f"{source}: a run of nccl-tests did not finish")
