@@ -7,17 +7,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from laggard.api.evaluating import evaluate
     from laggard.api.planning import plan
     from laggard.api.replaying import replay
     from laggard.api.results import open_results
     from laggard.api.simulating import simulate
+    from laggard.detectors.window import Alarm, Detector, Window
     from laggard.schema.errors import LaggardError
 
 __version__ = "0.1.0"
-__all__ = ["LaggardError", "open_results", "plan", "replay", "simulate"]
+__all__ = [
+    "Alarm",
+    "Detector",
+    "LaggardError",
+    "Window",
+    "evaluate",
+    "open_results",
+    "plan",
+    "replay",
+    "simulate",
+]
 
 # Loaded on first use, so that a training process can import the recorder with nothing else installed.
 _HOMES = {
+    "Alarm": "laggard.detectors.window",
+    "Detector": "laggard.detectors.window",
+    "Window": "laggard.detectors.window",
+    "evaluate": "laggard.api.evaluating",
     "LaggardError": "laggard.schema.errors",
     "open_results": "laggard.api.results",
     "plan": "laggard.api.planning",

@@ -42,6 +42,11 @@ class Diagnosis:
         return self._load_frame("rank_windows")
 
     @cached_property
+    def node_scores(self) -> pl.DataFrame:
+        """The model's probability that a node is slow, for each window in which it was a candidate."""
+        return self._load_frame("node_scores")
+
+    @cached_property
     def traffic(self) -> pl.DataFrame:
         """The bytes per step on each connection between nodes."""
         return self._load_frame("traffic")
@@ -85,15 +90,20 @@ def export(results: Diagnosis, folder: Path, file_format: str) -> dict[Path, int
     for table in ("jobs", "findings", *RESULT_TABLES):
         frame: pl.DataFrame = getattr(results, table)
         path = folder / f"{table}.{file_format}"
-        with path.open("wb") as file:
-            if file_format == "parquet":
-                frame.write_parquet(file)
-            elif file_format == "jsonl":
-                frame.write_ndjson(file)
-            else:
-                _for_spreadsheets(frame).write_csv(file)
+        write_frame(frame, path)
         written[path] = frame.height
     return written
+
+
+def write_frame(frame: pl.DataFrame, path: Path) -> None:
+    """As Parquet, JSON Lines or CSV, by the name's ending."""
+    with path.open("wb") as file:
+        if path.suffix == ".parquet":
+            frame.write_parquet(file)
+        elif path.suffix == ".jsonl":
+            frame.write_ndjson(file)
+        else:
+            _for_spreadsheets(frame).write_csv(file)
 
 
 def _for_spreadsheets(frame: pl.DataFrame) -> pl.DataFrame:

@@ -49,6 +49,11 @@ def largest(values: Floats) -> float:
     return float(known.max()) if known.size else np.nan
 
 
+def row_maxima(table: Floats) -> Floats:
+    maxima: Floats = np.fmax.reduce(table, axis=1, initial=np.nan)
+    return maxima
+
+
 def spread(values: Floats) -> float:
     """A standard deviation that outliers do not move."""
     return MAD_TO_SIGMA * median(np.abs(values - median(values)))

@@ -1,26 +1,24 @@
 """Runs every detector over one job attempt, step by step, and gives its verdict."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import polars as pl
 
-from laggard.detectors.arrays import Ints, step_slices
 from laggard.detectors.context import REFRESH_STEPS, Context
 from laggard.detectors.endings import Endings, Unclosed
 from laggard.detectors.gaps import Gaps
-from laggard.detectors.gauges import Gauges, Readings
 from laggard.detectors.hardware import Hardware
 from laggard.detectors.layout import Layout
 from laggard.detectors.ledger import Ledger
 from laggard.detectors.model import Model
 from laggard.detectors.own_time import TokenCost
 from laggard.detectors.pace import Pace
+from laggard.detectors.rank_features import PEERS
 from laggard.detectors.recent import Recent
-from laggard.detectors.samples import Sample, Sampler
+from laggard.detectors.samples import Sample, Sampler, steps_of
 from laggard.detectors.slow_groups import SlowGroups
-from laggard.detectors.slow_ranks import PEERS, SlowRanks
+from laggard.detectors.slow_ranks import SlowRanks
 from laggard.detectors.slow_transfers import SlowTransfers
 from laggard.detectors.summaries import Summaries
 from laggard.detectors.window import Window
@@ -56,23 +54,18 @@ class Diagnosis:
 
     def update(self, context: Context, window: Window) -> None:
         self.endings.observe(window)
-        steps = _steps_of(window)
+        steps = steps_of(window)
         if not steps.size:
             return
         samples, cells = self.sampler.reduce(window, steps, context.layout, self.ledger.numbered)
         moved = self.slow_transfers.reduce(window.transfers, steps) if window.transfers.height else None
         wires = self.slow_groups.reduce(cells, steps, context) if cells is not None else None
-        counters = [
-            (gauges, _by_step(gauges, rows, steps))
-            for gauges, rows in ((self.hardware.gpus, window.gpus), (self.hardware.nics, window.nics))
-            if rows.height
-        ]
+        readings = self.hardware.readings(window, steps)
         mismatches = self.endings.finished_mismatches(window)
         with np.errstate(invalid="ignore", divide="ignore"):
             for index, sample in enumerate(samples):
                 self._advance(context, sample)
-                for gauges, readings in counters:
-                    gauges.take(readings[index], sample.step)
+                self.hardware.take(readings[index], sample.step)
                 self.endings.step_ended(context, sample, self.pace.step_ns, mismatches)
                 self._judge_ranks(context, sample)
                 if sample.training and moved:
@@ -106,12 +99,15 @@ class Diagnosis:
                 context, sample, own, excess, self._noise, self.slow_ranks.culprits(excess.size)
             )
             self.summaries.update(context, sample, own, excess)
+        if context.refresh:
+            self._store_scores(context)
 
     def _judge_job(self, context: Context, sample: Sample) -> None:
         if sample.training and self.ledger.numbered:
-            self.pace.update(context, sample, self._explained())
+            self.pace.update(context, sample)
         if context.refresh:
             self.workload.report(context, self.slow_ranks.heavy_ranks())
+            self.hardware.learn_scales(context)
             self.hardware.warn(context, self._blamed_nodes())
         if self.steps_seen % _TRAFFIC_EVERY_STEPS == REFRESH_STEPS:
             self._store_traffic(context)
@@ -127,10 +123,11 @@ class Diagnosis:
             self.slow_transfers.report(context, self.hardware)
             self.slow_groups.report(context, self.hardware)
             self.workload.report(context, self.slow_ranks.heavy_ranks(), at_end=True)
-            self.pace.finish(context, self._explained())
+            self.pace.finish(context)
             self.hardware.warn(context, self._blamed_nodes(), at_end=True)
         self.gaps.finish(context)
         self.summaries.close_window(context)
+        self._store_scores(context)
         self._store_traffic(context)
 
     def results(self, context: Context, ranks: int, late_rows: int) -> Results:
@@ -161,17 +158,15 @@ class Diagnosis:
         tracker = self.slow_ranks.trackers.get(PEERS)
         return tracker.history.noise if tracker else 0.0
 
-    def _explained(self) -> float:
-        """The slowdown that findings of recent origin account for."""
-        since = self.pace.shift.first_step - 32 if self.pace.shift else 0
-        causes = [
-            f for f in self.ledger.open.values() if f.kind != "job_slow" and (f.first_step or 0) >= since
-        ]
-        lasting = [f for f in self.ledger.open.values() if f.kind in ("rank_slow", "network_slow")]
-        return max((finding.job_slowdown or 1.0 for finding in causes + lasting), default=1.0)
-
     def _blamed_nodes(self) -> set[str]:
         return {node for finding in self.ledger.open.values() for node in finding.nodes}
+
+    def _store_scores(self, context: Context) -> None:
+        scores, self.slow_ranks.scores = self.slow_ranks.scores, {}
+        if scores:
+            self.summaries.add(
+                context, "node_scores", pl.DataFrame([scores[node] for node in sorted(scores)])
+            )
 
     def _store_traffic(self, context: Context) -> None:
         if self.slow_transfers.known.height:
@@ -185,14 +180,3 @@ def _degrades(finding: Finding) -> bool:
     if finding.kind in ("job_slow", "network_slow"):
         return finding.action != "none"
     return finding.kind in ("rank_slow", "stage_imbalance", "pauses", "collective_mismatch")
-
-
-def _steps_of(window: Window) -> Ints:
-    tables = (window.steps, window.collectives, window.transfers, window.gpus, window.nics)
-    steps: list[Any] = [table["step"].unique().to_numpy() for table in tables if table.height]
-    return np.unique(np.concatenate(steps)) if steps else np.zeros(0, np.int64)
-
-
-def _by_step(gauges: Gauges, rows: pl.DataFrame, steps: Ints) -> list[Readings]:
-    readings = gauges.readings(rows)
-    return [readings[part] for part in step_slices(readings.step, steps)]

@@ -11,6 +11,7 @@ from laggard.detectors.layout import nic_name
 TEMPERATURE, CLOCK, POWER, UTILIZATION = range(4)
 THROTTLE, ECC, XID = range(4, 7)
 TX_BYTES, ERRORS, LINK_UP = range(3)
+THERMAL_BITS, POWER_CAP_BIT, POWER_BRAKE_BIT, SLOWDOWN_BIT = 0x60, 0x4, 0x80, 0x8
 
 # Exporters write "no value" as a huge number.
 _GPU_RANGES = {
@@ -59,6 +60,10 @@ class Gauges:
     """The step in which each counter last rose, or an Xid last appeared."""
     repeats: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     sampled_at: Floats = field(default_factory=lambda: np.zeros(0))
+    middle: Floats = field(default_factory=lambda: np.zeros(0))
+    """The job's median temperature, clock, power and utilisation."""
+    deviations: Floats = field(default_factory=lambda: np.zeros((THROTTLE, 0)))
+    """From those, when each device was sampled: degrees over, then shares under."""
 
     def readings(self, rows: pl.DataFrame) -> Readings:
         ranges = _GPU_RANGES if self.table == "gpus" else _NIC_RANGES
@@ -99,6 +104,13 @@ class Gauges:
             first = np.unique(readings.device[waiting], return_index=True)[1]
             self._take_one_each(readings[waiting[first]], step)
             waiting = np.delete(waiting, first)
+        if self.table == "gpus" and readings.device.size:
+            latest = self.live(self.latest)[:THROTTLE]
+            self.middle = np.array([median(row) for row in latest])
+            now, middle = latest[:, readings.device], self.middle[:, None]
+            self.deviations = grown(self.deviations, len(self.index), np.nan)
+            self.deviations[:, readings.device] = 1 - now / np.where(middle > 0, middle, np.nan)
+            self.deviations[TEMPERATURE, readings.device] = (now - middle)[TEMPERATURE]
 
     def _take_one_each(self, readings: Readings, step: int) -> None:
         fresh = np.flatnonzero(readings.time_ns != self.time_ns[readings.device])

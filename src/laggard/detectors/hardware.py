@@ -1,84 +1,55 @@
 """What GPU and NIC counters say: the cause of a slowdown, and warnings where timing shows none."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from laggard.detectors import gauges as g
-from laggard.detectors.arrays import Floats, Ints, Mask
-from laggard.detectors.context import Context
-from laggard.detectors.gauges import Gauges
+from laggard.detectors.arrays import Floats, Ints, Mask, step_slices
+from laggard.detectors.context import REFRESH_STEPS, Context
+from laggard.detectors.gauges import Gauges, Readings
+from laggard.detectors.symptoms import Scales
+from laggard.detectors.window import Window
 from laggard.detectors.words import LISTED, count, some
-from laggard.schema.findings import Cause, Counter, Evidence, Finding
+from laggard.schema.findings import Cause, Evidence, Finding
 
-_THERMAL_BITS, _POWER_CAP_BIT, _POWER_BRAKE_BIT, _SLOWDOWN_BIT = 0x60, 0x4, 0x80, 0x8
-# Healthy GPUs under one load differ by about 3% in clock, 5% in power and 10 C.
-_LOW_CLOCK, _LOW_POWER, _LOW_UTILIZATION = 0.955, 0.92, 0.92
-_WARM_C, _HOT_C, _THROTTLES_FROM_C = 8, 15, 75
+# Healthy GPUs under one load differ by about 10 C.
+_HOT_C, _THROTTLES_FROM_C = 15, 72
 # A warning waits this long for timing to confirm it, and an error counter stays news for this long.
 _WARNING_AFTER_STEPS = 16
 _NEWS_STEPS = 64
-_GPU_COUNTERS = ("temperature_c", "sm_clock_mhz", "power_w", "utilization")
-
-
-@dataclass
-class Reading:
-    """What the counters of some devices show."""
-
-    cause: Cause = "unknown"
-    text: str = ""
-    counters: list[Counter] = field(default_factory=list)
-    clock_deficit: float = 0.0
-    power_deficit: float = 0.0
-    heat_c: float = 0.0
 
 
 @dataclass
 class Hardware:
     gpus: Gauges = field(default_factory=lambda: Gauges("gpus"))
     nics: Gauges = field(default_factory=lambda: Gauges("nics"))
+    scales: Scales = field(default_factory=Scales)
     odd_since: dict[str, int] = field(default_factory=dict)
     """For each node whose counters stand out, the step at which they began to."""
 
-    def read_gpus(self, names: Iterable[str], since_step: int) -> Reading:
-        devices = [self.gpus.index[name] for name in names if name in self.gpus.index]
-        if not devices:
-            return Reading()
-        typical, latest = self.gpus.typical(), self.gpus.live(self.gpus.latest)
-        device = max(devices, key=lambda device: np.nan_to_num(-latest[g.CLOCK, device], nan=-1e9))
-        now, name = latest[:, device], self.gpus.names(np.array([device]))[0]
-        share = np.nan_to_num(now / np.where(typical > 0, typical, np.nan), nan=1.0)
-        reading = Reading(
-            counters=[
-                Counter(name, counter, round(float(now[row]), 2), round(float(typical[row]), 2))
-                for row, counter in enumerate(_GPU_COUNTERS)
-                if np.isfinite(now[row])
-            ],
-            clock_deficit=float(1 - share[g.CLOCK]),
-            power_deficit=float(1 - share[g.POWER]),
-            heat_c=float(np.nan_to_num(now[g.TEMPERATURE] - typical[g.TEMPERATURE])),
-        )
-        bits = int(np.nan_to_num(now[g.THROTTLE]))
-        low_clock, low_power = share[g.CLOCK] <= _LOW_CLOCK, share[g.POWER] <= _LOW_POWER
-        clock = f"clock {now[g.CLOCK]:.0f} MHz against {typical[g.CLOCK]:.0f}" if now[g.CLOCK] > 0 else ""
-        heat = f"{now[g.TEMPERATURE]:.0f} C" if now[g.TEMPERATURE] > 0 else ""
-        power = f"{now[g.POWER]:.0f} W against {typical[g.POWER]:.0f}" if now[g.POWER] > 0 else ""
-        errors = [text for device in devices if (text := self._gpu_errors(device, since_step))]
-        parts: list[str] = []
-        if bits & _THERMAL_BITS or (low_clock and reading.heat_c >= _WARM_C):
-            reading.cause, parts = "thermal", [heat, clock] if heat or clock else ["thermal throttling"]
-        elif bits & _POWER_BRAKE_BIT or (low_clock and (bits & _POWER_CAP_BIT or low_power)):
-            reading.cause, parts = "power", [power, clock] if power or clock else ["power brake on"]
-        elif errors or low_clock or bits & _SLOWDOWN_BIT:
-            reading.cause, parts = "gpu", errors[:1] or [clock or "hardware slowdown on"]
-        elif share[g.UTILIZATION] <= _LOW_UTILIZATION:
-            reading.cause = "cpu"
-            parts = [f"GPU busy {now[g.UTILIZATION]:.0%} of the time against {typical[g.UTILIZATION]:.0%}"]
-        elif low_power:
-            reading.cause, parts = "power", [f"{power} at a normal clock"]
-        reading.text = ", ".join(part for part in parts if part)
-        return reading
+    def readings(self, window: Window, steps: Ints) -> list[list[tuple[Gauges, Readings]]]:
+        """The window's samples, to be taken step by step."""
+        by_step: list[list[tuple[Gauges, Readings]]] = [[] for _ in steps]
+        for gauges, rows in ((self.gpus, window.gpus), (self.nics, window.nics)):
+            if rows.height:
+                readings = gauges.readings(rows)
+                for taken, part in zip(by_step, step_slices(readings.step, steps), strict=True):
+                    if part.stop > part.start:
+                        taken.append((gauges, readings[part]))
+        return by_step
+
+    def take(self, readings: list[tuple[Gauges, Readings]], step: int) -> None:
+        for gauges, rows in readings:
+            gauges.take(rows, step)
+
+    def learn_scales(self, context: Context) -> None:
+        fresh = self.gpus.sampled_at > context.step - REFRESH_STEPS
+        if fresh.any() and context.model.adapts:
+            self.scales.learn(self.gpus.deviations[:, fresh[: self.gpus.deviations.shape[1]]])
+
+    def gpu_error(self, name: str, since_step: int) -> str:
+        return self._gpu_errors(self.gpus.index[name], since_step) if name in self.gpus.index else ""
 
     def _gpu_errors(self, device: int, since_step: int) -> str:
         rose, code = self.gpus.rose_at[:, device] >= since_step, self.gpus.latest[g.XID, device]
@@ -152,10 +123,10 @@ class Hardware:
             smooth, typical = self.gpus.live(self.gpus.smooth), self.gpus.typical()
             heat = smooth[g.TEMPERATURE]
             hot = (heat >= max(typical[g.TEMPERATURE] + _HOT_C, _THROTTLES_FROM_C)) | self._bits(
-                _THERMAL_BITS
+                g.THERMAL_BITS
             )
             note(self.gpus, "thermal", self._texts(hot, heat, f"C against {typical[g.TEMPERATURE]:.0f}"))
-            braked = self._bits(_POWER_BRAKE_BIT)
+            braked = self._bits(g.POWER_BRAKE_BIT)
             note(self.gpus, "power", self._texts(braked, smooth[g.POWER], "W, power brake on"))
         return odd
 

@@ -120,6 +120,10 @@ class Layout:
         return dict(self.groups.group_by("group").agg(pl.col("rank").sort()).iter_rows())
 
     @cached_property
+    def groups_of(self) -> dict[int, list[str]]:
+        return dict(self.groups.group_by("rank").agg("group").iter_rows())
+
+    @cached_property
     def group_facts(self) -> pl.DataFrame:
         """For each group: its kind, its size, and its host where it has just one."""
         host = pl.col("host")

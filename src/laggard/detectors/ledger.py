@@ -29,8 +29,12 @@ class Ledger:
         finding.id, finding.job, finding.attempt = self.id_of(key), self.job, self.attempt
         finding.model, finding.incident = self.model, finding.incident or finding.id
         finding.updated_at = timestamp(now_ns)
-        finding.detected_at = finding.detected_at or (before.detected_at if before else finding.updated_at)
-        if before and revision is None:
+        # Naming a culprit is a new verdict, and must not borrow the date of the vaguer one.
+        stands = before is not None and (bool(before.ranks) or not finding.ranks)
+        finding.detected_at = finding.detected_at or (
+            before.detected_at if before and stands else finding.updated_at
+        )
+        if before and stands and revision is None:
             finding.detected_step = before.detected_step
         if not self.numbered:
             finding.first_step = finding.detected_step = finding.last_step = None

@@ -50,8 +50,7 @@ class Pace:
     def step_ns(self) -> float:
         return median(np.array(self.latest_ns))
 
-    def update(self, context: Context, sample: Sample, explained: float) -> None:
-        """`explained` is the slowdown that the open findings account for."""
+    def update(self, context: Context, sample: Sample) -> None:
         if not sample.duration > 0:
             return
         self.total += 1
@@ -65,14 +64,14 @@ class Pace:
             self.alarmed_for -= 1
             self._confirm(context, _MIN_BASELINE_STEPS, _CONFIRM_STEPS)
         if self.shift and (context.refresh or self.shift.loss.total_ns == 0):
-            self._report(context, explained)
+            self._report(context)
 
-    def finish(self, context: Context, explained: float) -> None:
+    def finish(self, context: Context) -> None:
         if self.total < _CONFIRM_STEPS + _MIN_BASELINE_STEPS:
             # An excerpt of a log has no more steps to offer.
             self._confirm(context, 3, 2)
         if self.shift:
-            self._report(context, explained)
+            self._report(context)
 
     def _drifted(self, value: float) -> bool:
         if len(self.fed) >= 4 * _KEPT_STEPS:
@@ -104,7 +103,10 @@ class Pace:
             return
         before, after = median(values[:split]), median(values[split:])
         error = noise * np.sqrt(1 / split + 1 / (values.size - split))
-        lasting = np.mean(np.abs(values[split:] - after) < np.abs(values[split:] - before)) >= 0.75
+        nearer_after = np.abs(values - after) < np.abs(values - before)
+        lasting = (
+            nearer_after[split:].mean() >= 0.7 and nearer_after[:split].mean() <= 0.35 and nearer_after[-1]
+        )
         if abs(after - before) < max(np.log1p(context.config.min_job_change), _SIGMAS * error) or not lasting:
             return
         if after > before and self.shift is None:
@@ -124,7 +126,7 @@ class Pace:
         self.steps, self.log_ns, self.tokens = self.steps[split:], self.log_ns[split:], self.tokens[split:]
         self.alarmed_for = 0
 
-    def _report(self, context: Context, explained: float) -> None:
+    def _report(self, context: Context) -> None:
         shift, ledger = self.shift, context.ledger
         assert shift is not None
         now_ns = float(np.exp(median(np.array(self.log_ns[-_CONFIRM_STEPS:]))))
@@ -141,8 +143,7 @@ class Pace:
             self.shift = None
             return
         shift.loss.add(context.step, now_ns - shift.before_ns)
-        # A culprit's price is only an estimate, so it explains up to three times as much.
-        if shift.explained or factor - 1 <= 3 * (explained - 1):
+        if shift.explained or _explained(context, shift.first_step, factor):
             shift.explained = True
             ledger.withdraw(shift.key, context.now_ns)
             return
@@ -177,3 +178,14 @@ class Pace:
                 series=Series("step time", "s", recent.steps[slots].tolist(), seconds, before), advice=advice
             ),
         )
+
+
+def _explained(context: Context, first_step: int, factor: float) -> bool:
+    """By a finding that began with the shift, or that is large enough: a price is only an estimate."""
+    for finding in context.ledger.open.values():
+        is_fault = finding.kind in ("rank_slow", "network_slow") and finding.action != "none"
+        apart = abs((finding.first_step or 0) - first_step)
+        large = factor - 1 <= 3 * ((finding.job_slowdown or 1) - 1)
+        if (is_fault and (large or apart <= 4)) or (large and apart <= 32 and finding.kind != "job_slow"):
+            return True
+    return False

@@ -22,6 +22,7 @@ class Recent:
     steps: Ints = field(default_factory=lambda: np.zeros(DEPTH, np.int64))
     step_ns: Floats = field(default_factory=lambda: np.full(DEPTH, np.nan))
     end_ns: Ints = field(default_factory=lambda: np.zeros(DEPTH, np.int64))
+    timed: Mask = field(default_factory=lambda: np.zeros(0, bool))
     own: Floats = field(default_factory=_ring)
     input: Floats = field(default_factory=_ring)
     gc: Floats = field(default_factory=_ring)
@@ -38,6 +39,7 @@ class Recent:
             ring = grown(getattr(self, name), row.size, np.nan)
             ring[slot] = np.minimum(row / step_ns, 1e4) if np.isfinite(row).any() else np.nan
             setattr(self, name, ring)
+        self.timed = self.reporting(own.fair.size) | np.isfinite(own.fair)
         self.length += 1
 
     def slots(self, since: int | None = None, before: int | None = None, latest: int = DEPTH) -> Ints:
@@ -53,6 +55,10 @@ class Recent:
         """Nanoseconds, steps by ranks."""
         times: Floats = ring[:, ranks][slots].astype(np.float64) * self.step_ns[slots, None]
         return times
+
+    def reporting(self, size: int) -> Mask:
+        """The ranks whose own time has been known."""
+        return grown(self.timed, size, False)
 
     def start_of(self, step: int) -> int | None:
         slots = self.slots(since=step)

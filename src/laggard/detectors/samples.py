@@ -35,7 +35,7 @@ class Sample:
     end_ns: int | None
     training: bool
     listed: bool
-    """Whether the `steps` table has a row for it."""
+    """Whether it has rows that should carry a timing."""
     reported: Floats
     """1 for the ranks that sent a row for this step."""
     compute: Floats
@@ -87,7 +87,10 @@ class Sampler:
 
         whole_job = _whole_job_rows(window.steps)
         off_duty = _steps_not_training(window.steps)
-        reported, listed = table(1.0, 0.0), set(window.steps["step"].unique())
+        reported, listed = (
+            table(1.0, 0.0),
+            {*window.steps["step"].unique(), *window.collectives["step"].unique()},
+        )
         samples = []
         for index, step in enumerate(steps.tolist()):
             logged_ns, logged_end_ns = whole_job.get(step, (None, None))
@@ -165,6 +168,11 @@ class Sampler:
             self.last_cells[np.isinf(self.last_cells) & (counted[row] > 0)] = counted[row].max()
         unblocked[(counted == 0) | ~(unblocked > 0)] = np.nan
         return unblocked, dp_wait, exact
+
+
+def steps_of(window: Window) -> Ints:
+    tables = (window.steps, window.collectives, window.transfers, window.gpus, window.nics)
+    return np.unique(np.concatenate([table["step"].unique().to_numpy() for table in tables]))
 
 
 def _own_from_gaps(gaps: Floats, sampled: Floats, on_wire: Floats, layout: Layout) -> Floats:

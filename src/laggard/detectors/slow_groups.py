@@ -13,6 +13,7 @@ from laggard.detectors.arrays import (
     floats,
     grown,
     mean,
+    median,
     medians_by,
     no_floats,
     no_ints,
@@ -21,7 +22,7 @@ from laggard.detectors.arrays import (
 from laggard.detectors.context import Context
 from laggard.detectors.hardware import Hardware
 from laggard.detectors.tracker import Candidate, Tracker
-from laggard.detectors.wire_episode import Place, WireEpisode, step_before_ns, still_open, wire_limits
+from laggard.detectors.wire_episode import Place, WireEpisode, exposed_ns, still_open, wire_limits
 
 _MIN_CLASS_SIZE = 4
 _MIN_SHARE_OF_STEP = 0.01
@@ -101,7 +102,11 @@ class SlowGroups:
         peers[wire.unit] = np.where(enough, medians_by(per_byte, labels)[labels], np.nan)
 
         found = self.tracker.update(
-            context.step, values, peers, context.layout.host[self.rank], wire_limits(context)
+            context.step,
+            values,
+            peers,
+            context.layout.host[self.rank],
+            wire_limits(context, pinned_down=False),
         )
         held = [candidate for candidate in found if self._holds(context, candidate, culprits)]
         crowd = (
@@ -126,7 +131,11 @@ class SlowGroups:
         step_ns = mean(recent.step_ns[recent.slots(since=onset)])
         if not extra_ns >= _MIN_SHARE_OF_STEP * step_ns:
             return False
-        if not candidate.chronic and not step_ns - step_before_ns(context, onset) >= extra_ns / 8:
+        felt_ns = exposed_ns(context, recent.slots(since=onset)) - exposed_ns(
+            context, recent.slots(before=onset, latest=16)
+        )
+        felt_ns = np.fmax(felt_ns, step_ns - median(recent.step_ns[recent.slots(before=onset, latest=16)]))
+        if not candidate.chronic and not felt_ns >= extra_ns / 8:
             return False
         slow_ranks = [f for f in context.ledger.open.values() if f.kind == "rank_slow"]
         if self.local[candidate.unit]:

@@ -1,5 +1,6 @@
 """Non-communication slow: finds the ranks whose own time makes the others wait."""
 
+import json
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,18 +9,34 @@ from laggard.detectors.arrays import Floats, Mask, column_means, column_medians,
 from laggard.detectors.context import Context
 from laggard.detectors.hardware import Hardware
 from laggard.detectors.own_time import OwnTime
+from laggard.detectors.rank_features import HOST_TIME, MATES, PEERS, Slowness
 from laggard.detectors.samples import Sample
-from laggard.detectors.slow_episode import Episode, Slowness, describe, price
+from laggard.detectors.slow_cost import price
+from laggard.detectors.slow_episode import Episode
+from laggard.detectors.slow_finding import describe
+from laggard.detectors.symptoms import corroborated
 from laggard.detectors.tracker import Candidate, Limits, Tracker
 
-PEERS, MATES, HOST_TIME = "peers", "mates", "host time"
-
+# The model sees candidates from this share of the statistical bar. Without a sign in the counters, no model
+# may blame one below the second share.
+_CANDIDATE_MARGIN, _UNAIDED_MARGIN = 0.5, 0.8
 # With this few hosts to compare with, one of them speeding up looks like another slowing down.
 _FEW_HOSTS = 8
 # Time that neither compute nor waits account for is evidence only in a job where there is little of it.
 _ACCOUNTED_FOR = 0.1
 _MIN_HOST_TIME = 0.1
 _CROWD = 0.2
+# This many nodes do not slow in the same step by chance.
+_ONE_INCIDENT = 4
+
+
+@dataclass
+class NodeScore:
+    node: str
+    step: int
+    rank: int
+    score: float
+    features: str
 
 
 @dataclass
@@ -35,6 +52,8 @@ class SlowRanks:
     heavy: dict[str, list[int]] = field(default_factory=dict)
     """By view, the ranks that are slow together with their whole replica: workload, not hardware."""
     compared_steps: int = 0
+    scores: dict[str, NodeScore] = field(default_factory=dict)
+    """Each node's best candidate since these were last stored."""
 
     def culprits(self, size: int) -> Mask:
         blamed = np.zeros(size, bool)
@@ -48,25 +67,34 @@ class SlowRanks:
         """Returns each rank's log excess over its peers in this step."""
         views = self._views(context, sample, own)
         self.compared_steps += any(np.isfinite(values).any() for values, _ in views.values())
-        changed = set()
+        changed: set[str] = set()
         for view, (values, peers) in views.items():
             tracker = self.trackers.setdefault(view, Tracker())
-            found = tracker.update(sample.step, values, peers, context.layout.host, _limits(context, view))
-            for candidate in found:
-                if candidate.unit not in tracker.watched and self._holds(
-                    context, view, candidate, found, own
-                ):
-                    changed.add(self._blame(context, view, candidate, own))
+            for candidate in tracker.update(
+                sample.step, values, peers, context.layout.host, _limits(context, view)
+            ):
+                if candidate.unit not in tracker.watched and self._holds(context, view, candidate, own):
+                    changed |= self._judge(context, view, candidate, own, hardware)
             self._release(context, view, tracker.recovered(sample.step))
+        for episode in self.episodes.values():
+            rank, slowness = episode.lead
+            watch = self.trackers[slowness.view].watched.get(rank)
+            if watch and watch.last_slow_step == sample.step and watch.calm == 0:
+                episode.last_slow_step = sample.step
+                slowness.take_sample(context, hardware, rank, sample.step)
         if self.episodes and (changed or context.refresh):
             self.report(context, hardware, None if context.refresh else changed)
         return views[PEERS][0]
 
     def report(self, context: Context, hardware: Hardware, places: set[str] | None = None) -> None:
-        price(context, list(self.episodes.values()), self.culprits(context.layout.size))
+        culprits, episodes = self.culprits(context.layout.size), list(self.episodes.values())
+        price(context, episodes, culprits)
         for place, episode in sorted(self.episodes.items()):
             if places is None or place in places:
-                finding = describe(context, episode, hardware, self.culprits(context.layout.size))
+                finding = describe(context, episode, hardware, culprits)
+                together = [other for other in episodes if other.began_with(episode)]
+                if len(together) >= _ONE_INCIDENT:
+                    finding.incident = context.ledger.id_of(together[0].key)
                 context.post(episode.key, finding, episode.first_step, episode.started_ns)
 
     def _views(self, context: Context, sample: Sample, own: OwnTime) -> dict[str, tuple[Floats, Floats]]:
@@ -86,9 +114,7 @@ class SlowRanks:
                 views[HOST_TIME] = (np.log1p(np.maximum(extra, -0.5)), level)
         return views
 
-    def _holds(
-        self, context: Context, view: str, candidate: Candidate, found: list[Candidate], own: OwnTime
-    ) -> bool:
+    def _holds(self, context: Context, view: str, candidate: Candidate, own: OwnTime) -> bool:
         """Rules out the other reasons for which a rank can look slow."""
         layout, tracker, rank = context.layout, self.trackers[view], candidate.unit
         pool = layout.mates if view == MATES else layout.peers
@@ -100,9 +126,10 @@ class SlowRanks:
         if few and not candidate.chronic and not _own_time_rose(context, tracker, candidate):
             return False
         shared = view != MATES and self._replica_shares_it(context, tracker, candidate, own.measured)
-        if shared or _maybe_a_stage(context, candidate, found, tracker):
-            tracker.watch(candidate)
-            self.heavy.setdefault(view, []).append(rank)
+        if shared or _maybe_a_stage(context, candidate, tracker):
+            if candidate.margin >= 1:
+                tracker.watch(candidate)
+                self.heavy.setdefault(view, []).append(rank)
             return False
         return True
 
@@ -139,17 +166,29 @@ class SlowRanks:
         # Mates on its own host and stage that are not slow are waiting for it.
         return not excess(mates & ~far) < half
 
-    def _blame(self, context: Context, view: str, candidate: Candidate, own: OwnTime) -> str:
-        tracker, rank = self.trackers[view], candidate.unit
-        first_step, place = tracker.history.step_at(candidate.shape.length), context.layout.place(rank)
+    def _judge(
+        self, context: Context, view: str, candidate: Candidate, own: OwnTime, hardware: Hardware
+    ) -> set[str]:
+        """Asks the model, and returns the candidate's place if it is blamed."""
+        tracker, rank, place = self.trackers[view], candidate.unit, context.layout.place(candidate.unit)
+        slowness = Slowness.of(context, view, tracker, candidate, own.measured)
+        slowness.take_sample(context, hardware, rank, slowness.first_step)
+        features = slowness.features(context, hardware, rank)
+        slowness.probability = context.model.probability(features)
+        if candidate.margin < _UNAIDED_MARGIN and not corroborated(features):
+            slowness.probability = min(slowness.probability, context.model.threshold * candidate.margin)
+        if place not in self.episodes and (
+            place not in self.scores or slowness.probability > self.scores[place].score
+        ):
+            seen = json.dumps({name: round(value, 3) for name, value in features.items()})
+            self.scores[place] = NodeScore(place, context.step, rank, round(slowness.probability, 4), seen)
+        if slowness.probability < context.model.threshold:
+            return set()
         tracker.watch(candidate)
         if place not in self.episodes:
-            self.episodes[place] = Episode.begin(context, place, first_step)
-        slowness = Slowness(
-            view, candidate.chronic, candidate.margin, candidate.shape, own.measured, candidate.confidence
-        )
+            self.episodes[place] = Episode.begin(context, place, slowness.first_step)
         self.episodes[place].add(rank, slowness)
-        return place
+        return {place}
 
     def _release(self, context: Context, view: str, recovered: dict[int, int]) -> None:
         for rank, last_step in recovered.items():
@@ -174,6 +213,7 @@ def _limits(context: Context, view: str) -> Limits:
         min_steps=config.min_slow_steps,
         false_alarm_rate=config.false_alarm_rate,
         leader=0,
+        min_margin=_CANDIDATE_MARGIN,
     )
 
 
@@ -187,7 +227,7 @@ def _own_time_rose(context: Context, tracker: Tracker, candidate: Candidate) -> 
     return not rise < candidate.shape.excess / 3
 
 
-def _maybe_a_stage(context: Context, candidate: Candidate, found: list[Candidate], tracker: Tracker) -> bool:
+def _maybe_a_stage(context: Context, candidate: Candidate, tracker: Tracker) -> bool:
     """Without roles, a block of ranks that has always been equally slow may just be a pipeline stage."""
     layout = context.layout
     if layout.knows_roles or not candidate.chronic:

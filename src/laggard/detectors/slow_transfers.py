@@ -30,6 +30,7 @@ _MIN_CLASS_SIZE = 4
 # With more of the connections slow from the start than this, it is how the fabric is, and no one fault.
 _USUAL_SHARE = 0.05
 _LOCATED_PER_STEP = 32
+_PLAINLY_SLOW = float(np.log(1.25))
 
 
 @dataclass
@@ -100,7 +101,9 @@ class SlowTransfers:
         like = self._like_ones(values, host[src] != host[dst])
 
         peers = np.where(self.usual > 0, np.nan, like)
-        found = self.tracker.update(context.step, values, peers, host[src], wire_limits(context))
+        found = self.tracker.update(
+            context.step, values, peers, host[src], wire_limits(context, pinned_down=True)
+        )
         found.sort(key=lambda candidate: (candidate.chronic, -candidate.shape.excess))
         opened = self._explain(context, found, like, hardware) if found else False
         self.episodes = still_open(context, self.episodes, self.tracker)
@@ -142,6 +145,13 @@ class SlowTransfers:
         name = "/".join(map(str, self.known.row(lead.unit)[:3]))
         episode = WireEpisode.begin(context, name, self.tracker, lead, Place(""))
         matrix = self._locate(context, episode, like if lead.chronic else None, hardware)
+        limits = wire_limits(context, pinned_down=False)
+        if not episode.place.ranks and np.expm1(lead.shape.height) < (
+            limits.min_chronic if lead.chronic else limits.min_change
+        ):
+            # A small difference that points at no device is how networks are.
+            self.tracker.dismiss(lead)
+            return
         if lead.chronic and not episode.place.ranks:
             collide = episode.place.cause != "unknown" and np.exp(lead.shape.excess) <= 1.1 * len(
                 episode.units
@@ -153,6 +163,11 @@ class SlowTransfers:
                 self.usual[episode.units] = 1
                 return
         self.tracker.watch(lead)
+        layout = context.layout
+        for other in self.episodes:
+            if episode.place.ranks and layout.places(other.place.ranks) == layout.places(episode.place.ranks):
+                other.units += episode.units
+                return
         self.episodes.append(episode)
 
     def _locate(
@@ -164,7 +179,9 @@ class SlowTransfers:
             for unit, watch in self.tracker.watched.items():
                 base[unit] = watch.base
         excess = column_means(history.table(slice(None), lead.shape.length)) - base
-        slow = excess >= max(excess[lead.unit] / 2, np.log1p(context.config.min_network_excess) / 2)
+        slow = excess >= max(
+            min(excess[lead.unit] / 2, _PLAINLY_SLOW), np.log1p(context.config.min_nic_excess) / 2
+        )
         for other in self.episodes:
             if other is not episode:
                 excess[other.units], slow[other.units] = np.nan, False

@@ -22,6 +22,7 @@ _HEALTHY_MOST = 0.06
 # For a normal variable, E[x^3] / E[x^2] over the upper half, in standard deviations.
 _NORMAL_JUMP = 1.6
 _SCREEN_SIGMAS = 3.0
+_REST_STEPS = 12
 _CALM_STEPS = 12
 _CALM_STEPS_INTERMITTENT = 40
 
@@ -34,6 +35,8 @@ class Limits:
     false_alarm_rate: float
     min_margin: float = 1.0
     """Offer candidates from this share of the threshold."""
+    most_slow_hosts: float = 1 / 3
+    """The share of hosts that can be slow at once without that being taken for noise."""
     leader: int | None = None
     """The unit that is expected to do the job's chores: checkpoints, logging, evaluation."""
 
@@ -73,6 +76,7 @@ class Tracker:
     moments: Floats = field(default_factory=lambda: np.zeros((3, len(WINDOWS), 2, 0), np.float32))
     """Fading sums of 1, u^2 and u^3, for the upper half of each window's standardised change u."""
     watched: dict[int, Watch] = field(default_factory=dict)
+    resting: dict[int, int] = field(default_factory=dict)
 
     def update(self, step: int, values: Floats, peers: Floats, host: Ints, limits: Limits) -> list[Candidate]:
         """`peers` is the level of each unit's peers; NaN where they cannot be compared."""
@@ -95,15 +99,18 @@ class Tracker:
         changed = (change >= np.log1p(limits.min_change)) & (score >= _SCREEN_SIGMAS * history.noise)
         chronic = over >= np.log1p(limits.min_chronic)
         units = np.flatnonzero(changed.any(axis=(0, 1)) | chronic.any(axis=0))
+        self.resting = {unit: until for unit, until in self.resting.items() if until > history.length}
         found: list[Candidate] = []
         if units.size:
-            others = self._witnesses(units, score[0].max(axis=0), host) & ~ignored & np.isfinite(values)
+            others = (
+                self._witnesses(units, score[0].max(axis=0), host, limits) & ~ignored & np.isfinite(values)
+            )
             sigma, jump, sigmas = self._null(others, host, int(np.isfinite(values).sum()), limits)
             bar = sigmas * sigma + sigmas**2 * jump / 6
             change_margin = (score[..., units] / bar[..., None] * changed[..., units]).max(axis=(0, 1))
             chronic_margin = self._chronic_margins(units, over, count[:, 0], bar, sigmas, others, limits)
             for unit, by_change, by_peers in zip(units, change_margin, chronic_margin, strict=True):
-                if max(by_change, by_peers) >= limits.min_margin:
+                if max(by_change, by_peers) >= limits.min_margin and unit not in self.resting:
                     found += self._examine(int(unit), by_change, by_peers, peers[unit], limits)
         self._learn(score, comparable)
         return found
@@ -116,12 +123,12 @@ class Tracker:
         self.moments[1] += squared
         self.moments[2] += squared * upper
 
-    def _witnesses(self, units: Ints, latest_score: Floats, host: Ints) -> Mask:
-        """The units that show what is normal: all but the hosts that are slow right now, up to a third."""
+    def _witnesses(self, units: Ints, latest_score: Floats, host: Ints, limits: Limits) -> Mask:
+        """The units that show what is normal: all but the hosts that are slow right now."""
         high = units[latest_score[units] >= _SCREEN_SIGMAS * self.history.noise]
         hosts = list(dict.fromkeys(host[high[np.argsort(-latest_score[high], kind="stable")]].tolist()))
         reporting = np.unique(host[self.history.seen > 0]).size
-        return ~np.isin(host, hosts[: max(1, reporting // 3)])
+        return ~np.isin(host, hosts[: max(1, int(reporting * limits.most_slow_hosts))])
 
     def _null(self, others: Mask, host: Ints, units: int, limits: Limits) -> tuple[Floats, Floats, Floats]:
         """For each window and channel: the noise, the size of its jumps, and how many sigmas to ask for."""
@@ -200,6 +207,10 @@ class Tracker:
             last_slow_step=self.history.step_at(1),
         )
         self.forget(candidate.unit, None if candidate.chronic else shape.length)
+
+    def dismiss(self, candidate: Candidate) -> None:
+        """Not now: the unit is offered again later, when it may have grown worse or found company."""
+        self.resting[candidate.unit] = self.history.length + _REST_STEPS
 
     def forget(self, unit: int, latest: int | None = None) -> None:
         """Drops what was learned from the unit's `latest` steps, or from all of them."""

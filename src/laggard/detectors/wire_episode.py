@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from laggard.detectors import words
-from laggard.detectors.arrays import largest, mean, median
+from laggard.detectors.arrays import Ints, mean, median, row_maxima
 from laggard.detectors.context import Context, Loss, slowdown
 from laggard.detectors.tracker import Candidate, Limits, Tracker
 from laggard.schema.findings import Cause, Cell, Evidence, Finding, Series
@@ -21,10 +21,11 @@ _DEFAULT_ADVICE = (
 )
 
 
-def wire_limits(context: Context) -> Limits:
+def wire_limits(context: Context, pinned_down: bool) -> Limits:
     config = context.config
-    excess = config.min_network_excess
-    return Limits(excess, 1.5 * excess, config.min_slow_steps, config.false_alarm_rate)
+    change = config.min_nic_excess if pinned_down else config.min_network_excess
+    chronic = max(1.5 * change, config.min_chronic_excess)
+    return Limits(change, chronic, config.min_slow_steps, config.false_alarm_rate, most_slow_hosts=1)
 
 
 @dataclass
@@ -50,7 +51,7 @@ class WireEpisode:
     """The units that it explains, whether or not they have been found slow yet."""
     first_step: int
     started_ns: int | None
-    step_before_ns: float
+    exposed_before_ns: float
     loss: Loss
     last_step: int = 0
 
@@ -59,7 +60,7 @@ class WireEpisode:
         cls, context: Context, name: str, tracker: Tracker, lead: Candidate, place: Place
     ) -> "WireEpisode":
         recent, first_step = context.recent, tracker.history.step_at(lead.shape.length)
-        before = np.nan if lead.chronic else step_before_ns(context, first_step)
+        before = np.nan if lead.chronic else exposed_ns(context, recent.slots(before=first_step, latest=16))
         key = f"wire/{name}/{context.step}"
         return cls(
             key,
@@ -77,19 +78,19 @@ class WireEpisode:
         layout, recent, place, shape = context.layout, context.recent, self.place, self.lead.shape
         series = tracker.history.series(self.lead.unit) - self.lead.base
         steps = [tracker.history.step_at(back) for back in range(series.size, 0, -1)]
-        during = series[np.array(steps) >= self.first_step][-32:]
+        watch = tracker.watched.get(self.lead.unit)
+        slow_until = watch.last_slow_step if watch else max(self.last_step, self.first_step)
+        during = series[(np.array(steps) >= self.first_step) & (np.array(steps) <= slow_until)][-32:]
         average = mean if shape.intermittent else median
         factor = float(np.exp(np.fmax(average(during), shape.excess / 2)))
 
-        slots = recent.slots(since=self.first_step, latest=16)
+        slots = recent.slots(since=self.first_step, before=slow_until + 1, latest=16)
         step_ns = average(recent.step_ns[slots])
         # Transfers may hide behind compute, so the extra time on the wire is only an upper bound.
-        lost_ns = np.fmin(wire_ns * (1 - 1 / factor), step_ns - self.step_before_ns)
-        if slots.size:
-            lost_ns = np.fmin(lost_ns, step_ns - largest(recent.times(recent.own, slots[-1:], slice(None))))
-        if len(self.units) > 1 and step_ns > self.step_before_ns:
-            lost_ns = min(step_ns - self.step_before_ns, wire_ns * len(self.units))
-        self.loss.add(context.step, float(lost_ns))
+        lost_ns = exposed_ns(context, slots) - self.exposed_before_ns
+        if np.isnan(lost_ns):
+            lost_ns = np.fmin(wire_ns * (1 - 1 / factor), exposed_ns(context, slots))
+        self.loss.add(slow_until, float(lost_ns))
         job_slowdown = slowdown(step_ns, float(lost_ns)) if step_ns > 0 else None
 
         against = "like ones" if self.lead.chronic else "before"
@@ -118,8 +119,11 @@ class WireEpisode:
         context.post(self.key, finding, self.first_step, self.started_ns)
 
 
-def step_before_ns(context: Context, step: int) -> float:
-    return median(context.recent.step_ns[context.recent.slots(before=step, latest=16)])
+def exposed_ns(context: Context, slots: Ints) -> float:
+    """The part of a step in which even the slowest rank waits. Slow compute does not change it."""
+    recent = context.recent
+    busiest = row_maxima(recent.times(recent.own, slots, slice(None)))
+    return median(recent.step_ns[slots] - np.nan_to_num(busiest))
 
 
 def still_open(context: Context, episodes: list[WireEpisode], tracker: Tracker) -> list[WireEpisode]:

@@ -72,10 +72,12 @@ class Workload:
         paused = high & (before == 0) & ~(own.load > 1 + _MIN_LOSS)
         over = np.nan_to_num(actual - usual)
         worst = int(np.argmax(np.where(paused, 0, over)))
+        # Inferred own times of different stages differ by whatever waits went unrecorded.
+        comparable = own.measured or "pp" in layout.kinds
         load = StepLoad(
             step=sample.step,
             step_ns=step_ns,
-            stage_factor=stages[heaviest] / median(np.delete(stages, heaviest)),
+            stage_factor=stages[heaviest] / median(np.delete(stages, heaviest)) if comparable else np.nan,
             stage_rank=int(np.argmax(layout.role == heaviest)),
             stage_ns=stages[heaviest] - float(np.nanmean(stages)),
             uneven_ns=0.0 if paused[worst] else float(over[worst]),
@@ -150,7 +152,9 @@ class Workload:
             return None
         rank = int(np.argmax(np.bincount([load.stage_rank for load in self.loads])))
         layout = context.layout
-        ranks = np.flatnonzero((layout.role == layout.role[rank]) & _reporting(context)).tolist()
+        ranks = np.flatnonzero(
+            (layout.role == layout.role[rank]) & context.recent.reporting(layout.size)
+        ).tolist()
         finding = Finding(
             kind="stage_imbalance",
             cause="workload",
@@ -215,8 +219,3 @@ class Workload:
             ),
         )
         return finding, lost_ns
-
-
-def _reporting(context: Context) -> Mask:
-    seen = np.isfinite(context.recent.own).any(axis=0)
-    return np.pad(seen, (0, context.layout.size - seen.size))

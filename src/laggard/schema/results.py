@@ -22,6 +22,10 @@ RESULT_TABLES = {table.name: table for table in (
     job_table("rank_windows", "first_step rank", "job first_step last_step rank",
               first_step=_INT, last_step=_INT, rank=_INT, node=_TEXT, own_ns=_INT, wait_ns=_INT,
               factor=_REAL),
+    # The model's highest probability for a node in a window, where its timing made it a candidate at all.
+    # `features` is the JSON object that the model saw; labels turn these rows into the next model.
+    job_table("node_scores", "node step", "job node step",
+              node=_TEXT, step=_INT, rank=_INT, score=_REAL, features=_TEXT),
     # The bytes per step on each connection between nodes. `connection` is empty where the source has none.
     job_table("traffic", "src_rank dst_rank connection", "job src_rank dst_rank connection",
               src_rank=_INT, dst_rank=_INT, connection=_TEXT, src=_TEXT, src_nic=_TEXT, dst=_TEXT,

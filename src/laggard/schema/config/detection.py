@@ -18,6 +18,8 @@ class DetectionConfig(Settings):
     min_change: float = Field(0.022, gt=0)
     # Other jobs' traffic moves transfer times far more than anything moves compute times.
     min_network_excess: float = Field(0.15, gt=0)
+    # Less is enough where all the connections of one NIC or board move together, and no others do.
+    min_nic_excess: float = Field(0.04, gt=0)
     # The chance that noise alone blames some rank of a job in one step. It is shared among the job's ranks.
     false_alarm_rate: float = Field(1e-5, gt=0, lt=0.1)
 

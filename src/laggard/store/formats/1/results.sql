@@ -88,6 +88,17 @@ CREATE TABLE rank_windows (
     stored_at TIMESTAMP NOT NULL DEFAULT (now() AT TIME ZONE 'UTC')
 );
 
+CREATE TABLE node_scores (
+    job VARCHAR NOT NULL,
+    attempt BIGINT NOT NULL,
+    node VARCHAR NOT NULL,
+    step BIGINT NOT NULL,
+    rank BIGINT,
+    score DOUBLE,
+    features VARCHAR, -- JSON
+    stored_at TIMESTAMP NOT NULL DEFAULT (now() AT TIME ZONE 'UTC')
+);
+
 CREATE TABLE traffic (
     job VARCHAR NOT NULL,
     attempt BIGINT NOT NULL,

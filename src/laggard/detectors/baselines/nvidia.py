@@ -1,0 +1,18 @@
+"""After NVIDIA's resiliency extension."""
+
+import numpy as np
+
+from laggard.detectors.arrays import Floats
+from laggard.detectors.baselines.base import Baseline, Block, Tuning
+
+
+class NvidiaStyle(Baseline):
+    """Each minute, the fastest rank's median time over this rank's; under 0.75 is a straggler."""
+
+    defaults = Tuning(threshold=0.25, steps=None)
+
+    def score(self, block: Block) -> Floats:
+        fastest = np.full(int(block.pool.max(initial=0)) + 1, np.nan)
+        np.fmin.at(fastest, block.pool, block.own_ns)
+        shortfall: Floats = 1 - fastest[block.pool] / block.own_ns
+        return shortfall

@@ -1,0 +1,25 @@
+"""Runs one function over many cases, on every core."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import joblib
+
+from laggard.evaluation.cases import Case
+from laggard.schema.progress import OnProgress
+
+T = TypeVar("T")
+
+# Starting the worker processes takes as long as a few cases do.
+_MIN_PARALLEL_CASES = 12
+
+
+def over_cases(
+    work: Callable[[Case], T], cases: Sequence[Case], stage: str, on_progress: OnProgress
+) -> list[T]:
+    pool = joblib.Parallel(n_jobs=-1 if len(cases) >= _MIN_PARALLEL_CASES else 1, return_as="generator")
+    results = []
+    for result in pool(joblib.delayed(work)(case) for case in cases):
+        results.append(result)
+        on_progress(stage, len(results), len(cases))
+    return results

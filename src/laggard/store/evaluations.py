@@ -1,0 +1,42 @@
+"""Evaluations of detectors, and the stored candidates that labels speak of."""
+
+import json
+from typing import Any
+
+import polars as pl
+
+from laggard.store.database import Database
+
+
+def write_evaluation(store: Database, summary: dict[str, Any], nodes: pl.DataFrame) -> None:
+    with store.transaction():
+        number = store.rows("SELECT coalesce(max(id), 0) + 1 AS id FROM evaluations")[0]["id"]
+        store.execute("INSERT INTO evaluations (id, summary) VALUES (?, ?)", [number, json.dumps(summary)])
+        store.insert("evaluation_nodes", nodes.with_columns(evaluation=number))
+
+
+def latest_evaluation(store: Database) -> dict[str, Any] | None:
+    rows = store.rows("SELECT summary FROM evaluations ORDER BY id DESC LIMIT 1")
+    return json.loads(rows[0]["summary"]) if rows else None
+
+
+def labelled_candidates(store: Database) -> pl.DataFrame:
+    """For each label, oldest first: the strongest candidate of that node in its last job before the label.
+
+    A later label on the same node and job corrects an earlier one.
+    """
+    return store.query(
+        """
+        WITH paired AS (
+            SELECT s.job, s.attempt, s.node, s.features, l.healthy, l.time
+            FROM labels l JOIN node_scores s ON s.node = l.node AND s.stored_at <= l.time
+            QUALIFY row_number() OVER (
+                PARTITION BY l.rowid
+                ORDER BY max(s.stored_at) OVER (PARTITION BY l.rowid, s.job, s.attempt) DESC, s.score DESC, s.step
+            ) = 1
+        )
+        SELECT * FROM paired
+        QUALIFY row_number() OVER (PARTITION BY job, attempt, node ORDER BY time DESC) = 1
+        ORDER BY time, node
+        """
+    )
