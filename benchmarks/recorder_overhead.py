@@ -26,7 +26,7 @@ from laggard import recorder
 RANKS = 2
 STEP_S = 2.0
 COLLECTIVES = 3000
-BLOCK_STEPS = 16
+BLOCK_STEPS = 32
 # Start-up is left out. The recorder leaves two steps untimed, and picks its period from the third.
 SETTLING_STEPS = 3
 
@@ -93,7 +93,7 @@ def run_rank(rank, folder, pairs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
-        "--pairs", type=int, default=6, help="pairs of blocks, 70 s each (default 6, least 2)"
+        "--pairs", type=int, default=4, help="pairs of blocks, 135 s each (default 4, least 2)"
     )
     pairs = max(2, parser.parse_args().pairs)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -202,7 +202,7 @@ def many_collectives():
     recorder.start()
     join()
     methods = dist.Work.wait, DataLoader.__iter__, sys.excepthook, list(gc.callbacks)
-    plain_steps(70, operations=40)
+    plain_steps(16, operations=200)
     recorder.stop()
     assert methods == (dist.Work.wait, DataLoader.__iter__, sys.excepthook, gc.callbacks)
     assert "BackendSelect" not in torch._C._dispatch_dump("c10d::allreduce_")

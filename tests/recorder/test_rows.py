@@ -64,7 +64,9 @@ def test_time_in_a_loader_is_split_into_input_collection_and_waiting(scenario):
     steps = job.rows("steps", rank=0)
     for step in steps[2:5]:
         assert step["input_ns"] >= 50 * MS and step["gc_ns"] > MS
-        assert step["compute_ns"] + step["input_ns"] + step["gc_ns"] < step["duration_ns"] - 30 * MS
+        [waits] = job.rows("collectives", rank=0, step=step["step"])
+        parts_ns = step["compute_ns"] + step["input_ns"] + step["gc_ns"] + waits["blocked_ns"]
+        assert waits["count"] == 2 and parts_ns == pytest.approx(step["duration_ns"], abs=20 * MS)
     assert sum(step["input_ns"] for step in steps[5:]) > 100 * MS
     assert [row["event"] for row in job.rows("events", rank=0)] == ["started", "finished"]
 
@@ -132,10 +134,10 @@ def test_a_job_with_many_collectives_is_timed_on_few_steps_and_stop_leaves_torch
     for rank in (0, 1):
         steps = job.rows("steps", rank=rank)
         timed = [step["step"] for step in steps if "compute_ns" in step]
-        assert len(steps) == 70 and 1 <= len(timed) < 35
+        assert len(steps) == 16 and 1 <= len(timed) < 10
         rows = job.rows("collectives", rank=rank)
-        assert [(row["seq"], row["count"]) for row in rows] == [(40 * step + 1, 40) for step in timed]
-        assert last_beats(job, rank)["default_pg", False]["entered_seq"] == 70 * 40
+        assert [(row["seq"], row["count"]) for row in rows] == [(200 * step + 1, 200) for step in timed]
+        assert last_beats(job, rank)["default_pg", False]["entered_seq"] == 16 * 200
 
 
 def test_another_threads_collectives_survive_sampling_and_are_not_the_steps_waits(scenario):

@@ -4,8 +4,8 @@ import math
 import statistics
 from collections import deque
 
-# Of the promised 1%, this leaves room for heartbeats and for a slower host.
-OVERHEAD_BUDGET = 0.007
+# Half of the promised 1%: on a busy host an operation costs up to twice the estimate.
+OVERHEAD_BUDGET = 0.005
 # This few operations cost under 2 ms a step, so a small job is diagnosed from every step.
 ALWAYS_TIMED_OPERATIONS = 32
 RECENT_STEPS = 9
