@@ -7,8 +7,7 @@ import time
 
 import numpy as np
 
-from laggard.fabric.build import build_clos
-from laggard.fabric.settings import ClosSettings
+from laggard.fabric import ClosSettings, RailXSettings, build_fabric
 from laggard.planner.demand import Demand
 from laggard.planner.planning import make_plan
 
@@ -23,6 +22,7 @@ FABRICS = {
         "ports_per_nic": 2,
         "rail_optimised": True,
     },
+    "two-tier at 4:1": {"leaves": 128, "spines": 16, "nodes_per_leaf": 128, "oversubscription": 4},
     "three-tier": {"pods": 16, "leaves": 32, "spines": 32, "nodes_per_leaf": 32, "cores": 1024},
 }
 
@@ -34,8 +34,10 @@ def timed(work):
 
 def measure(settings, mixed, failed_share):
     random = np.random.default_rng(0)
-    fabric = build_clos(settings)
-    uplinks = fabric.leaf_up[fabric.leaf_up >= 0]
+    fabric = build_fabric(settings)
+    is_clos = fabric.kind == "clos"
+    uplinks = fabric.leaf_up if is_clos else fabric.port_link
+    uplinks = uplinks[uplinks >= 0]
     fabric.set_speed(random.choice(uplinks, int(failed_share * len(uplinks)), replace=False), 0)
     endpoints = len(fabric.nodes) * fabric.nics_per_node
     ring = random.permutation(endpoints)
@@ -44,9 +46,9 @@ def measure(settings, mixed, failed_share):
     demand = Demand(src, dst, sizes, [None] * CONNECTIONS)
 
     plan, plan_s = timed(lambda: make_plan(fabric, demand))
-    busiest = plan.links.filter(tier="leaf-spine").sort("planned_bytes")["link"][-1]
+    busiest = plan.links.filter(tier="leaf-spine" if is_clos else "rail").sort("planned_bytes")["link"][-1]
     dead = fabric.capacity == 0
-    fabric = build_clos(settings)  # A new one, as a new command would have: nothing is cached.
+    fabric = build_fabric(settings)  # A new one, as a new command would have: nothing is cached.
     fabric.capacity[dead] = 0
     again, again_s = timed(lambda: fabric.set_speed(busiest, 0) or make_plan(fabric, demand, previous=plan))
     seconds = plan.seconds
@@ -67,6 +69,7 @@ def main():
             print(
                 f"{name + ', ' + label:32}", measure(ClosSettings(**shape), mixed, failed_share), flush=True
             )
+    print(f"{'RailX HyperX, equal':32}", measure(RailXSettings(mesh=4, ports=8, size=32), False, 0))
 
 
 if __name__ == "__main__":

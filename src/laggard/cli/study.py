@@ -16,6 +16,7 @@ def study(
     name: Annotated[str, typer.Argument(metavar="|".join(study_names()), help="The paper, or its part.")],
     quick: Annotated[bool, typer.Option("--quick", help="Fewer seeds and smaller cases.")] = False,
     out: Annotated[Path | None, typer.Option(help="Also write the tables and their plots, as HTML.")] = None,
+    history: Annotated[Path | None, typer.Option(help="For c4d: a real fault history, as JSON.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run a paper's experiments on the emulator, and show its figures beside ours.
@@ -25,7 +26,7 @@ def study(
     from laggard.evaluation.studies._report import CAVEAT
 
     with progress_bar() as on_progress:
-        found = run_study(name, quick, on_progress)
+        found = run_study(name, quick, on_progress, history)
     if as_json:
         print_json(found.document())
     else:

@@ -16,6 +16,7 @@ from laggard.schema.errors import LaggardError
 SIDES = ("east", "west", "north", "south")
 """The plus and minus ports of X, then those of Y."""
 
+_PLACE = re.compile(rf"(.*)/(chip|{'|'.join(SIDES)})([0-9]{{1,6}})")
 _CELLS_AT_ONCE = 1 << 22
 _ADAPTIVE_ROUNDS = 64
 _RAIL_CHOICES, _DETOUR_CHOICES = 8, 4
@@ -51,6 +52,7 @@ class RailX(Network[Distances]):
         speeds = np.full(len(self.link_start) // 2, settings.link_gbps * BYTES_PER_GBIT)
         speeds[: self.mesh_links // 2] *= settings.mesh_speedup * settings.ports
         super().__init__(nodes, chips, speeds, settings.hash_seed)
+        self._in_first_mesh: dict[tuple[int, int], list[int]] = {}
 
     def _rail_cables(self, rows: Ints, columns: Ints) -> Ints:
         """The plus and minus port of each cable, numbered across all nodes."""
@@ -169,7 +171,7 @@ class RailX(Network[Distances]):
             raise missing
         links: list[int] = []
         for at in range(0, len(hops), 2):
-            inside = self._through_mesh(hops[at], hops[at + 1], self.capacity)
+            inside = self._through_mesh(hops[at], hops[at + 1], around_damage=True)
             rail = self._rail_between(hops[at + 1], hops[at + 2]) if at + 2 < len(hops) else []
             if inside is None or rail is None:
                 raise missing
@@ -196,11 +198,11 @@ class RailX(Network[Distances]):
             node = self.node_numbers[start]
             leaving = self.port_link[node][self.far_node[node] == self.node_numbers[end]]
             return list(leaving[leaving != NO_LINK].tolist())
-        return self._rail_between(start, end) or self._through_mesh(start, end, self.nominal) or []
+        return self._rail_between(start, end) or self._through_mesh(start, end, around_damage=False) or []
 
     def _place(self, name: str) -> tuple[int, int, int] | None:
         """A port's or a chip's node and chip, and the rail link that leaves there, if any."""
-        match = re.fullmatch(rf"(.*)/(chip|{'|'.join(SIDES)})([0-9]{{1,6}})", name)
+        match = _PLACE.fullmatch(name)
         if not match or match[1] not in self.node_numbers:
             return None
         node, number = self.node_numbers[match[1]], int(match[3])
@@ -215,13 +217,20 @@ class RailX(Network[Distances]):
         place = self._place(start)
         return [place[2]] if place and place[2] != NO_LINK and self._start_name(place[2] ^ 1) == end else None
 
-    def _through_mesh(self, start: str, end: str, capacity: Floats) -> list[int] | None:
+    def _through_mesh(self, start: str, end: str, around_damage: bool) -> list[int] | None:
         first, last = self._place(start), self._place(end)
         if not first or not last or first[0] != last[0]:
             return None
-        ends = np.array([[first[0]], [first[1]], [last[1]]])
-        links: list[int] = self.view(capacity).mesh.walk(*ends)[0].tolist()
-        return links or self.view(self.nominal).mesh.walk(*ends)[0].tolist()
+        node, chips = first[0], (first[1], last[1])
+        if chips not in self._in_first_mesh:
+            self._in_first_mesh[chips] = self._mesh_walk(self.nominal, 0, *chips)
+        links = [node * self._mesh_cables.size + link for link in self._in_first_mesh[chips]]
+        if around_damage and not all(self.capacity[link] and self.capacity[link ^ 1] for link in links):
+            return self._mesh_walk(self.capacity, node, *chips) or links
+        return links
+
+    def _mesh_walk(self, capacity: Floats, node: int, start: int, end: int) -> list[int]:
+        return list(self.view(capacity).mesh.walk(*np.array([[node], [start], [end]]))[0].tolist())
 
     def nic_links(self, endpoint: int) -> Ints:
         node, chip = divmod(endpoint, self.nics_per_node)

@@ -11,6 +11,7 @@ from laggard.fabric.railx import RailX
 
 MAX_CORE_PATHS = 1024
 """Where every spine meets every core, paths multiply; an even sample of this many is enough to balance."""
+_RAIL_BLOCK = 256
 
 
 class Choices(Protocol):
@@ -77,16 +78,24 @@ class ClosChoices:
 
 
 class RailChoices:
-    """A sample of the rails and detours between two chips."""
+    """A sample of the rails and detours between two chips. A re-plan needs few, so they come in blocks."""
 
     complete = False
 
     def __init__(self, fabric: RailX, src: Ints, dst: Ints, routed: Ints):
-        self._paths = fabric.alternatives(src, dst, routed)
-        self.width = self._paths.shape[2]
+        self._fabric, self._src, self._dst, self._routed = fabric, src, dst, routed
+        self._blocks: dict[int, Ints] = {}
+        self.width = routed.shape[1] + 2 * fabric.settings.mesh  # One more rail, and a way across its node.
 
     def of(self, connection: int) -> Ints:
-        return np.asarray(self._paths[connection])
+        block, row = divmod(connection, _RAIL_BLOCK)
+        if block not in self._blocks:
+            rows = slice(block * _RAIL_BLOCK, (block + 1) * _RAIL_BLOCK)
+            self._blocks[block] = self._fabric.alternatives(
+                self._src[rows], self._dst[rows], self._routed[rows]
+            )
+        paths = self._blocks[block][row]
+        return np.asarray(paths[(paths[:, self.width :] == NO_LINK).all(axis=1), : self.width])
 
 
 class ProbedChoices:

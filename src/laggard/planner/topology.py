@@ -110,7 +110,7 @@ def _slurm_tiers(path: Path, text: str) -> list[Below]:
 def _table_tiers(path: Path) -> list[Below]:
     rows = read_csv(path)
     host_column, *columns = rows[0][1]
-    if not 1 <= len(columns) <= 3:
+    if not 1 <= len(columns) <= 3 or "bytes" in columns:  # The second is a flows file, given by mistake.
         raise LaggardError(
             f"{path}: not a fabric. Give a TOML file with [fabric], a topology.conf, or a CSV file with "
             "a host and then one to three switches in each row"

@@ -5,6 +5,7 @@ Each module here whose name has no leading underscore is a study, with `run(quic
 
 import pkgutil
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from laggard.schema.errors import LaggardError
@@ -19,8 +20,12 @@ def study_names() -> list[str]:
     return sorted(found.name for found in pkgutil.iter_modules(__path__) if not found.name.startswith("_"))
 
 
-def run_study(name: str, quick: bool = False, on_progress: OnProgress = no_progress) -> "Study":
+def run_study(
+    name: str, quick: bool = False, on_progress: OnProgress = no_progress, history: Path | None = None
+) -> "Study":
     if name not in study_names():
         raise LaggardError(f"there is no study '{name}'; there are {', '.join(study_names())}")
-    study: Study = import_module(f"{__name__}.{name}").run(quick, on_progress)
+    if history and name != "c4d":
+        raise LaggardError("only `study c4d` takes --history")
+    study: Study = import_module(f"{__name__}.{name}").run(quick, on_progress, *filter(None, [history]))
     return study
