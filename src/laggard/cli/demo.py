@@ -14,10 +14,12 @@ if TYPE_CHECKING:
 
 
 def demo(
-    out: Annotated[Path, typer.Option(help="Folder for the recording and the results.")] = Path("demo-out"),
+    out: Annotated[Path, typer.Option(help="Folder for the recording, the results and report.html.")] = Path(
+        "demo-out"
+    ),
     as_json: JsonFlag = False,
 ) -> None:
-    """Emulate a faulty cluster, diagnose it, and show what was found beside what was injected.
+    """Emulate a faulty cluster, diagnose it, plan some traffic, and write report.html.
 
     Example: laggard demo --out demo-out
     """
@@ -37,11 +39,15 @@ def demo(
     print_report(result.report, as_json=False, hint=explain_hint(result.db))
     print()
     _print_comparison(result.comparison)
+    print(f"\nPlanned paths for eight other jobs, scattered over a Clos fabric.\n{result.plan.summary()}")
+    print(plain(f"\nOpen the report in a browser: {result.page}"))
     print("\nECMP against planned paths, for eight all-reduces scattered over 512 GPUs")
     print(result.plan.summary())
 
 
 def _print_json(result: "Demo") -> None:
+    from dataclasses import asdict
+
     from laggard.schema.findings import document
 
     report, comparison = result.report, result.comparison
@@ -52,6 +58,7 @@ def _print_json(result: "Demo") -> None:
     print_json(
         document(report.jobs, report.findings, report.input)
         | {"injected": injected, "wrongly_blamed": [finding.id for finding in comparison.wrongly_blamed]}
+        | {"plan_seconds": asdict(result.plan.seconds), "report": str(result.page)}
         | {"plan": {"seconds": result.plan.head()["seconds"]}}
     )
 

@@ -10,8 +10,9 @@ from laggard.schema.queries import NotFoundError
 from laggard.service.context import Service
 from laggard.service.http import metrics, nodes, plans, results
 from laggard.service.http.access import ServiceDep, may_read
+from laggard.service.web import routes as web
 
-ROUTERS: list[APIRouter] = [results.router, metrics.router, nodes.router, plans.router]
+ROUTERS: list[APIRouter] = [results.router, metrics.router, nodes.router, plans.router, web.router]
 
 
 def create_app(service: Service) -> FastAPI:

@@ -1,0 +1,57 @@
+"""The states of all nodes, and one node's history."""
+
+import re
+import shlex
+from collections import Counter
+from typing import get_args
+
+from laggard.schema.actions import Node, State
+from laggard.service.web.incidents import by_cost, incidents_of
+from laggard.service.web.markup import render
+from laggard.service.web.source import Source
+from laggard.store import health, views
+
+_ROWS = 200
+_JOB_ROWS = 20
+
+
+def fleet(source: Source) -> str:
+    known = health.overview(source.store)
+    nodes = sorted(known.nodes, key=_natural_order)
+    counts = Counter(node.state for node in nodes)
+    unwell = [node for node in nodes if node.state != "healthy"]
+    incidents = incidents_of(source, views.brief_findings(source.store))
+    blamed = {node: one for one in reversed(incidents) if one.current for node in one.nodes}
+    return render(
+        "fleet",
+        known=known,
+        nodes=nodes,
+        counts={state: counts[state] for state in get_args(State)},
+        unwell=sorted(unwell, key=lambda node: (not node.held, not node.out, -node.since_s))[:_ROWS],
+        unwell_count=len(unwell),
+        blamed={
+            node.name: blamed[node.name] for node in nodes if node.state == "healthy" and node.name in blamed
+        },
+        work={action.node: action.kind for action in known.pending},
+    )
+
+
+def node(source: Source, name: str) -> str:
+    known = health.overview(source.store, name)
+    incidents = by_cost(incidents_of(source, views.brief_findings(source.store, node=name)))
+    attempts = views.attempts_on(source.store, name)
+    return render(
+        "node",
+        source=source,
+        known=known,
+        node=known.nodes[0],
+        quoted=shlex.quote(name),
+        history=known.history[::-1][:_ROWS],
+        incidents=incidents[:_ROWS],
+        blamed=any(one.current and name in one.nodes for one in incidents),
+        jobs=[job for key, job in source.jobs.items() if key in attempts][:_JOB_ROWS],
+    )
+
+
+def _natural_order(node: Node) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), node.name)

@@ -1,0 +1,162 @@
+"""One attempt of a job: its step time with incidents marked, and its nodes' heat map."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from laggard.schema.findings import Finding
+from laggard.schema.queries import NotFoundError
+from laggard.service.web import charts
+from laggard.service.web.charts import Figure
+from laggard.service.web.heat_map import node_maps
+from laggard.service.web.incidents import Incident, by_cost, incidents_of
+from laggard.service.web.markup import render
+from laggard.service.web.source import Source
+from laggard.store import views
+from laggard.store.views import Steps
+
+# The heat map reads a row per rank and ten steps: 3 million for a page at 16,384 GPUs.
+_PAGE_STEPS = 2000
+_POINTS = 500
+_ROWS = 50
+_MARKED = 8
+_LANE_PX = 26
+# A checkpoint may take 100 steps' time, and would flatten everything else.
+_TALLEST_OVER_USUAL = 1.6
+
+
+def job(source: Source, name: str, attempt: int = 0, until: int | None = None) -> str:
+    known = source.jobs.get((name, attempt))
+    if known is None:
+        raise NotFoundError(f"nothing is stored of a job {name!r}, attempt {attempt}")
+    findings = [one for one in views.brief_findings(source.store, job=name) if one.attempt == attempt]
+    ranked = by_cost(incidents_of(source, findings))
+    incidents = ranked[:_ROWS]
+    whole = views.stored_steps(source.store, name, attempt)
+    page = whole and _page(whole, until)
+    return render(
+        "job",
+        source=source,
+        job=known,
+        attempts=sorted(number for job, number in source.jobs if job == name),
+        incidents=incidents,
+        unlisted=len(ranked) - len(incidents),
+        whole=whole,
+        page=page,
+        page_steps=_PAGE_STEPS,
+        whole_chart=whole and whole != page and step_chart(source, whole, incidents),
+        step_chart=page and step_chart(source, page, incidents),
+        maps=node_maps(source.store, page, incidents) if page else [],
+    )
+
+
+def steps_around(source: Source, finding: Finding) -> tuple[Steps | None, int | None]:
+    """The page of steps in which a finding began, and its `until`, which the latest page does without."""
+    whole = views.stored_steps(source.store, finding.job, finding.attempt)
+    if whole is None:
+        return None, None
+    start = whole.last if finding.first_step is None else finding.first_step
+    until = None if start > whole.last - _PAGE_STEPS else start + _PAGE_STEPS // 2
+    page = _page(whole, until)
+    return (page, until) if start >= whole.first - _PAGE_STEPS else (None, None)
+
+
+def step_chart(
+    source: Source, steps: Steps, incidents: Sequence[Incident], numbered: bool = True
+) -> Figure | None:
+    """Incidents are bars in lanes above the line. Their numbers are their places in `incidents`."""
+    points = views.step_times(source.store, steps, _POINTS)
+    if points.is_empty():
+        return None
+    x = points["step"].to_list()
+    top = min(
+        points["longest"].to_numpy().max() * 1.08,
+        (points["seconds"].quantile(0.95) or 0) * _TALLEST_OVER_USUAL,
+    )
+    traces = [
+        charts.line("step time", x, points["seconds"], "--peers")
+        | {"hovertemplate": "step %{x}: %{y} s<extra></extra>"}
+    ]
+    if not (tall := points.filter(points["longest"] > top)).is_empty():
+        traces.append(_off_the_scale(tall["step"].to_list(), tall["longest"].to_list(), top))
+    spans = [(number, one, span) for number, one in enumerate(incidents, 1) if (span := _span(one, steps))]
+    # Those that blame someone matter most here.
+    marked = sorted(sorted(spans, key=lambda mark: not mark[1].culprits)[:_MARKED], key=lambda mark: mark[0])
+    names = [f"{number}. " * numbered + (", ".join(one.nodes[:2]) or one.kind) for number, one, _ in marked]
+    traces += [_bar(one, span, lane) for lane, (_, one, span) in enumerate(marked)]
+    plot_px, lanes_px = 190, _LANE_PX * len(marked)
+    share = plot_px / (plot_px + lanes_px + 8)
+    middle = (steps.first + steps.last) / 2
+    return charts.figure(
+        traces,
+        plot_px + lanes_px + 60,
+        charts.step_axis(steps.first, steps.last),
+        charts.axis(ticksuffix=" s", range=[0, top], domain=[0, share if marked else 1]),
+        yaxis2={
+            "domain": [share + 0.02, 1],
+            "range": [len(marked) - 0.5, -0.6],
+            "visible": False,
+            "fixedrange": True,
+        },
+        annotations=[
+            _bar_label(name, span, lane, middle)
+            for lane, (name, (_, _, span)) in enumerate(zip(names, marked, strict=True))
+        ],
+    )
+
+
+def _page(whole: Steps, until: int | None) -> Steps:
+    last = whole.last if until is None else min(max(until, whole.first + _PAGE_STEPS - 1), whole.last)
+    return replace(whole, first=max(whole.first, last - _PAGE_STEPS + 1), last=last)
+
+
+def _span(incident: Incident, steps: Steps) -> tuple[int, int] | None:
+    starts = [finding.first_step for finding in incident.findings if finding.first_step is not None]
+    if not starts:
+        return None
+    # A hang begins in the step after the last that was finished.
+    edge = steps.last + 1
+    last = max(edge if finding.last_step is None else finding.last_step for finding in incident.findings)
+    return (
+        (max(min(starts), steps.first), min(last, edge))
+        if min(starts) <= edge and last >= steps.first
+        else None
+    )
+
+
+def _off_the_scale(x: list[int], seconds: list[float], top: float) -> Figure:
+    return {
+        "type": "scatter",
+        "mode": "markers",
+        "x": x,
+        "y": charts.rounded([top * 0.97] * len(x)),
+        "customdata": charts.rounded(seconds),
+        "marker": {"symbol": "triangle-up", "size": 9, "color": "--peers"},
+        "hovertemplate": "step %{x}: %{customdata} s, off the scale<extra></extra>",
+    }
+
+
+def _bar(incident: Incident, span: tuple[int, int], lane: int) -> Figure:
+    colour = "--culprit" if incident.culprits and incident.lead.status != "withdrawn" else "--muted"
+    return charts.line("", span, [lane + 0.3] * 2, colour, width=3) | {
+        "mode": "lines+markers",
+        "marker": {"symbol": "square", "size": 6},
+        "yaxis": "y2",
+        "cliponaxis": False,
+        "hoverinfo": "text",
+        "hovertext": charts.label(f"{incident.kind} {incident.culprits}"),
+    }
+
+
+def _bar_label(name: str, span: tuple[int, int], lane: int, middle: float) -> Figure:
+    rightwards = span[0] <= middle
+    return {
+        "text": charts.label(name),
+        "x": span[0] if rightwards else span[1],
+        "xanchor": "left" if rightwards else "right",
+        "y": lane + 0.3,
+        "yref": "y2",
+        "yanchor": "bottom",
+        "borderpad": 2,
+        "showarrow": False,
+        "font": {"size": 12, "color": "--text"},
+    }

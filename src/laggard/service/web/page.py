@@ -1,0 +1,80 @@
+"""The page around the views: empty for the dashboard, and filled with every view for the report."""
+
+import base64
+import hashlib
+import html
+import json
+import re
+from collections import deque
+from functools import cache
+from importlib.resources import files
+
+from laggard.service.web.markup import render
+from laggard.service.web.source import Source
+from laggard.service.web.views import draw
+
+_TABS = {"overview": "Incidents", "fleet": "Fleet", "fabric": "Fabric", "evaluation": "Evaluation"}
+# Plotly's script takes 5 MB, and a report should pass a mail server's limit of 10.
+_REPORT_VIEWS_BYTES = 4_000_000
+_LINK = re.compile(r'<a (?!rel=nofollow)[^<>]*?href="#([^"]+)"')
+
+
+@cache
+def plotly_script() -> str:
+    return (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+
+
+def dashboard() -> str:
+    return _page("'self'", "'self'", report=None)
+
+
+def report(source: Source, emulated: bool = False) -> str:
+    views = _reachable_views(source)
+    plotly = plotly_script()
+    contents = {
+        "overview": views["overview"],
+        "views": _script_json(views),
+        "plotly": plotly,
+        "notice": render("notice", feed=source.feed),
+        "made_s": source.now_s,
+        "emulated": emulated,
+    }
+    return _page(_hash(plotly), "'none'", report=contents)
+
+
+def _page(plotly_source: str, may_ask: str, report: dict[str, object] | None) -> str:
+    """The policy lets only our two scripts run, and keeps the page from reaching any other host."""
+    script, style = (
+        (files(__package__) / "assets" / name).read_text(encoding="utf-8") for name in ("page.js", "page.css")
+    )
+    policy = (
+        f"default-src 'none'; script-src {_hash(script)} {plotly_source}; connect-src {may_ask}; "
+        "style-src 'unsafe-inline'; img-src data: blob:; base-uri 'none'; form-action 'none'"
+    )
+    return render("page", tabs=_TABS, script=script, style=style, policy=policy, report=report)
+
+
+def _reachable_views(source: Source) -> dict[str, str]:
+    """Follows links from the tabs, nearest first, while there is room."""
+    views: dict[str, str] = {}
+    waiting, room = deque(_TABS), _REPORT_VIEWS_BYTES
+    while waiting:
+        if (address := waiting.popleft()) in views:
+            continue
+        view = draw(source, address)
+        # The overview is in the file twice, so that it shows where scripts are off.
+        room -= len(_script_json(view)) * (2 if address == "overview" else 1)
+        if room < 0 and address not in _TABS:
+            break
+        views[address] = view
+        waiting += map(html.unescape, _LINK.findall(view))
+    return views
+
+
+def _script_json(value: object) -> str:
+    """Nothing in it can end the element that holds it, or open a comment there."""
+    return re.sub("<(?=/?script|!--)", r"\\u003c", json.dumps(value), flags=re.IGNORECASE)
+
+
+def _hash(script: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"

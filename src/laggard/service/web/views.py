@@ -1,0 +1,42 @@
+"""Finds and draws the view that an address names."""
+
+import inspect
+from collections.abc import Callable
+from urllib.parse import parse_qsl
+
+from laggard.schema.errors import LaggardError
+from laggard.schema.queries import NotFoundError
+from laggard.service.web import evaluation, evidence, fleet, job, links, overview
+from laggard.service.web.markup import render
+from laggard.service.web.source import Source
+
+_VIEWS: dict[str, Callable[..., str]] = {
+    "overview": overview.overview,
+    "incident": evidence.incident,
+    "job": job.job,
+    "fleet": fleet.fleet,
+    "node": fleet.node,
+    "fabric": links.fabric,
+    "evaluation": evaluation.evaluation,
+}
+_NUMBERS = ("attempt", "until")
+
+
+def draw(source: Source, address: str) -> str:
+    """An address that leads nowhere gives a view that says so."""
+    try:
+        view, parameters = _parse(address)
+        return view(source, **parameters)
+    except LaggardError as error:
+        return render("missing", reason=str(error))
+
+
+def _parse(address: str) -> tuple[Callable[..., str], dict[str, object]]:
+    name, _, query = address.partition("?")
+    try:
+        pairs = parse_qsl(query, keep_blank_values=True)
+        parameters: dict[str, object] = {key: int(text) if key in _NUMBERS else text for key, text in pairs}
+        inspect.signature(_VIEWS[name]).bind(None, **parameters)
+    except (KeyError, TypeError, ValueError):
+        raise NotFoundError(f"there is no view {address!r}") from None
+    return _VIEWS[name], parameters
