@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from contextlib import contextmanager
 from dataclasses import asdict
 from urllib.request import Request, urlopen
 
@@ -19,12 +20,21 @@ from laggard.store.labels import read_labels
 from tests.health.bench import measurements
 
 
+@contextmanager
+def serving(folder, token):
+    with (
+        Store.open(folder / "served.duckdb") as store,
+        server.listen("127.0.0.1", 0) as listener,
+        server.answering(Service(store, token=token), listener) as url,
+    ):
+        yield url
+
+
 @pytest.fixture
 def served(tmp_path, monkeypatch):
     monkeypatch.setenv("LAGGARD_TOKEN", "sesame")
-    with Store.open(tmp_path / "served.duckdb") as store, server.listen("127.0.0.1", 0) as listener:
-        with server.answering(Service(store, token="sesame"), listener) as url:
-            yield url
+    with serving(tmp_path, "sesame") as url:
+        yield url
 
 
 @pytest.fixture(params=["db", "url"])
@@ -70,12 +80,10 @@ def test_changes_need_the_token_even_where_reading_does_not(cli, tmp_path, monke
     (tmp_path / "sweep.json").write_text(
         json.dumps({"format": 1, "measurements": [asdict(measurements(["a"])[0])]})
     )
-    with Store.open(tmp_path / "open.duckdb") as store, server.listen("127.0.0.1", 0) as listener:
-        with server.answering(Service(store), listener) as url:
-            assert cli("nodes", "--url", url).status == 0
-            for change in (["node", "quarantine", "n5", "--reason", "x"], ["sweep", tmp_path / "sweep.json"]):
-                assert "token" in cli(*change, "--url", url).err
-        assert health.last_entry(store) == 0
+    with serving(tmp_path, None) as url:
+        for change in (["node", "quarantine", "n5", "--reason", "x"], ["sweep", tmp_path / "sweep.json"]):
+            assert "token" in cli(*change, "--url", url).err
+        assert cli("nodes", "--json", "--url", url).json["history"] == []
 
 
 def test_metrics_count_nodes_by_state(cli, served):

@@ -24,7 +24,10 @@ def decided(*findings, fleet=None):
 @pytest.mark.parametrize(
     ("fields", "state"),
     [
-        ({"action": "watch", "lasted_s": 9000}, "watched"),
+        ({"action": "watch", "job_slowdown": 1.03, "factor": 1.1, "lasted_s": 7000}, "watched"),
+        ({"action": "watch", "job_slowdown": 1.03, "factor": 1.1, "lasted_s": 9000}, "quarantined"),
+        ({"action": "watch", "job_slowdown": 1.03, "factor": 1.06, "lasted_s": 9000}, "watched"),
+        ({"action": "watch", "job_slowdown": 1.004, "factor": 1.1, "lasted_s": 9000}, "watched"),
         ({"action": "at_checkpoint", "lasted_s": 600}, "watched"),
         ({"action": "at_checkpoint", "lasted_s": 900}, "quarantined"),
         ({"action": "restart_now"}, "quarantined"),
@@ -80,6 +83,15 @@ def test_a_slow_job_is_restarted_once_just_after_its_checkpoint(bench, tmp_path)
     b.until(lambda: "restarted" in b.events())
     b.tick(10)
     assert log.read_text() == "train n5\n"
+
+
+def test_a_hang_with_no_culprit_is_restarted_once_and_then_left_to_a_person(bench):
+    b = bench(restart={"allowed": True, "command": ["true"]})
+    for attempt in range(3):
+        b.report(kind="network_hang", cause="unknown", attempt=attempt)
+        b.tick()
+        b.tick(1200)
+    assert b.events().count("restart") == 1 and "no node is to blame" in b.reasons() and b.out() == []
 
 
 def test_a_failing_node_climbs_the_ladder_with_a_sweep_after_each_repair(bench, tmp_path):

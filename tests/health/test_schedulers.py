@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import contextmanager
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.support import ROOT, missing
 HOSTILE = ["n1; touch {0}", "$(touch {0})", "`touch {0}`", "n1 State=DOWN", "n[1-4]", "n1,n2", "ALL", "--all"]
 
 
+@contextmanager
 def started(kind, folder):
     if obstacle := kind.obstacle():
         missing(obstacle)
@@ -24,7 +26,7 @@ def started(kind, folder):
 
 @pytest.fixture
 def slurm(tmp_path_factory):
-    for servers in started(LocalSlurm, tmp_path_factory.mktemp("slurm")):
+    with started(LocalSlurm, tmp_path_factory.mktemp("slurm")) as servers:
         yield servers
         servers.run("scancel", "--partition=all")
         wait_for(lambda: not servers.run("squeue", "-h"))
@@ -32,7 +34,8 @@ def slurm(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def kubernetes(tmp_path_factory):
-    yield from started(LocalKubernetes, tmp_path_factory.mktemp("kubernetes"))
+    with started(LocalKubernetes, tmp_path_factory.mktemp("kubernetes")) as servers:
+        yield servers
 
 
 def wait_for(reached):

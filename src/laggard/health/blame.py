@@ -12,6 +12,8 @@ from laggard.health.evidence import (
     began_s,
     detected_s,
     is_fatal,
+    is_worth_acting_on,
+    lasted_s,
     unix_s,
 )
 from laggard.schema.actions import Observation, Strike
@@ -62,13 +64,13 @@ def _weigh_node(draft: Draft, finding: Finding, name: str, seen: Observation) ->
 def _doubt(draft: Draft, finding: Finding) -> str:
     """Why the finding does not take its node out, or not yet."""
     policy = draft.policy
-    if finding.action in ("none", "watch"):
+    if not is_worth_acting_on(finding, policy):
         return "It costs the job little."
     if finding.confidence is not None and finding.confidence < policy.min_confidence:
         return "The evidence is too weak to act on."
     if is_fatal(finding):
         return ""
-    if finding.action == "at_checkpoint" and unix_s(finding.updated_at) - began_s(finding) < policy.confirm_s:
+    if finding.action == "at_checkpoint" and lasted_s(finding) < policy.confirm_s:
         return f"It is drained if this lasts {policy.confirm_s / 60:.0f} min."
     if draft.now_s - detected_s(finding) < policy.settle_s:
         return "It is drained shortly, unless other nodes show the same."

@@ -30,3 +30,18 @@ def is_fresh(finding: Finding, policy: PolicyConfig, now_s: float) -> bool:
 
 def is_fatal(finding: Finding) -> bool:
     return finding.kind in FATAL_KINDS
+
+
+def lasted_s(finding: Finding) -> float:
+    return unix_s(finding.updated_at) - began_s(finding)
+
+
+def is_worth_acting_on(finding: Finding, policy: PolicyConfig) -> bool:
+    if finding.action != "watch":
+        return finding.action != "none"
+    # A node within the spread of healthy ones would only pass its sweep and come back.
+    return (
+        (finding.job_slowdown or 1) >= policy.small_slowdown
+        and (finding.factor or 1) > 1 + policy.sweep.compute_tolerance
+        and lasted_s(finding) >= policy.confirm_small_s
+    )

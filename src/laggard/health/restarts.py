@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from laggard.health.draft import HOUR_S, Draft, stable_id
-from laggard.health.evidence import detected_s, is_fatal
+from laggard.health.evidence import detected_s, is_fatal, is_worth_acting_on
 from laggard.schema.actions import Observation
 from laggard.schema.config.policy import Restarts
 from laggard.schema.findings import Finding
@@ -52,7 +52,7 @@ def consider(draft: Draft, findings: Sequence[Finding], seen: Observation) -> No
     by_job = defaultdict(list)
     for finding in findings:
         job = seen.jobs.get(finding.job)
-        if job is None or job.attempt != finding.attempt or finding.action in ("none", "watch"):
+        if job is None or job.attempt != finding.attempt or not is_worth_acting_on(finding, draft.policy):
             continue
         isolated = any(draft.node(name).out for name in finding.nodes)
         # A hung network with no culprit still needs a restart. A job that has ended is slow no longer.
@@ -78,7 +78,7 @@ def _consider_job(draft: Draft, findings: list[Finding], seen: Observation) -> N
             draft.policy.restart,
         )
     reason = f"job {job}{f', without {listed(nodes)}' if nodes else ''}: {advice.reason}"
-    obstacle = _obstacle(draft, job) if advice.when == "now" else ""
+    obstacle = _obstacle(draft, job, nodes) if advice.when == "now" else ""
     about = {"job": job, "finding": findings[0].id, "alert": stable_id("restart", job, attempt)}
     node = nodes[0] if nodes else ""
     if advice.when == "now" and not obstacle:
@@ -91,7 +91,7 @@ def _consider_job(draft: Draft, findings: list[Finding], seen: Observation) -> N
         draft.log("advice", f"{reason} (left to you: {obstacle})" if obstacle else reason, node, **about)
 
 
-def _obstacle(draft: Draft, job: str) -> str:
+def _obstacle(draft: Draft, job: str, nodes: list[str]) -> str:
     limit = draft.policy.restart.per_job_per_day
     if not draft.policy.acts:
         return "observe-only"
@@ -99,7 +99,10 @@ def _obstacle(draft: Draft, job: str) -> str:
         return "restart.allowed is off"
     if draft.memory.breaker.tripped:
         return "the breaker is tripped"
-    if sum(name == job for _, name, _ in draft.memory.restarts) >= limit:
+    earlier_s = [time_s for time_s, name, _ in draft.memory.restarts if name == job]
+    if not nodes and any(draft.now_s - time_s < HOUR_S for time_s in earlier_s):
+        return "it hangs again soon after a restart, and no node is to blame"
+    if len(earlier_s) >= limit:
         return f"restart.per_job_per_day = {limit} is reached"
     return ""
 

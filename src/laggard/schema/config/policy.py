@@ -13,15 +13,15 @@ Command = tuple[str, ...]
 
 class Caps(Settings):
     # 1,000 nodes lose about five a day, so a fourth in one hour is more likely one shared cause.
-    drains_per_hour: int = Field(3, ge=0)
+    drains_per_hour: int = Field(default=3, ge=0)
     # About two days of failures on 1,000 nodes. Retired nodes count until they are released.
-    nodes_out: int = Field(10, ge=0)
+    nodes_out: int = Field(default=10, ge=0)
     # 0 turns the floor off, because a full cluster has no idle node at all.
-    min_spares: int = Field(0, ge=0)
+    min_spares: int = Field(default=0, ge=0)
     # The breaker trips when this many nodes are wanted out within an hour ...
-    breaker_nodes_per_hour: int = Field(8, ge=1)
+    breaker_nodes_per_hour: int = Field(default=8, ge=1)
     # ... or this many in a day were drained as slow and then passed their sweep untouched.
-    breaker_acquittals_per_day: int = Field(4, ge=1)
+    breaker_acquittals_per_day: int = Field(default=4, ge=1)
 
 
 class Restarts(Settings):
@@ -30,42 +30,42 @@ class Restarts(Settings):
     command: Command = ()
     # A file that each checkpoint touches, such as Megatron's latest_checkpointed_iteration.txt.
     checkpoint_file: str | None = None
-    checkpoint_interval_s: float = Field(1800.0, gt=0)
+    checkpoint_interval_s: float = Field(default=1800.0, gt=0)
     # Scheduling, starting the ranks and loading the checkpoint.
-    restart_s: float = Field(600.0, ge=0)
+    restart_s: float = Field(default=600.0, ge=0)
     # A restart must pay for itself within the time that a job can be expected to go on.
-    horizon_hours: float = Field(24.0, gt=0)
+    horizon_hours: float = Field(default=24.0, gt=0)
     # The least reliable jobs in the literature fail about four times a day.
-    per_job_per_day: int = Field(8, ge=0)
+    per_job_per_day: int = Field(default=8, ge=0)
 
 
 class Sweeps(Settings):
     command: Command = ()
     # Guard sweeps for one to two hours: a cold GPU takes many minutes to throttle.
-    seconds: float = Field(3600.0, gt=0)
+    seconds: float = Field(default=3600.0, gt=0)
     # Guard returns a node only after both its single-node and its two-node tests.
     required: tuple[SweepTest, ...] = ("matmul", "collective")
     # For the queue and the start, on top of `seconds`.
-    grace_s: float = Field(1800.0, ge=0)
-    tries: int = Field(3, ge=1)
+    grace_s: float = Field(default=1800.0, ge=0)
+    tries: int = Field(default=3, ge=1)
     # Each one borrows two good nodes.
-    at_once: int = Field(2, ge=1)
+    at_once: int = Field(default=2, ge=1)
 
     # How much longer than the reference a test may take. Healthy GPUs of one model reach 6% over the median.
-    compute_tolerance: float = Field(0.075, gt=0)
+    compute_tolerance: float = Field(default=0.075, gt=0)
     # Wrong CPU settings cost up to 20%, and a host is noisier than a GPU.
-    host_tolerance: float = Field(0.10, gt=0)
+    host_tolerance: float = Field(default=0.10, gt=0)
     # A lost lane or a shared NIC halves the bandwidth; routing moves it by a few percent.
-    bandwidth_tolerance: float = Field(0.20, gt=0)
+    bandwidth_tolerance: float = Field(default=0.20, gt=0)
     # Without GPUs, every test shares its cores with the rest of the machine.
-    cpu_only_tolerance: float = Field(0.60, gt=0)
+    cpu_only_tolerance: float = Field(default=0.60, gt=0)
 
 
 class Repair(Settings):
     name: str = Field(min_length=1)
     # Without a command, the node is held for a person to do it.
     command: Command = ()
-    timeout_s: float = Field(3600.0, gt=0)
+    timeout_s: float = Field(default=3600.0, gt=0)
 
 
 class PolicyConfig(Settings):
@@ -74,33 +74,37 @@ class PolicyConfig(Settings):
     # In place of `scontrol` or `kubectl`, as in ["sudo", "scontrol"].
     scheduler_command: Command = ()
     webhooks: tuple[SecretStr, ...] = ()
-    tick_s: float = Field(10.0, gt=0)
+    tick_s: float = Field(default=10.0, gt=0)
 
     # An open finding is revised every few steps, so an older one speaks of a job that is gone.
-    max_evidence_age_s: float = Field(600.0, gt=0)
+    max_evidence_age_s: float = Field(default=600.0, gt=0)
     # Blame drawn from silence alone has 0.7. A hung job loses nothing by leaving that node out.
-    min_confidence: float = Field(0.7, ge=0, le=1)
+    min_confidence: float = Field(default=0.7, ge=0, le=1)
     # Time for other jobs to report the same slowdown, before one node is taken for it.
-    settle_s: float = Field(60.0, ge=0)
+    settle_s: float = Field(default=60.0, ge=0)
     # Passing slowdowns last about ten minutes. One that can wait for a checkpoint can wait this out.
-    confirm_s: float = Field(900.0, ge=0)
+    confirm_s: float = Field(default=900.0, ge=0)
+    # A loss too small for the detectors to ask for a restart adds up: 1% is a quarter of an hour a day.
+    small_slowdown: float = Field(default=1.01, gt=1)
+    # Longer than transients and congestion last, so only a node that stays slow is drained for so little.
+    confirm_small_s: float = Field(default=7200.0, ge=0)
 
     # This many nodes that go wrong within `together_s` of each other share a cause.
-    shared_nodes: int = Field(4, ge=2)
-    together_s: float = Field(300.0, gt=0)
+    shared_nodes: int = Field(default=4, ge=2)
+    together_s: float = Field(default=300.0, gt=0)
     # About 0.5% of nodes are always slow, and all show when a job starts: slow compute needs this share too.
-    shared_compute_share: float = Field(0.02, ge=0, le=1)
+    shared_compute_share: float = Field(default=0.02, ge=0, le=1)
 
-    watch_hours: float = Field(24.0, gt=0)
-    probation_hours: float = Field(72.0, gt=0)
+    watch_hours: float = Field(default=24.0, gt=0)
+    probation_hours: float = Field(default=72.0, gt=0)
     # Guard replaces a node at its third entry in a week.
-    strikes: int = Field(3, ge=1)
-    strike_days: float = Field(7.0, gt=0)
+    strikes: int = Field(default=3, ge=1)
+    strike_days: float = Field(default=7.0, gt=0)
     # A node that passes and relapses waits this long for its next sweep, doubling each time ...
-    backoff_s: float = Field(3600.0, ge=0)
+    backoff_s: float = Field(default=3600.0, ge=0)
     # ... and at this relapse it is held: the sweep evidently cannot see its fault.
-    relapses: int = Field(2, ge=1)
-    relapse_days: float = Field(30.0, gt=0)
+    relapses: int = Field(default=2, ge=1)
+    relapse_days: float = Field(default=30.0, gt=0)
 
     caps: Caps = Field(default_factory=Caps)
     restart: Restarts = Field(default_factory=Restarts)

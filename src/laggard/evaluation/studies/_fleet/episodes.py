@@ -1,0 +1,140 @@
+"""Emulates one fault or one sweep, and asks the real detectors or the real judge about it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import combinations
+from typing import Any
+
+import polars as pl
+
+from laggard.evaluation.studies._fleet import assumptions as assumed
+from laggard.evaluation.studies._fleet.faults import Case
+from laggard.pipeline import Pipeline, load_model
+from laggard.schema.actions import Measurement, SweepTest
+from laggard.schema.findings import Finding
+from laggard.sim import Emulation, Scenario
+from laggard.sim.scenario import FaultSpec
+
+SWEPT_NODE = "node0"
+# The steps that the detectors see before the fault, and how often their findings are read after it.
+_STEPS_BEFORE = {True: 6, False: 24}
+_LOOKS_S = {True: (10, 30, 45, 60, 75, 90, 120, 300, 630), False: (60, 120, 240, 420)}
+_PACED_STEPS = 40
+_END_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """What the detectors said, this long after the fault began."""
+
+    after_s: float
+    findings: list[Finding]
+
+
+class Episodes:
+    """Remembers its answers, so that the configurations of one run share them."""
+
+    def __init__(self) -> None:
+        self._model = load_model(None)
+        self.slowdown, self.sightings, self.sweep = cache(_slowdown), cache(self._sightings), cache(_sweep)
+
+    def _sightings(self, case: Case, from_the_start: bool) -> list[Sighting]:
+        """The fault is alone in its job. Watching ends when a finding calls for action."""
+        steps_before = 0 if from_the_start else _STEPS_BEFORE[case.stops_job]
+        emulation, pipeline = (
+            _job(case.seed, _placed(case) | {"start": steps_before}),
+            Pipeline(model=self._model),
+        )
+        job = next(iter(emulation.jobs.values()))
+        while job.step < steps_before and job.active:
+            _feed(
+                emulation,
+                pipeline,
+                max(job.time_s - emulation.now_s, 0) + (steps_before - job.step) * job.step_s / 2,
+            )
+        began_s = job.time_s if job.active else emulation.now_s
+        latest: dict[str, Finding] = {}
+        sightings = []
+        for after_s in _LOOKS_S[case.stops_job]:
+            _feed(emulation, pipeline, max(began_s + after_s - emulation.now_s, 0))
+            latest |= {finding.id: finding for finding in pipeline.drain().findings}
+            found = [one for one in latest.values() if one.status == "open" and one.action != "none"]
+            found = [one for one in found if one.nodes or one.action != "watch"]
+            sightings.append(Sighting(after_s, found))
+            if any(one.action != "watch" for one in found) or not job.active:
+                break
+        return sightings
+
+
+@cache
+def healthy_step_s() -> float:
+    return _pace(_job(0))
+
+
+def healthy_mfu() -> float:
+    """Six operations per parameter and token, over the peak of the GPUs of one replica."""
+    job = assumed.JOB
+    flop = 6 * job["parameters_b"] * 1e9 * job["sequence_length"] * job["microbatches"]
+    return flop / (healthy_step_s() * job["tp"] * job["pp"] * assumed.PEAK_TFLOPS * 1e12)
+
+
+def _slowdown(case: Case) -> float:
+    """The emulated job's step time with the fault, over that without it."""
+    return max(_pace(_job(case.seed, _placed(case) | {"start": 0})) / _pace(_job(case.seed)), 1)
+
+
+def _sweep(cases: tuple[Case, ...], seconds: float, seed: int) -> list[Measurement]:
+    """Of a node with these faults, and two sound partners."""
+    emulation = Emulation(Scenario.of({"seed": seed, "cluster": {"nodes": 3}}))
+    for case in cases:
+        # To the emulator a silent host is a hung process. A stress test would find it dead.
+        dead = {"kind": "crash", "hardware": True} if case.spec.get("silent") else case.spec
+        emulation.inject(FaultSpec(**dead, node=0))
+    sweep = emulation.sweep(emulation.nodes, list(combinations(emulation.nodes, 2)), seconds)
+    gpu, node = pl.format("gpu{}", "gpu"), pl.concat_list("node")
+    ending = sweep.gpus.filter(pl.col("second") > (1 - _END_SHARE) * seconds)
+    tables: dict[SweepTest, pl.DataFrame] = {
+        "matmul": sweep.gpus.select(node, gpu, "tflops"),
+        "matmul_end": ending.select(node, gpu, "tflops"),
+        "host": sweep.hosts.select(node, pl.lit(""), "speed"),
+        "copy": sweep.gpu_pairs.select(node, pl.format("gpu{}-{}", "src_gpu", "dst_gpu"), "gbps"),
+        "collective": sweep.node_pairs.select(pl.concat_list("src", "dst").list.sort(), gpu, "gbps"),
+    }
+    return [one for test, table in tables.items() for one in _measurements(test, table.rows())]
+
+
+def _measurements(test: SweepTest, rows: Sequence[tuple[Any, ...]]) -> list[Measurement]:
+    """One for each device: a collective goes at the pace of its slower direction."""
+    values: dict[tuple[tuple[str, ...], str], list[float]] = {}
+    for nodes, device, value in rows:
+        values.setdefault((tuple(nodes), device), []).append(value)
+    return [
+        Measurement(
+            test, "emulated", nodes, device, min(seen) if test == "collective" else sum(seen) / len(seen)
+        )
+        for (nodes, device), seen in values.items()
+    ]
+
+
+def _placed(case: Case) -> dict[str, Any]:
+    return case.spec | {"node": case.node}
+
+
+def _job(seed: int, *faults: dict[str, Any]) -> Emulation:
+    job = assumed.JOB | {"timeout_s": assumed.TIMEOUT_S}
+    cluster = {"nodes": assumed.NODES_PER_JOB, "gpus_per_node": assumed.GPUS_PER_NODE}
+    return Emulation(
+        Scenario.of({"seed": seed, "steps": 10_000, "cluster": cluster, "jobs": [job], "faults": faults})
+    )
+
+
+def _pace(emulation: Emulation) -> float:
+    job = next(iter(emulation.jobs.values()))
+    emulation.skip(_PACED_STEPS * job.step_s)
+    return job.time_s / job.step
+
+
+def _feed(emulation: Emulation, pipeline: Pipeline, seconds: float) -> None:
+    for batch in emulation.advance(seconds):
+        pipeline.feed(batch)

@@ -1,0 +1,146 @@
+"""The faults of a run, drawn from a seed or read from a real history. Every configuration meets the same."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from laggard.evaluation.studies._fleet import assumptions as assumed
+from laggard.evaluation.studies._fleet.assumptions import DAY_S, NODES_PER_JOB
+from laggard.schema.errors import LaggardError
+from laggard.sim.scenario import FATAL_KINDS
+
+Nature = Literal["broken", "flaky", "software", "lasting", "passing"]
+Spec = dict[str, Any]
+
+_GPU_CRASH: Spec = {"kind": "crash", "hardware": True}
+_DEAD_LINK: Spec = {"kind": "network_hang"}
+_DEAD_HOST: Spec = {"kind": "rank_hang", "silent": True}
+_FAILURES: tuple[Spec, ...] = (
+    _GPU_CRASH,
+    _DEAD_LINK,
+    _DEAD_HOST,
+    {"kind": "rank_hang", "hardware": True},
+    {"kind": "network_hang", "counters": False},
+)
+_BUGS: tuple[Spec, ...] = ({"kind": "crash"}, {"kind": "rank_hang"}, {"kind": "mismatch"})
+_COMPUTE_KINDS, _WIRE_KINDS = ("heat", "power", "gpu", "cpu"), ("nic", "pcie", "nvlink", "nic_failover")
+_WIRE_SHARE = 1 / 3
+_LONGEST_HISTORY_DAYS = 3650
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """What the emulator is given: a fault, the seed of the job around it, and its node in that job."""
+
+    spec: Spec
+    seed: int
+    node: int
+
+    @property
+    def stops_job(self) -> bool:
+        return self.spec["kind"] in FATAL_KINDS
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    time_s: float
+    place: int
+    """It strikes whichever node then has this place, counted over all jobs."""
+    nature: Nature
+    case: Case
+    seed: int
+    cured_by: int
+    """The first repair that cures it."""
+    lasts_s: float = math.inf
+
+
+@dataclass(frozen=True)
+class Run:
+    faults: list[Fault]
+    days: float
+    jobs: int = assumed.JOBS
+
+
+class _Maker:
+    """Emulating is the cost of a study, so faults that are exactly alike share a few cases."""
+
+    def __init__(self, seed: int, cases_per_kind: int) -> None:
+        self.rng, self._cases_per_kind = np.random.default_rng(seed), cases_per_kind
+        self._cases: dict[tuple[str, int], Case] = {}
+
+    def times_s(self, per_day: float, days: float) -> list[float]:
+        return list(self.rng.uniform(0, days * DAY_S, self.rng.poisson(per_day * days)).tolist())
+
+    def pick(self, specs: Sequence[Spec]) -> Spec:
+        return specs[self.rng.integers(len(specs))]
+
+    def fault(self, time_s: float, nature: Nature, spec: Spec, place: int | None = None) -> Fault:
+        rng = self.rng
+        place = int(rng.integers(assumed.JOBS * NODES_PER_JOB)) if place is None else place
+        seed, cured_by = (
+            int(rng.integers(1 << 40)),
+            int(rng.choice(len(assumed.CURED_BY), p=assumed.CURED_BY)),
+        )
+        key = repr(spec), seed % self._cases_per_kind
+        case = self._cases.setdefault(key, Case(spec, seed, place % NODES_PER_JOB))
+        lasts_s = rng.exponential(assumed.PASSING_S) if nature == "passing" else math.inf
+        return Fault(time_s, place, nature, case, seed, cured_by, lasts_s)
+
+
+def draw(seed: int, days: float, cases_per_kind: int, slowdowns: bool) -> Run:
+    make, nodes = _Maker(seed, cases_per_kind), assumed.JOBS * NODES_PER_JOB
+    faults = []
+    for time_s in make.times_s(assumed.FAILURES * nodes / 1000, days):
+        nature: Nature = "flaky" if make.rng.random() < assumed.FLAKY_SHARE else "broken"
+        faults.append(make.fault(time_s, nature, make.pick(_FAILURES)))
+    for time_s in make.times_s(assumed.SOFTWARE_FAILURES_PER_JOB_DAY * assumed.JOBS, days):
+        faults.append(make.fault(time_s, "software", make.pick(_BUGS)))
+    if slowdowns:
+        for _ in range(make.rng.binomial(nodes, assumed.SLOW_FROM_THE_START)):
+            faults.append(make.fault(0, "lasting", {"kind": "gpu", "factor": 1.1}))
+        for time_s in make.times_s(assumed.LASTING_SLOWDOWNS * nodes / 1000, days):
+            faults.append(make.fault(time_s, "lasting", _slowdown(make.rng)))
+        for time_s in make.times_s(assumed.PASSING_SLOWDOWNS * nodes / 1000, days):
+            faults.append(make.fault(time_s, "passing", {"kind": "cpu", "factor": assumed.PASSING_FACTOR}))
+    return Run(faults, days)
+
+
+def read_history(path: Path, most_days: float, cases_per_kind: int) -> Run:
+    """A JSON list of events with `node_id`, `event_time` in days, `event_type` and `fault_type.Class`."""
+    try:
+        events = json.loads(path.read_text(encoding="utf-8-sig"))
+        starts = [
+            (float(event["event_time"]), str(event["node_id"]), str(event["fault_type"]["Class"]))
+            for event in events
+            if event["event_type"] == "fault_start"
+        ]
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise LaggardError(
+            f"{path}: not a fault history ({type(error).__name__}: {error}). It is a JSON list of events "
+            "with node_id, event_time, event_type and fault_type.Class"
+        ) from None
+    if not starts or not all(0 <= day <= _LONGEST_HISTORY_DAYS for day, _, _ in starts):
+        raise LaggardError(f"{path}: needs fault_start events, with event_time in days from the start")
+    make, names = _Maker(0, cases_per_kind), sorted({node for _, node, _ in starts})
+    jobs = math.ceil(len(names) / NODES_PER_JOB)
+    places = dict(zip(names, make.rng.permutation(jobs * NODES_PER_JOB).tolist(), strict=False))
+    days = min(math.floor(max(starts)[0]) + 1, most_days)
+    faults = [make.fault(day * DAY_S, "broken", _of_class(part), places[node]) for day, node, part in starts]
+    return Run([fault for fault in faults if fault.time_s < days * DAY_S], days, jobs)
+
+
+def _of_class(part: str) -> Spec:
+    words = part.lower().split()
+    return _GPU_CRASH if "gpu" in words else _DEAD_LINK if {"nic", "cable"} & set(words) else _DEAD_HOST
+
+
+def _slowdown(rng: np.random.Generator) -> Spec:
+    wire = rng.random() < _WIRE_SHARE
+    kind = str(rng.choice(_WIRE_KINDS if wire else _COMPUTE_KINDS))
+    factor = math.exp(rng.uniform(*np.log(assumed.WIRE_FACTORS if wire else assumed.COMPUTE_FACTORS)))
+    return {"kind": kind} if kind == "nic_failover" else {"kind": kind, "factor": factor}

@@ -1,0 +1,63 @@
+"""One job's progress, and where its time goes."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Literal
+
+from laggard.evaluation.studies._fleet.assumptions import CHECKPOINT_S, DAY_S
+from laggard.evaluation.studies._fleet.episodes import Sighting
+from laggard.evaluation.studies._fleet.faults import Fault
+
+Phase = Literal["running", "detection", "diagnosis", "queue", "restart"]
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """A fault that the present attempt feels."""
+
+    node: str
+    began_s: float
+    sightings: list[Sighting]
+    slowdown: float = 1
+
+
+@dataclass
+class Job:
+    name: str
+    nodes: list[str]
+    phase: Phase = "queue"
+    attempt: int = -1
+    troubles: dict[Fault, Trouble] = field(default_factory=dict)
+    time_s: float = 0
+    work_s: float = 0
+    """At full speed. A checkpoint is written at each multiple of `CHECKPOINT_S`."""
+    checkpoint_s: float = 0
+    spent_s: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """By phase, and `lost_work`."""
+    days: dict[int, list[float]] = field(default_factory=dict)
+    """The time spent running on each day, and the work done in it."""
+
+    @property
+    def slowdown(self) -> float:
+        """The slowest rank sets the pace."""
+        return max((trouble.slowdown for trouble in self.troubles.values()), default=1)
+
+    def advance(self, now_s: float) -> None:
+        elapsed_s, slowdown = now_s - self.time_s, self.slowdown
+        self.spent_s[self.phase] += elapsed_s
+        if self.phase == "running":
+            unsaved_s = self.work_s % CHECKPOINT_S
+            self.work_s += elapsed_s / slowdown
+            if unsaved_s + elapsed_s / slowdown >= CHECKPOINT_S:
+                self.checkpoint_s = now_s - self.work_s % CHECKPOINT_S * slowdown
+            day = self.days.setdefault(int(self.time_s // DAY_S), [0, 0])
+            day[0], day[1] = day[0] + elapsed_s, day[1] + elapsed_s / slowdown
+        self.time_s = now_s
+
+    def stop(self, phase: Phase) -> float:
+        """Returns the work that is lost."""
+        lost_s = self.work_s % CHECKPOINT_S
+        self.work_s -= lost_s
+        self.spent_s["lost_work"] += lost_s
+        self.phase = phase
+        return lost_s
