@@ -134,10 +134,10 @@ def test_a_job_with_many_collectives_is_timed_on_few_steps_and_stop_leaves_torch
     for rank in (0, 1):
         steps = job.rows("steps", rank=rank)
         timed = [step["step"] for step in steps if "compute_ns" in step]
-        assert len(steps) == 16 and 1 <= len(timed) < 10
+        assert len(steps) == 16 and timed == [2]
         rows = job.rows("collectives", rank=rank)
-        assert [(row["seq"], row["count"]) for row in rows] == [(200 * step + 1, 200) for step in timed]
-        assert last_beats(job, rank)["default_pg", False]["entered_seq"] == 16 * 200
+        assert [(row["seq"], row["count"]) for row in rows] == [(40 * step + 1, 40) for step in timed]
+        assert last_beats(job, rank)["default_pg", False]["entered_seq"] == 16 * 40
 
 
 def test_another_threads_collectives_survive_sampling_and_are_not_the_steps_waits(scenario):
