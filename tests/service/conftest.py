@@ -13,8 +13,8 @@ from tests.support import missing
 # With two partitions, each of these jobs has its own.
 SCENARIO = {
     "steps": 60,
-    "cluster": {"nodes": 4},
-    "jobs": [{"name": "hot", "nodes": 2, "tp": 2}, {"name": "stuck", "nodes": 2, "tp": 2, "timeout_s": 120}],
+    "cluster": {"nodes": 5},
+    "jobs": [{"name": "hot", "nodes": 3, "tp": 2}, {"name": "stuck", "nodes": 2, "tp": 2, "timeout_s": 120}],
     "faults": [
         {"kind": "heat", "job": "hot", "factor": 1.4, "start": 0.3},
         {"kind": "rank_hang", "job": "stuck", "start": 0.8},

@@ -48,9 +48,9 @@ def until(condition):
 
 
 def comparable(findings):
-    """A stream looks more often than a replay, so it revises more, and it sees stalls that then end."""
+    """A stream looks more often than a replay, so it notices a hang sooner, and sees stalls that then end."""
     return {
-        one["id"]: {name: value for name, value in one.items() if name != "revision"}
+        one["id"]: one | ({"detected_at": None} if one["kind"].endswith("hang") else {})
         for one in findings
         if (one["kind"], one["status"]) != ("stall", "withdrawn")
     }

@@ -143,7 +143,7 @@ def test_a_silent_agent_is_a_gap_and_no_hang_and_doctor_names_it(site, run, cli)
     with site.serving() as client:
         until_read(client, batches)
         kinds = {one["kind"] for one in comparable(report(client)["findings"]).values()}
-        ran = cli("doctor", "--url", client.url, "--nodelist", "node[0-1],spare", "--json")
+        ran = cli("doctor", "--url", client.url, "--nodelist", "node[0-2],spare", "--json")
     assert "data_gap" in kinds
     assert not kinds & {"rank_hang", "network_hang", "stall"}
     problems = {one["subject"]: one["text"] for one in ran.json["checks"] if one["level"] == "problem"}

@@ -134,11 +134,13 @@ def test_a_killed_broker_loses_nothing_and_is_taken_for_no_hang_and_no_silence(s
     # GPU samples are no sign of a job's life, so they can cross the outage without ending its silence.
     at = next(n for n, batch in enumerate(run.batches) if n > len(run.batches) / 3 and batch.table == "gpus")
     with site.serving() as client, Publisher(site.broker) as patient:
-        site.publish(run.batches[:at])
+        for batch in run.batches[:at]:
+            patient.send(batch)
+        patient.flush()
         until_read(client, run.batches[:at])
         kafka.kill()
         patient.send(run.batches[at])
-        with pytest.raises(BrokerError, match="did not"), impatient:
+        with pytest.raises(BrokerError, match="Kafka at"), impatient:
             impatient.send(run.batches[0])
         until(lambda: not client.get("/healthz")["feed_up"])
         skip_time(monkeypatch, 1000)

@@ -2,6 +2,7 @@ import io
 import shutil
 import subprocess
 import time
+from contextlib import closing
 from types import SimpleNamespace
 
 import polars as pl
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kafka import KafkaProducer
 
 from laggard.ingest.kafka import wire
 from laggard.ingest.kafka.sender import home_partition
@@ -127,6 +129,26 @@ def test_bad_messages_go_to_the_dead_letters_and_the_stream_goes_on(site, run):
         assert any(words in reason for reason in reasons), words
 
 
+def test_records_are_unpacked_as_the_client_unpacks_them(site, monkeypatch):
+    site.broker.topics()
+    messages = [(None, b"v" * 70_000, []), (b"k", None, [("é", b"")]), (b"", b"", [("a", b"1"), ("a", b"2")])]
+    for options in ({}, {"linger_ms": 50}, {"compression_type": "gzip"}, {}):
+        with closing(KafkaProducer(bootstrap_servers=site.address, **options)) as producer:
+            for number, (key, value, headers) in enumerate(messages * 2):
+                for topic in (site.topic, f"{site.topic}.dead"):
+                    producer.send(
+                        topic, value, key, headers, partition=0, timestamp_ms=time.time_ns() // 10**6 - number
+                    )
+
+    def read():
+        return [record[:9] for topic in ("telemetry", "dead") for record in site.read(topic)]
+
+    quick = read()
+    monkeypatch.setattr("laggard.ingest.kafka.broker.unpack_quickly", lambda consumer: None)
+    assert len(quick) == 48
+    assert quick == read()
+
+
 def test_kcat_can_produce_json_lines(site, run):
     """With kcat's own hash and a codec that the Python client lacks, as a user might run it."""
     if not shutil.which("kcat"):
@@ -179,7 +201,7 @@ def test_tls_and_sasl_come_from_the_environment_and_no_secret_is_printed(site, k
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--kafka", f"127.0.0.1:{free_port()}"], "did not answer within 1 s"),
+        (["--kafka", f"127.0.0.1:{free_port()}"], "does not answer"),
         (["--kafka", "kafka://me:secret@127.0.0.1"], "HOST:PORT"),
         (["--topic", "a b"], "letters"),
     ],

@@ -5,8 +5,8 @@ import time
 from laggard.ingest.kafka.broker import Topics
 from laggard.ingest.kafka.checkpoints import Checkpoint, CheckpointWriter
 from laggard.ingest.kafka.results import Progress, send_results
-from laggard.ingest.kafka.routing import is_conclude, send_dead_letter, send_home
-from laggard.ingest.kafka.sender import Sender, home_partition
+from laggard.ingest.kafka.routing import is_astray, is_conclude, send_dead_letter, send_home
+from laggard.ingest.kafka.sender import Sender
 from laggard.ingest.kafka.wire import Record, decode
 from laggard.service.shard import Shard
 
@@ -37,10 +37,7 @@ class Partition:
         for record in records:
             self.next_offset = record.offset + 1
             concludes = is_conclude(record)
-            if (
-                record.key
-                and home_partition(record.key, self._topics.telemetry.partitions) != record.partition
-            ):
+            if is_astray(self._topics, record):
                 send_home(self._sender, self._topics, record)
             elif not concludes:
                 pending.append(record)

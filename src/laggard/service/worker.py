@@ -17,7 +17,7 @@ from kafka import ConsumerRebalanceListener, OffsetAndMetadata, TopicPartition
 from kafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
 from kafka.errors import KafkaError
 
-from laggard.ingest.kafka.broker import Broker, Topics, held_offsets
+from laggard.ingest.kafka.broker import Broker, BrokerError, Topics, held_offsets
 from laggard.ingest.kafka.checkpoints import load_checkpoints
 from laggard.ingest.kafka.sender import Sender
 from laggard.ingest.kafka.wire import Record
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _GATHER_S = 0.25
 _GATHER_BYTES = 64 << 20
 _LOOK_EVERY_S = 1.0
+_JOIN_POLL_MS = 500
 
 
 def worker_task(broker: Broker, topics: Topics, config: Config, model: Model | None) -> Task:
@@ -62,15 +63,19 @@ class _Moves(ConsumerRebalanceListener):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self.assignments: list[set[int]] = []
+        self.joining = True
 
     def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
         """They often come straight back, and then the state in memory is still good."""
+        self.joining = True
 
     def on_partitions_lost(self, lost: Collection[TopicPartition]) -> None:
         self.assignments.append(set())
+        self.joining = True
 
     def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
         self.assignments.append({part.partition for part in assigned})
+        self.joining = False
 
 
 class Worker:
@@ -92,23 +97,43 @@ class Worker:
 
     def run(self, stop: threading.Event) -> None:
         self._consumer.subscribe([self._topics.telemetry.name], listener=self._moves)
+        # Without the topic's metadata, a group's first leader assigns nothing and must start again.
+        held_offsets(self._consumer, self._topics.telemetry.all_partitions(), self._broker.retry_ms)
         while not stop.is_set():
+            if self._moves.joining or self._moves.assignments:
+                self._join(stop)
+                continue
             for number, records in self._gather().items():
                 if self._follow_on(self._owned[number], records):
                     self._owned[number].process(records)
+            if self._moves.joining:
+                continue
             if time.monotonic() - self._looked_at >= _LOOK_EVERY_S:
                 self._look_at_ends()
             self._save(self._broker.config.snapshot_every_s)
         self._save(0)
+
+    def _join(self, stop: threading.Event) -> None:
+        """Polls without a pause, because the client drops an assignment that comes between two polls."""
+        deadline = time.monotonic() + self._broker.config.retry_s
+        while self._moves.joining:
+            if stop.is_set():
+                return
+            if time.monotonic() > deadline:
+                raise BrokerError(f"{self._broker} has given this worker no place in its group")
+            self._consumer.poll(_JOIN_POLL_MS, max_records=1)
+        topic = self._topics.telemetry
+        if len(self._consumer.partitions_for_topic(topic.name)) != topic.partitions:
+            raise BrokerError(f"the partitions of {topic.name} have changed")
+        self._take_assignment()
 
     def _gather(self) -> dict[int, list[Record]]:
         gathered: dict[int, list[Record]] = defaultdict(list)
         size, deadline = 0, time.monotonic() + _GATHER_S
         while size < _GATHER_BYTES and (left_s := deadline - time.monotonic()) > 0:
             polled = self._consumer.poll(left_s * 1000)
-            if self._moves.assignments:
-                self._take_assignment()
-                return {}
+            if self._moves.joining or self._moves.assignments:
+                return {}  # What was gathered is read again, by whoever then has the partition.
             for part, records in polled.items():
                 if part.partition in self._owned:
                     gathered[part.partition] += records

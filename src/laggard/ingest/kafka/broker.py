@@ -13,6 +13,7 @@ from typing import Any
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition, errors
 from kafka.admin import ConfigResource
 
+from laggard.ingest.kafka.unpacking import unpack_quickly
 from laggard.schema.config.kafka import KafkaConfig
 from laggard.schema.errors import LaggardError
 from laggard.schema.settings import parse_settings
@@ -95,7 +96,7 @@ class Broker:
             yield
         except (errors.KafkaTimeoutError, errors.KafkaConnectionError) as error:
             raise BrokerError(
-                f"{self} did not answer within {self.config.retry_s:g} s ({error}). "
+                f"{self} does not answer ({error}). "
                 f"Is it running, and does it speak {self.config.security_protocol}?"
             ) from None
         except (errors.KafkaError, SSLError) as error:
@@ -126,7 +127,9 @@ class Broker:
             "max_partition_fetch_bytes": 8 << 20,
         }
         with self._connecting():
-            return KafkaConsumer(**self._common | defaults | settings)
+            consumer = KafkaConsumer(**self._common | defaults | settings)
+        unpack_quickly(consumer)
+        return consumer
 
     def admin(self) -> KafkaAdminClient:
         with self._connecting():

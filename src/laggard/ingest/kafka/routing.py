@@ -5,6 +5,7 @@ from laggard.ingest.kafka.sender import Sender, home_partition, room
 from laggard.ingest.kafka.wire import Record
 
 _CONCLUDE = ("control", b"conclude")
+_PASSED_ON = ("control", b"passed on")
 _LABELS = ("table", "encoding", "format")
 _LABEL_BYTES = 256
 
@@ -19,11 +20,21 @@ def is_conclude(record: Record) -> bool:
     return record.key is None and _CONCLUDE in record.headers
 
 
+def is_astray(topics: Topics, record: Record) -> bool:
+    """A message is passed on only once, so workers that disagree on its home cannot bounce it for ever."""
+    elsewhere = record.key and home_partition(record.key, topics.telemetry.partitions) != record.partition
+    return bool(elsewhere) and _PASSED_ON not in record.headers
+
+
 def send_home(sender: Sender, topics: Topics, record: Record) -> None:
     """Passes on a message that a client with another hash, such as librdkafka's, put in another partition."""
     topic = topics.telemetry
     sender.send(
-        topic, home_partition(record.key, topic.partitions), record.key, record.value, _labels(record)
+        topic,
+        home_partition(record.key, topic.partitions),
+        record.key,
+        record.value,
+        _labels(record) | dict([_PASSED_ON]),
     )
 
 

@@ -49,7 +49,9 @@ class Dcgm:
                 text = response.read(limits.LINE_BYTES).decode(errors="replace")
         except (OSError, HTTPException, ValueError) as error:
             raise LaggardError(f"dcgm-exporter does not answer: {getattr(error, 'reason', error)}") from None
-        rows = parse_scrape(text.splitlines(), time_ns=time.time_ns()).unique("gpu", maintain_order=True)
+        rows = parse_scrape(text.splitlines(), time_ns=time.time_ns())
+        # A GPU that is split with MIG is listed once for each part.
+        rows = rows.group_by("gpu", maintain_order=True).agg(pl.all().first(ignore_nulls=True))
         if rows.is_empty():
             raise LaggardError("the --dcgm URL gives no DCGM field that Laggard reads")
         # The gauge keeps its code long after the error, so only a change that we see is an event.
