@@ -1,4 +1,4 @@
-"""A real, single-node Apache Kafka on loopback: `broker.py up [PORT]`, `broker.py down`.
+"""A real, single-node Apache Kafka on loopback: `broker.py up [PORT]`, `broker.py down`, `broker.py fetch`.
 
 Maven fetches the jars once. Needs Java 17 or later, and nothing from Python but the standard library.
 """
@@ -179,6 +179,8 @@ if __name__ == "__main__":
                 up(TOOLS / "kafka", 9092)
             case ["up", port] if port.isdigit():
                 up(TOOLS / "kafka", int(port))
+            case ["fetch"]:
+                classpath()
             case ["down"]:
                 down(TOOLS / "kafka")
             case _:

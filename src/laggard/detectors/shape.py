@@ -61,13 +61,15 @@ def slowdown_shape(excess: Floats, noise: float, min_steps: int, first_in_job: b
 
 
 def _runs(slow: Mask) -> tuple[Ints, Ints]:
-    edges = np.flatnonzero(np.diff(slow, prepend=False, append=False))
+    padded = np.concatenate([[False], slow, [False]])
+    edges = np.flatnonzero(padded[1:] != padded[:-1])
     return edges[::2], edges[1::2] - edges[::2]
 
 
 def _best_burst(values: Floats, longest: int) -> float:
-    sums = np.concatenate([[0.0], np.cumsum(values)])
-    return max(max(float((sums[n:] - sums[:-n]).max()), 0.0) ** 2 / n for n in range(1, longest + 1))
+    sums, lengths = np.concatenate([[0.0], np.cumsum(values)]), np.arange(1, longest + 1)[:, None]
+    bursts = sums - sums[np.maximum(np.arange(sums.size) - lengths, 0)]
+    return float((np.maximum(bursts, 0) ** 2 / lengths).max())
 
 
 def _scheduled(starts: Ints, lengths: Ints, first_in_job: bool) -> bool:

@@ -106,13 +106,13 @@ class SlowGroups:
             values,
             peers,
             context.layout.host[self.rank],
-            wire_limits(context, pinned_down=False),
+            wire_limits(context, pinned_down=True),
         )
         held = [candidate for candidate in found if self._holds(context, candidate, culprits)]
         crowd = (
             len({context.layout.host[self.rank[c.unit]] for c in held if self.local[c.unit]}) >= _MANY_HOSTS
         )
-        for candidate in sorted(held, key=lambda candidate: -candidate.shape.excess):
+        for candidate in sorted(held, key=lambda candidate: (candidate.chronic, -candidate.shape.excess)):
             if candidate.unit not in self.tracker.watched:
                 self._join(
                     context, candidate, self.local[candidate.unit] and (candidate.chronic or not crowd)
@@ -129,7 +129,12 @@ class SlowGroups:
         recent, onset = context.recent, self.tracker.history.step_at(candidate.shape.length)
         extra_ns = self.wire_ns[candidate.unit] * -np.expm1(-candidate.shape.excess)
         step_ns = mean(recent.step_ns[recent.slots(since=onset)])
-        if not extra_ns >= _MIN_SHARE_OF_STEP * step_ns:
+        pinned_down = self.local[candidate.unit]
+        small = np.expm1(candidate.shape.height) < context.config.min_network_excess
+        if not extra_ns >= _MIN_SHARE_OF_STEP * step_ns / (4 if pinned_down else 1) or (
+            small and not pinned_down
+        ):
+            self.tracker.dismiss(candidate)
             return False
         felt_ns = exposed_ns(context, recent.slots(since=onset)) - exposed_ns(
             context, recent.slots(before=onset, latest=16)
@@ -138,7 +143,7 @@ class SlowGroups:
         if not candidate.chronic and not felt_ns >= extra_ns / 8:
             return False
         slow_ranks = [f for f in context.ledger.open.values() if f.kind == "rank_slow"]
-        if self.local[candidate.unit]:
+        if pinned_down:
             return not culprits[self._members(context, candidate.unit)].any()
         return not any(abs((f.first_step or 0) - onset) <= _SAME_ONSET_STEPS for f in slow_ranks)
 

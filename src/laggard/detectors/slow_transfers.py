@@ -30,6 +30,7 @@ _MIN_CLASS_SIZE = 4
 # With more of the connections slow from the start than this, it is how the fabric is, and no one fault.
 _USUAL_SHARE = 0.05
 _LOCATED_PER_STEP = 32
+_NAMED = 8
 _PLAINLY_SLOW = float(np.log(1.25))
 
 
@@ -153,9 +154,9 @@ class SlowTransfers:
             self.tracker.dismiss(lead)
             return
         if lead.chronic and not episode.place.ranks:
-            collide = episode.place.cause != "unknown" and np.exp(lead.shape.excess) <= 1.1 * len(
-                episode.units
-            )
+            # Flows that share a link get equal parts of it. Some of them may be another job's.
+            factor = np.exp(lead.shape.height)
+            collide = abs(factor / round(factor) - 1) <= 0.05 and len(episode.units) <= round(factor)
             common = matrix.slow.sum() > max(
                 len(episode.units), _USUAL_SHARE * np.isfinite(matrix.excess).sum()
             )
@@ -195,12 +196,20 @@ class SlowTransfers:
         return matrix
 
     def _report_usual(self, context: Context) -> None:
+        layout, pairs = (
+            context.layout,
+            self.known.filter(self.usual > 0).sort(_KEY)["src_rank", "dst_rank"].rows(),
+        )
+        named = [f"{layout.nic_name(src)} to {layout.nic_name(dst)}" for src, dst in pairs[:_NAMED]]
         finding = Finding(
             kind="network_slow",
             cause="congestion",
+            suspects=layout.places(rank for pair in pairs for rank in pair) if len(pairs) == 1 else [],
             summary=f"{words.count(int(self.usual.sum()), 'connection')} of {np.isfinite(self.bytes).sum():,} have"
             " been slower than like ones from the start, as happens when flows share links. No node is at fault.",
-            evidence=Evidence(advice="`laggard plan` shows what better paths or placement would gain."),
+            evidence=Evidence(
+                facts=named, advice="`laggard plan` shows what better paths or placement would gain."
+            ),
         )
         before = context.ledger.open.get("wire/usual")
         first_step = (

@@ -10,11 +10,11 @@ from statistics import NormalDist
 
 import numpy as np
 
-from laggard.detectors.arrays import MAD_TO_SIGMA, Floats, Ints, Mask, grown, median, spread
+from laggard.detectors.arrays import MAD_TO_SIGMA, Floats, Ints, Mask, grown, mean, median, spread
 from laggard.detectors.history import COARSE, WINDOWS, History
 from laggard.detectors.shape import Shape, slowdown_shape
 
-_MIN_PAST_STEPS = 5
+_MIN_PAST_STEPS = np.maximum(WINDOWS // 4, 6)[:, None, None]
 _NOISE_MEMORY_STEPS = 256
 # Healthy GPUs of one model: a standard deviation of 2%, and none much more than 6% over the median.
 _HEALTHY_SIGMA = 0.02
@@ -23,6 +23,8 @@ _HEALTHY_MOST = 0.06
 _NORMAL_JUMP = 1.6
 _SCREEN_SIGMAS = 3.0
 _REST_STEPS = 12
+# Evidence this far from the bar is looked at only every few steps.
+_NEAR_MARGIN, _BRIEF_REST_STEPS = 0.7, 3
 _CALM_STEPS = 12
 _CALM_STEPS_INTERMITTENT = 40
 
@@ -96,6 +98,8 @@ class Tracker:
         score = change * weight
         over = (level[:, COARSE] - peers.astype(np.float32)) * usable[:, 0]
 
+        self._learn(score, comparable)
+
         changed = (change >= np.log1p(limits.min_change)) & (score >= _SCREEN_SIGMAS * history.noise)
         chronic = over >= np.log1p(limits.min_chronic)
         units = np.flatnonzero(changed.any(axis=(0, 1)) | chronic.any(axis=0))
@@ -111,8 +115,10 @@ class Tracker:
             chronic_margin = self._chronic_margins(units, over, count[:, 0], bar, sigmas, others, limits)
             for unit, by_change, by_peers in zip(units, change_margin, chronic_margin, strict=True):
                 if max(by_change, by_peers) >= limits.min_margin and unit not in self.resting:
-                    found += self._examine(int(unit), by_change, by_peers, peers[unit], limits)
-        self._learn(score, comparable)
+                    offered = self._examine(int(unit), by_change, by_peers, peers[unit], limits)
+                    found += offered
+                    if max(by_change, by_peers) < _NEAR_MARGIN:
+                        self.resting[int(unit)] = history.length + _BRIEF_REST_STEPS
         return found
 
     def _learn(self, score: Floats, comparable: Mask) -> None:
@@ -127,16 +133,20 @@ class Tracker:
         """The units that show what is normal: all but the hosts that are slow right now."""
         high = units[latest_score[units] >= _SCREEN_SIGMAS * self.history.noise]
         hosts = list(dict.fromkeys(host[high[np.argsort(-latest_score[high], kind="stable")]].tolist()))
-        reporting = np.unique(host[self.history.seen > 0]).size
-        return ~np.isin(host, hosts[: max(1, int(reporting * limits.most_slow_hosts))])
+        reporting = np.bincount(host, self.history.seen) > 0
+        normal = np.ones(reporting.size, bool)
+        normal[hosts[: max(1, int(reporting.sum() * limits.most_slow_hosts))]] = False
+        return normal[host]
 
     def _null(self, others: Mask, host: Ints, units: int, limits: Limits) -> tuple[Floats, Floats, Floats]:
         """For each window and channel: the noise, the size of its jumps, and how many sigmas to ask for."""
         total, squares, cubes = (self.moments @ others.astype(np.float32)).astype(np.float64)
         sigma = np.maximum(np.sqrt(2 * squares / np.maximum(total, 1)), self.history.noise)
+        # Noise that wanders only grows with the window, and the long windows have had least time to show it.
+        sigma = np.maximum.accumulate(sigma, axis=0)
         jump = np.maximum(cubes / np.maximum(squares, 1e-12) - _NORMAL_JUMP * sigma, 0)
         # Windows overlap and ranks of a host move together, so a young or small job has seen little noise.
-        alike = np.sqrt(np.unique(host[others]).size / max(others.sum(), 1))
+        alike = np.sqrt(np.count_nonzero(np.bincount(host[others])) / max(others.sum(), 1))
         freedom = 8 + alike * np.maximum(total / WINDOWS[:, None], others.sum()) / 2
         sigmas = -NormalDist().inv_cdf(limits.false_alarm_rate / units)
         return sigma, jump, sigmas * (1 + sigmas**2 / (4 * freedom))
@@ -191,7 +201,7 @@ class Tracker:
                     series - base, self.history.noise, limits.min_steps, unit == limits.leader
                 )
             floor = np.log1p(limits.min_chronic if chronic else limits.min_change)
-            if shape and shape.height >= 0.9 * floor and shape.excess >= np.log1p(limits.min_change):
+            if shape and shape.height >= 0.9 * floor and shape.excess >= 0.9 * floor:
                 found.append(Candidate(unit, chronic, float(margin), base, noise, shape))
         return found
 
@@ -220,13 +230,15 @@ class Tracker:
     def recovered(self, step: int) -> dict[int, int]:
         """Ends the watch on units that are back to normal, and gives the last slow step of each."""
         back = {}
-        if not self.history.length or self.history.step_at(1) != step:
+        if not self.watched or self.history.step_at(1) != step:
             return {}
-        for unit, watch in self.watched.items():
-            recent = self.history.series(unit, watch.smoothing) - watch.base
-            if np.isnan(recent[-1]):
+        latest = self.history.table(np.array(list(self.watched)), 1)[0].tolist()
+        for (unit, watch), level in zip(self.watched.items(), latest, strict=True):
+            if level != level:
                 continue
-            if np.nanmean(recent) < watch.line:
+            if watch.smoothing > 1:
+                level = mean(self.history.series(unit, watch.smoothing))
+            if level - watch.base < watch.line:
                 watch.calm += 1
             else:
                 watch.calm = max(0, watch.calm - watch.calm_needed // 3)

@@ -1,0 +1,79 @@
+"""The package as users get it: from a wheel or a git URL, outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib.metadata import Distribution, distribution, distributions
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.support import ROOT
+
+PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir")
+OFFLINE = ("--no-index", "--no-deps", "--no-build-isolation")
+
+
+def run(*command, **settings):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **settings)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a commit, so that a file which git ignores is missing here too."""
+    folder = tmp_path_factory.mktemp("repository")
+    shutil.copytree(ROOT / "src", folder / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for pattern in ("pyproject.toml", "README.md", "LICENSE*", ".gitignore"):
+        for path in ROOT.glob(pattern):
+            shutil.copy(path, folder)
+    git = ("git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "Test"]):
+        run(*git, *command)
+    return folder
+
+
+def link_dependencies(package: Distribution, site, extras=("",), linked=None):
+    """Lends the packages that are installed here, but only the declared ones, to spare a download."""
+    linked = set() if linked is None else linked
+    for wanted in map(Requirement, package.requires or []):
+        needed = not wanted.marker or any(wanted.marker.evaluate({"extra": extra}) for extra in extras)
+        if needed and (key := (wanted.name, *sorted(wanted.extras))) not in linked:
+            linked.add(key)
+            found = distribution(wanted.name)
+            for name in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
+                if not (site / name).is_symlink():
+                    (site / name).symlink_to(found.locate_file(name))
+            link_dependencies(found, site, ("", *wanted.extras), linked)
+
+
+def files_in(package):
+    paths = (path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return {path.relative_to(package) for path in paths}
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_demo_runs_from_an_installed_package(repository, origin, tmp_path):
+    site, source = tmp_path / "site", f"git+{repository.as_uri()}"
+    if origin == "wheel":
+        run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, repository)
+        (source,) = tmp_path.glob("laggard-*.whl")
+    run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, source)
+    assert files_in(site / "laggard") == files_in(repository / "src" / "laggard")
+
+    (installed,) = distributions(path=[str(site)])
+    link_dependencies(installed, site)
+    # Without `site`, Python sees neither the checkout nor the packages for development.
+    laggard = (sys.executable, "-S", site / "bin" / "laggard")
+    said = json.loads(
+        run(*laggard, "demo", "--json", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+    )
+
+    report = (tmp_path / said["report"]).read_text(encoding="utf-8")
+    blamed = {node for finding in said["findings"] for node in finding["nodes"]}
+    assert blamed
+    assert all(f"node?name={node}" in report for node in blamed)
+    assert said["plan_seconds"]["planned"] < said["plan_seconds"]["ecmp"]
