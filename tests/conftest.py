@@ -4,13 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from laggard.cli import main
 from tests.support import missing
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+    # Most examples are seeds, which take minutes to shrink and get no simpler.
+    phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile("seeded")
 

@@ -12,10 +12,7 @@ class Stopped:
         self.job = Job(ranks=8, steps=30, tp=2, per_node=2)
         self.tables = self.job.tables()
         self.at = {rank: int(end) for rank, end in enumerate(self.job.clocks()[1][-1])}
-        self.state = {
-            (group, rank): (30, 30)
-            for group, rank in self.tables["groups"].select("group", "rank").iter_rows()
-        }
+        self.state = dict.fromkeys(self.tables["groups"].select("group", "rank").iter_rows(), (30, 30))
         self.ops = {}
 
     def wait_for(self, *roots):
@@ -60,7 +57,7 @@ def test_wait_chains_cross_groups_and_end_at_every_root(roots):
     assert len({finding.incident for finding in outcome.findings}) == 1
     last = max(outcome.findings, key=lambda finding: finding.ranks)
     assert (last.nodes, last.first_step, last.inferred) == (["n2"], 30, False)
-    assert [(link.group, link.waits_for) for link in last.evidence.chain][0] == ("tp2", [5])
+    assert next((link.group, link.waits_for) for link in last.evidence.chain) == ("tp2", [5])
 
 
 @pytest.mark.parametrize(

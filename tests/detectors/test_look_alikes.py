@@ -28,7 +28,10 @@ def test_long_sequences_for_several_steps_running_blame_nobody(tokens_known, see
     job = Job(steps=400, noise=0.02, seed=seed)
     load = np.ones(job.own.shape)
     for start in job.rng.integers(0, 394, 120):
-        load[start : start + job.rng.integers(3, 7), job.rng.integers(32)] = 1.3
+        length, rank = job.rng.integers(3, 7), job.rng.integers(32)
+        # Two bursts that join are one slowdown of eight steps or more, and that is a fault.
+        if (load[max(start - 1, 0) : start + length + 1, rank] == 1).all():
+            load[start : start + length, rank] = 1.3
     load[job.rng.integers(0, 400, 20), job.rng.integers(0, 32, 20)] = 2
     job.own *= load
     if tokens_known:

@@ -61,9 +61,8 @@ def evaluate(
         raise LaggardError(f"{scores}: give a name that ends in .csv or .parquet, in a folder that exists")
     with progress_bar() as on_progress:
         if write_suite:
-            print(
-                f"Wrote {cases.write_suite(part, jobs, write_suite, on_progress)} recordings to {write_suite}."
-            )
+            written = cases.write_suite(part, jobs, write_suite, on_progress)
+            print(f"Wrote {written} recordings to {write_suite}.")
             return
         names = [*(detector or entrants.built_in_names()), *(entrants.ABLATIONS if ablation else ())]
         evaluation = evaluating.evaluate(
@@ -94,7 +93,9 @@ def _with_interval(each: dict[str, Any], key: str, digits: int) -> str | None:
 
 def _show(summary: dict[str, Any]) -> None:
     source = f"Emulated suite {summary['suite']}" if summary["suite"] else "Recordings"
-    counts = f"{summary['runs']} runs, {summary['healthy_nodes']:,} healthy and {summary['unhealthy_nodes']:,} unhealthy nodes"
+    counts = "{runs} runs, {healthy_nodes:,} healthy and {unhealthy_nodes:,} unhealthy nodes".format(
+        **summary
+    )
     detectors = summary["detectors"]
     print_table(
         ["Detector", "FPR (95%)", "FNR (95%)", "FNR at our FPR", "Precision at 1%", "Delay, steps", "Cause"],
@@ -126,7 +127,8 @@ def _show(summary: dict[str, Any]) -> None:
     if (rate := first["false_alarms_per_1000_node_days"]) is not None:
         days = first["fault_free_node_days"]
         print(
-            f"\nFalse alarms of {first['name']} per 1,000 node-days: {rate:.3g}, over {days:g} fault-free node-days."
+            f"\nFalse alarms of {first['name']} per 1,000 node-days: {rate:.3g},"
+            f" over {days:g} fault-free node-days."
         )
 
 

@@ -71,8 +71,10 @@ def sweep(
     verdicts = accept_sweep(replace(readings, reference=good), db, url, config)
     counts = Counter(verdict.verdict for verdict in verdicts)
     if as_json:
-        rows = {"nodes": verdicts, "measurements": readings.measurements}
-        print_json({"format": FORMAT, **{name: [asdict(one) for one in part] for name, part in rows.items()}})
+        measurements = [asdict(one) for one in readings.measurements]
+        print_json(
+            {"format": FORMAT, "nodes": [asdict(one) for one in verdicts], "measurements": measurements}
+        )
     else:
         print_table(["node", "verdict", "why"], [(one.node, one.verdict, one.reason) for one in verdicts])
         print(", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items())))

@@ -73,7 +73,7 @@ class Crashes:
         return own.sort("time_ns", "rank").unique("host", keep="first").sort("rank")
 
     def vanished(self, reporting: set[int]) -> list[int]:
-        """Ranks that said nothing while most of the others lost their connection: the kernel kills that way."""
+        """Ranks that said nothing while most others lost their connection: the kernel kills that way."""
         cut_off = set(self.crashed.filter(pl.col("message").str.contains(_CUT_OFF))["rank"].drop_nulls())
         mute = (
             (reporting | self.ranks_that("started"))
@@ -90,7 +90,8 @@ class Crashes:
             inferred=True,
             first_step=step,
             detected_step=step,
-            summary=f"{words.rank_list(ranks).capitalize()} vanished without a word, and the others lost their connections.",
+            summary=f"{words.rank_list(ranks).capitalize()} vanished without a word,"
+            " and the others lost their connections.",
             evidence=Evidence(
                 advice="Look in that node's kernel log for the out-of-memory killer or a reboot."
             ),
@@ -122,7 +123,8 @@ class Crashes:
             started_at=timestamp(first["time_ns"][0]),
             detected_at=timestamp(first["time_ns"][0]),
             action="restart_now" if hardware else "none",
-            summary=f"{who}{where} died{' first' if others else ''}: {message}{f'; {fault[2]}' if fault else ''}.",
+            summary=f"{who}{where} died{' first' if others else ''}: {message}"
+            f"{f'; {fault[2]}' if fault else ''}.",
             evidence=Evidence(
                 facts=[f"{words.count(others, 'other rank')} then died too."] if others else [],
                 advice="Run dcgmi diag on the node."

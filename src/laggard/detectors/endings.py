@@ -53,7 +53,7 @@ class Endings:
         self.beats.note_phases(window.steps)
 
     def finished_mismatches(self, window: Window) -> dict[int, str]:
-        """By step, a call that finished under different names. A backend that lets that pass corrupts data."""
+        """By step, a call that finished under different names. A backend that allows it corrupts data."""
         rows = window.collectives
         if self.mismatch_seen or rows.is_empty() or not (rows["count"] == 1).any():
             return {}

@@ -105,7 +105,10 @@ def _rank_hang(
     facts = [] if inferred else ["It waits for nobody, so the wait chains end here."]
     if signs.silent.intersection(ranks):
         facts.append("Its heartbeat stopped when the job did.")
-    advice = "Look at its stack (py-spy dump) and the kernel log. If the same rank hangs on another node, it is the code."
+    advice = (
+        "Look at its stack (py-spy dump) and the kernel log."
+        " If the same rank hangs on another node, it is the code."
+    )
     return Finding(
         kind="rank_hang",
         cause=fault[0] if fault else "unknown",
@@ -121,7 +124,7 @@ def _rank_hang(
 
 
 def _network_hang(chains: Chains, signs: Signs, layout: Layout, ranks: list[int]) -> Finding:
-    # Groups that are only queued behind the stuck one look the same, so those whose members wait nowhere else lead.
+    # Groups queued behind the stuck one look the same, so those whose members wait nowhere else lead.
     groups = sorted(chains.stuck, key=lambda name: (len(layout.nodes_of(chains.stuck[name])) == 1, name))
     groups = [name for name in groups if set(ranks) & set(chains.stuck[name])] or groups
     summary = (

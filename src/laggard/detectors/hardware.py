@@ -62,7 +62,9 @@ class Hardware:
         if not self.gpus.index:
             return {}
         devices = np.flatnonzero((self.gpus.rose_at[g.ECC :] >= since_step).any(axis=0))
-        texts = zip(self.gpus.names(devices), (self._gpu_errors(d, since_step) for d in devices), strict=True)
+        texts = zip(
+            self.gpus.names(devices), (self._gpu_errors(d, since_step) for d in devices.tolist()), strict=True
+        )
         return {name: text for name, text in sorted(texts) if text}
 
     def nic_faults(self, since_step: int, down_only: bool = False) -> dict[str, str]:
@@ -132,7 +134,7 @@ class Hardware:
 
     def _bits(self, mask: int) -> Mask:
         bits: Ints = np.nan_to_num(self.gpus.live(self.gpus.latest)[g.THROTTLE]).astype(np.int64)
-        return bits & mask != 0
+        return np.bitwise_and(bits, mask).astype(bool)
 
     def _texts(self, chosen: Mask, values: Floats, unit: str) -> dict[str, str]:
         devices = np.flatnonzero(chosen)
@@ -149,7 +151,8 @@ class Hardware:
             finding = Finding(
                 kind="data_gap",
                 suspects=nodes[:LISTED],
-                summary=f"The gauges of {count(frozen.size, 'GPU')} on {some(nodes)} are frozen, and are not used.",
+                summary=f"The gauges of {count(frozen.size, 'GPU')} on {some(nodes)} are frozen,"
+                " and are not used.",
                 evidence=Evidence(advice="Restart the GPU exporter there."),
             )
             context.post(f"frozen/{context.step}", finding, context.step, context.now_ns)

@@ -1,4 +1,4 @@
-"""The features by which the model judges a rank that looks slow. All are relative to the job's other ranks."""
+"""The features by which the model judges a rank that looks slow. All are relative to its peers."""
 
 from dataclasses import dataclass, field
 

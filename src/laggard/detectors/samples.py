@@ -8,6 +8,7 @@ import polars as pl
 from laggard.detectors.arrays import (
     Floats,
     Ints,
+    Mask,
     floats,
     grown,
     largest,
@@ -127,13 +128,14 @@ class Sampler:
 
     def _infer(
         self, cells: pl.DataFrame, steps: Ints, period: Floats, ends: Ints, layout: Layout, numbered: bool
-    ) -> tuple[Floats, Floats, Floats]:
+    ) -> tuple[Floats, Floats, Mask]:
         index, rank = np.searchsorted(steps, cells["step"].to_numpy()), cells["rank"].to_numpy()
         flat = index * layout.size + rank
 
         def total(values: Floats) -> Floats:
             # Whole nanoseconds add up exactly, so the order of rows cannot change a sum.
-            return np.bincount(flat, np.rint(values), period.size).reshape(period.shape)
+            sums = np.bincount(flat, np.rint(values), period.size)
+            return np.asarray(sums, np.float64).reshape(period.shape)
 
         counted = total(np.ones(flat.size))
         has_blocked = total(floats(cells["has_blocked"])) > 0
@@ -141,7 +143,7 @@ class Sampler:
         in_dp = floats((cells["kind"] == "dp").fill_null(False))
         dp_wait = np.where(total(in_dp) > 0, total(late * in_dp), np.nan)
         unblocked = period - total(floats(cells["blocked_ns"]))
-        exact = has_blocked.any(axis=1)
+        exact = np.asarray(has_blocked.any(axis=1))
 
         if not exact.all():
             gaps = period - total(floats(cells["busy_ns"]))

@@ -9,7 +9,7 @@ from laggard.detectors.slow_episode import Episode, healthy_peers
 
 
 def price(context: Context, episodes: list[Episode], culprits: Mask) -> None:
-    """Each episode is priced against a job with no culprit. The job loses only the worst, so they share it."""
+    """Prices each episode against a job with no culprit. The job loses only the worst, so they share it."""
     recent = context.recent
     slots = recent.slots(since=min(episode.first_step for episode in episodes))
     own, step_ns, steps = (

@@ -48,7 +48,7 @@ class Episode:
         return not chronic and abs(self.first_step - other.first_step) <= 1
 
     def slots(self, context: Context) -> Ints:
-        """The latest steps in which it was slow. Those in which it is recovering would dilute the estimates."""
+        """The latest steps in which it was slow. Those of its recovery would dilute the estimates."""
         until = context.step if self.lead[1].shape.intermittent else self.last_slow_step
         return context.recent.slots(since=self.first_step, before=until + 1, latest=_JUDGED_STEPS)
 

@@ -1,4 +1,4 @@
-"""Communication slow, from `collectives` alone: a group's shortest duration holds no waiting, and it rises."""
+"""Communication slow, from `collectives` alone: a group's shortest duration, free of waiting, rises."""
 
 from dataclasses import dataclass, field
 
@@ -125,7 +125,7 @@ class SlowGroups:
         return context.layout.members.get(list(self.index)[unit], [])
 
     def _holds(self, context: Context, candidate: Candidate, culprits: Mask) -> bool:
-        """In a sum of many operations the shortest duration still holds some jitter, so the job must feel it."""
+        """The shortest sum of many operations still holds some jitter, so the job must feel it too."""
         recent, onset = context.recent, self.tracker.history.step_at(candidate.shape.length)
         extra_ns = self.wire_ns[candidate.unit] * -np.expm1(-candidate.shape.excess)
         step_ns = mean(recent.step_ns[recent.slots(since=onset)])

@@ -101,7 +101,7 @@ class SlowRanks:
         layout = context.layout
         log_own, level = np.log(own.fair), np.zeros(layout.size)
         over_peers = log_own - layout.peers.typical(log_own)
-        views = {PEERS: (over_peers, level)}
+        views: dict[str, tuple[Floats, Floats]] = {PEERS: (over_peers, level)}
         if np.unique(layout.mates.pool).size < layout.size and (layout.mates.pool.any() or layout.role.any()):
             # A stage on one host has no peers elsewhere, but its ratio to the other stages should not change.
             has_peers = layout.peers.hosts > 1

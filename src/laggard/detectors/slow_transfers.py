@@ -205,8 +205,9 @@ class SlowTransfers:
             kind="network_slow",
             cause="congestion",
             suspects=layout.places(rank for pair in pairs for rank in pair) if len(pairs) == 1 else [],
-            summary=f"{words.count(int(self.usual.sum()), 'connection')} of {np.isfinite(self.bytes).sum():,} have"
-            " been slower than like ones from the start, as happens when flows share links. No node is at fault.",
+            summary=f"{words.count(int(self.usual.sum()), 'connection')} of"
+            f" {np.isfinite(self.bytes).sum():,} have been slower than like ones from the start,"
+            " as happens when flows share links. No node is at fault.",
             evidence=Evidence(
                 facts=named, advice="`laggard plan` shows what better paths or placement would gain."
             ),

@@ -67,7 +67,7 @@ class Stalls:
         middle = still.sort("still_ns", "rank").row(still.height * 3 // 4, named=True)
         length_ns = middle["still_ns"]
         quiet = ranks.filter(pl.col("still_ns") < length_ns / 2, ~pl.col("timed_out"))
-        # Ranks that have not stood still are either silent or at work. If they are most of the job, it is working.
+        # Ranks that have not stood still are silent or at work. If they are most of the job, it is working.
         if not declared and quiet.height > ranks.height / 2 and _ahead(beats.latest(), set(quiet["rank"])):
             return None
         phases = set(ranks.filter(current)["phase"])

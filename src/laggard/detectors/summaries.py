@@ -1,4 +1,4 @@
-"""The compact tables that are stored beside findings: step times, and each rank's means per window of steps."""
+"""The compact tables stored beside findings: step times, and each rank's means per window of steps."""
 
 from dataclasses import dataclass, field
 

@@ -1,8 +1,8 @@
 """Builds up evidence, step by step, that a unit (a rank, a connection or a group) is slow.
 
-Each step gives one log time per unit. Its mean over windows of several lengths is compared with the unit's own
-past (a change), and with its peers (a fault that was there from the start). How far such means stray is measured
-on the job's other hosts, window by window, so correlated noise and bursts raise the bar by themselves.
+Each step gives one log time per unit. Its mean over windows of several lengths is compared with the unit's
+own past (a change), and with its peers (a fault that was there from the start). How far such means stray is
+measured on the job's other hosts, window by window, so correlated noise and bursts raise the bar.
 """
 
 from dataclasses import dataclass, field
@@ -252,7 +252,7 @@ class Tracker:
 
 
 def _lower_spread(levels: Floats) -> float:
-    """The scatter of the healthy ones: faults only add time, so the slowest third is left out if it stands apart."""
+    """The scatter of the healthy ones: the slowest third is left out if it stands apart."""
     ordered = np.sort(levels)
     core = ordered[: ordered.size * 2 // 3]
     return min(spread(ordered), 1.6 * spread(core)) if ordered.size < 32 else spread(ordered)

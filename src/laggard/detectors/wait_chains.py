@@ -2,7 +2,8 @@
 
 Only the counters are used. A collective finishes nowhere until every member has entered it, so:
 
-- A member that has not *entered* what the others wait in holds them up. If it waits elsewhere, the chain goes on.
+- A member that has not *entered* what the others wait in holds them up. If it waits elsewhere, the chain
+  goes on.
 - A member that has not *finished* what another has finished cannot be waiting for anybody: all had arrived.
   What it has enqueued since is merely queued behind that.
 """
@@ -46,7 +47,8 @@ class Chains:
 
     def leading_to(self, ranks: list[int]) -> list[Wait]:
         """The links that end at `ranks`, then those that end at the ranks waiting in them, and so on."""
-        reached, chain, left = set(ranks), [], self.links
+        chain: list[Wait] = []
+        reached, left = set(ranks), self.links
         while len(chain) < 12 and (near := [link for link in left if reached.intersection(link.waits_for)]):
             left = [link for link in left if link not in near]
             for link in sorted(near, key=lambda link: (len(link.waiting), link.group)):
@@ -145,7 +147,7 @@ def _compare_calls(chains: Chains, group: str, inside: list[Member], done: int) 
 
 
 def _follow_sends(chains: Chains, group: str, waiters: list[int], layout: Layout, known: set[int]) -> None:
-    """Counts of sends and receives differ between healthy ranks. They only show who waits, and who does not."""
+    """Counts of sends and receives differ between healthy ranks. They only show who waits."""
     waiters = [rank for rank in waiters if rank in known]
     others = [rank for rank in layout.members.get(group, ()) if rank not in chains.waiting]
     if not waiters or not others:

@@ -108,7 +108,8 @@ class WireEpisode:
             gpu_hours_lost=context.gpu_hours(self.loss.total_ns),
             confidence=self.lead.confidence,
             action=context.action_for(job_slowdown) if place.ranks else "watch",
-            summary=f"{place.subject} take {factor:.2f}x longer than {against}{place.note and '; '}{place.note}.",
+            summary=f"{place.subject} take {factor:.2f}x longer than {against}"
+            f"{place.note and '; '}{place.note}.",
             evidence=Evidence(
                 facts=["This is time on the wire: waiting for late ranks is not in it."],
                 series=Series("time per byte over normal", "x", steps, ratios, [1.0] * len(steps)),

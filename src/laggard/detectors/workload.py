@@ -159,7 +159,8 @@ class Workload:
             kind="stage_imbalance",
             cause="workload",
             factor=factor,
-            summary=f"All of {layout.role_name(rank)} ({words.rank_list(ranks)}) has {factor:.2f}x the work of"
+            summary=f"All of {layout.role_name(rank)} ({words.rank_list(ranks)}) has {factor:.2f}x"
+            " the work of"
             " the other stages. No node is at fault.",
             evidence=Evidence(advice="Move layers from this stage to the others."),
         )
@@ -188,7 +189,8 @@ class Workload:
             kind="work_imbalance",
             cause="workload" if by_tokens or heavy else "unknown",
             factor=factor,
-            summary=f"Each step's busiest rank takes {factor:.2f}x its peers' time, and {why}. No node is at fault.",
+            summary=f"Each step's busiest rank takes {factor:.2f}x its peers' time, and {why}."
+            " No node is at fault.",
             evidence=Evidence(
                 advice=advice if by_tokens else f"Record `tokens` to see if it is the data. {advice}"
             ),
@@ -215,7 +217,8 @@ class Workload:
             " No node is at fault.",
             evidence=Evidence(
                 facts=[f"The longest pause of a step fell on {words.rank_list(ranks)}."],
-                advice="Turn automatic garbage collection off, and call gc.collect() on all ranks at the same step.",
+                advice="Turn automatic garbage collection off,"
+                " and call gc.collect() on all ranks at the same step.",
             ),
         )
         return finding, lost_ns

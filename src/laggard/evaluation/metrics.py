@@ -1,4 +1,4 @@
-"""Rates per node and run. An alarm before a node's fault began is a false positive, and nothing is adjusted."""
+"""Rates per node and run. An alarm before a node's fault began is a false positive; nothing is adjusted."""
 
 from typing import Any
 

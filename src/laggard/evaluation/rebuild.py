@@ -46,7 +46,7 @@ def build_model() -> Model:
 
 
 def tune_baselines() -> dict[str, Tuning]:
-    """For each, per stage: the block length and threshold that miss least at a false positive rate of 0.2%."""
+    """For each, per stage: the block length and threshold that miss least at an FPR of 0.2%."""
     entrants = [
         Entrant(f"{name} {steps}", partial(baseline, Tuning(0, steps, per_stage=True)))
         for name, baseline in BASELINES.items()

@@ -1,4 +1,4 @@
-"""The built-in suite: emulated jobs drawn from fixed seeds. Any change to what is drawn needs a new `VERSION`."""
+"""The built-in suite: emulated jobs drawn from fixed seeds. A change to the draw needs a new `VERSION`."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -80,7 +80,7 @@ def fit(examples: Sequence[Example], base: Model) -> Model:
 
 
 def _fit_causes(examples: Sequence[Example]) -> dict[Cause, Weights]:
-    """On the faults whose GPUs were sampled. A slow GPU that no counter shows is what `unknown` looks like."""
+    """On the faults whose GPUs were sampled. A slow GPU that no counter shows stands for `unknown`."""
     shown = [e for e in examples if e.cause in ("thermal", "power", "cpu", "gpu") and e.features["sampled"]]
     causes = ["unknown" if example.cause == "gpu" else example.cause for example in shown]
     if len(set(causes)) < 3 or len(shown) < _MIN_EXAMPLES:
@@ -105,7 +105,7 @@ def learn(examples: Sequence[Example], base: Model) -> Model:
     for example in examples:
         offset = base.log_odds(example.features)
         learner.intercept = correction + offset
-        learner.learn_one(dict(example.features), example.slow)
+        learner.learn_one({**example.features}, example.slow)  # type: ignore[dict-item]
         correction = learner.intercept - offset
     learned = {str(name): weight for name, weight in learner.weights.items()}
     names = sorted({*base.alarm, *learned} - {BIAS})

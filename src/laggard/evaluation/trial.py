@@ -80,9 +80,8 @@ class Run:
 
     def _note(self, window: Window) -> None:
         self.last_step = self.last_step if window.last_step is None else window.last_step
-        self.seconds += (
-            window.steps.group_by("step").agg(pl.col("duration_ns").median())["duration_ns"].sum() / 1e9
-        )
+        durations = window.steps.group_by("step").agg(pl.col("duration_ns").median())
+        self.seconds += float(durations["duration_ns"].sum()) / 1e9
         seen = {
             "gpus": window.gpus.height,
             "nics": window.nics.height,
@@ -92,7 +91,8 @@ class Run:
 
     def faults(self, truths: Iterable[Truth]) -> dict[str, Truth]:
         """Each unhealthy node's earliest fault."""
-        layout, faults = self.stream.layout(), {}
+        layout = self.stream.layout()
+        faults: dict[str, Truth] = {}
         own = [
             t
             for t in truths

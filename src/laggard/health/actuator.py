@@ -30,7 +30,7 @@ class Actuator:
             if not command:
                 return Outcome("failed", "its command is no longer in the configuration")
             finished = self.commands.run(action.id, fill(command, _placeholders(action)))
-            return finished and self._conclude(action, finished)
+            return None if finished is None else self._conclude(action, finished)
         except (SchedulerError, OSError) as error:
             return Outcome("retry", str(error))
         except LaggardError as error:

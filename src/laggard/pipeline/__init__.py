@@ -32,7 +32,7 @@ class Attempt:
 
 
 class Pipeline:
-    """Findings depend on the rows alone: not on how they are batched, repeated, or ordered within the lateness."""
+    """Findings depend on the rows alone: not on batching, repeats, or their order within the lateness."""
 
     def __init__(self, config: Config | None = None, model: Model | None = None) -> None:
         self._config = (config or Config()).detection

@@ -1,4 +1,4 @@
-"""A job's state as plain data: JSON for the structure, raw arrays and Arrow frames beside it. No code is stored."""
+"""A job's state as plain data, without code: JSON for the structure, with arrays and Arrow frames."""
 
 import dataclasses
 import io

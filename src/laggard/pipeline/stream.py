@@ -167,11 +167,9 @@ class Stream:
             self.buffers["collectives"], self.buffers["transfers"] = [collectives], [transfers]
         newest = int(pl.concat([collectives["step"], transfers["step"]]).drop_nulls().to_numpy().max())
         bound = newest + 1 if everything else newest - _STEPLESS_LAG
-        due_rows = (
-            rows.filter(pl.col("step").is_between(self.closed or -(1 << 62), bound - 1))
-            for rows in (collectives, transfers)
-        )
-        self.buffers["steps"] = [self.stepless.steps(*due_rows, self.numbered)]
+        closing = pl.col("step").is_between(self.closed or -(1 << 62), bound - 1)
+        steps = self.stepless.steps(collectives.filter(closing), transfers.filter(closing), self.numbered)
+        self.buffers["steps"] = [steps]
         return bound
 
     def _thin_counters(self) -> None:

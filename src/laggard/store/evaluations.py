@@ -32,7 +32,8 @@ def labelled_candidates(store: Database) -> pl.DataFrame:
             FROM labels l JOIN node_scores s ON s.node = l.node AND s.stored_at <= l.time
             QUALIFY row_number() OVER (
                 PARTITION BY l.rowid
-                ORDER BY max(s.stored_at) OVER (PARTITION BY l.rowid, s.job, s.attempt) DESC, s.score DESC, s.step
+                ORDER BY max(s.stored_at) OVER (PARTITION BY l.rowid, s.job, s.attempt) DESC,
+                    s.score DESC, s.step
             ) = 1
         )
         SELECT * FROM paired

@@ -69,7 +69,7 @@ class Baseline(ABC):
     def _block_is_full(self) -> bool:
         if self.tuning.steps:
             return len(self._waiting) >= self.tuning.steps
-        return np.nansum([observation.step_ns for observation in self._waiting]) >= 60e9
+        return bool(np.nansum([observation.step_ns for observation in self._waiting]) >= 60e9)
 
     def _block(self) -> Block:
         steps, self._waiting = self._waiting, []

@@ -7,39 +7,39 @@ from laggard.schema.settings import Settings
 
 class DetectionConfig(Settings):
     # Agents ship every second or so; this leaves room for a retry without holding verdicts back for long.
-    lateness_s: float = Field(10.0, ge=0)
-    lateness_steps: int = Field(2, ge=1)
+    lateness_s: float = Field(default=10.0, ge=0)
+    lateness_steps: int = Field(default=2, ge=1)
 
     # Long sequences keep a healthy rank 30% over its peers for several steps running.
-    min_slow_steps: int = Field(8, ge=3, le=32)
+    min_slow_steps: int = Field(default=8, ge=3, le=32)
     # Healthy GPUs of one model are up to 5% over the median; machines known as slow are about 10% over.
-    min_chronic_excess: float = Field(0.075, gt=0)
+    min_chronic_excess: float = Field(default=0.075, gt=0)
     # Heat moves a healthy GPU by 1-2% over a day.
-    min_change: float = Field(0.022, gt=0)
+    min_change: float = Field(default=0.022, gt=0)
     # Other jobs' traffic moves transfer times far more than anything moves compute times.
-    min_network_excess: float = Field(0.15, gt=0)
+    min_network_excess: float = Field(default=0.15, gt=0)
     # Less is enough where all the connections of one NIC or board move together, and no others do.
-    min_nic_excess: float = Field(0.04, gt=0)
+    min_nic_excess: float = Field(default=0.04, gt=0)
     # The chance that noise alone blames some rank of a job in one step. It is shared among the job's ranks.
-    false_alarm_rate: float = Field(1e-5, gt=0, lt=0.1)
+    false_alarm_rate: float = Field(default=1e-5, gt=0, lt=0.1)
 
     # An embedding or a loss layer makes the end stages about 5% heavier in a well-balanced pipeline.
-    min_stage_excess: float = Field(0.12, gt=0)
+    min_stage_excess: float = Field(default=0.12, gt=0)
     # The smallest whole-job change worth a line: BLOOM's slow GPU cost 5.7%.
-    min_job_change: float = Field(0.04, gt=0)
+    min_job_change: float = Field(default=0.04, gt=0)
 
     # Guard acts at the next checkpoint at about 10%, and at once from 20%.
-    checkpoint_slowdown: float = Field(1.05, gt=1)
-    restart_slowdown: float = Field(1.20, gt=1)
+    checkpoint_slowdown: float = Field(default=1.05, gt=1)
+    restart_slowdown: float = Field(default=1.20, gt=1)
 
     # A stall is a few step times without progress, and never less than a few heartbeats.
-    stall_steps: float = Field(3.0, gt=1)
-    min_stall_s: float = Field(5.0, gt=0)
+    stall_steps: float = Field(default=3.0, gt=1)
+    min_stall_s: float = Field(default=5.0, gt=0)
     # A silent rank counts as evidence only once a late agent would have caught up.
-    silence_s: float = Field(20.0, gt=0)
+    silence_s: float = Field(default=20.0, gt=0)
     # An unlabelled checkpoint can take minutes. Where a job labels its phases, `train` rules one out.
-    hang_grace_s: float = Field(600.0, gt=0)
-    hang_grace_train_s: float = Field(60.0, gt=0)
+    hang_grace_s: float = Field(default=600.0, gt=0)
+    hang_grace_train_s: float = Field(default=60.0, gt=0)
 
     # Short enough to show when a fault began on a heat map, long enough to keep the database small.
-    summary_steps: int = Field(10, ge=1)
+    summary_steps: int = Field(default=10, ge=1)

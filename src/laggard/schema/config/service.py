@@ -7,20 +7,20 @@ from laggard.schema.settings import Settings
 
 class ServiceConfig(Settings):
     # Long enough to look back at last week's incident. Findings and placements never expire.
-    keep_summaries_days: float = Field(14.0, gt=0)
+    keep_summaries_days: float = Field(default=14.0, gt=0)
 
     # Agents ship every second, so a minute without a row is no hiccup.
-    job_silence_s: float = Field(60.0, gt=0)
+    job_silence_s: float = Field(default=60.0, gt=0)
     # A job without heartbeats is quiet for a whole step, however long that takes.
-    job_silence_steps: float = Field(5.0, gt=1)
+    job_silence_steps: float = Field(default=5.0, gt=1)
 
     # Heat and throttling last minutes, and `nvidia-smi` is too slow to run every second.
-    sample_every_s: float = Field(5.0, gt=0)
+    sample_every_s: float = Field(default=5.0, gt=0)
 
     # A finding stays open when its job dies of it. Alerts should outlast the death, and then end.
-    alert_after_end_s: float = Field(3600.0, ge=0)
+    alert_after_end_s: float = Field(default=3600.0, ge=0)
 
     # Ranks say that they finished at different moments, and their last rows may still be on the way.
-    ended_grace_s: float = Field(15.0, ge=0)
+    ended_grace_s: float = Field(default=15.0, ge=0)
     # A job that was killed never says that it ended. Its state is freed after this much silence.
-    abandon_after_s: float = Field(6 * 3600.0, gt=0)
+    abandon_after_s: float = Field(default=6 * 3600.0, gt=0)

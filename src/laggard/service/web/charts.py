@@ -39,7 +39,9 @@ def named_axis(names: Sequence[str], title: str = "", most_ticks: int = 64, **se
     )
 
 
-def line(name: str, x: Iterable[float], y: Iterable[float | None], colour: str, **style: Any) -> Figure:
+def line(
+    name: str, x: Iterable[float | None], y: Iterable[float | None], colour: str, **style: Any
+) -> Figure:
     points = list(x)
     return {
         "type": "scatter",

@@ -77,7 +77,7 @@ class _Maker:
         return list(self.rng.uniform(0, days * DAY_S, self.rng.poisson(per_day * days)).tolist())
 
     def pick(self, specs: Sequence[Spec]) -> Spec:
-        return specs[self.rng.integers(len(specs))]
+        return specs[int(self.rng.integers(len(specs)))]
 
     def fault(self, time_s: float, nature: Nature, spec: Spec, place: int | None = None) -> Fault:
         rng = self.rng

@@ -148,7 +148,10 @@ function follow() {
 addEventListener("hashchange", follow);
 main.addEventListener("submit", (event) => {
   event.preventDefault();
-  location.hash = `${event.target.dataset.view}?name=${encodeURIComponent(event.target.querySelector("input").value.trim())}`;
+  // A report finds its views by address, so the name must be escaped just as the links are.
+  const name = encodeURIComponent(event.target.querySelector("input").value.trim())
+    .replace(/[!'()*]/g, (sign) => `%${sign.charCodeAt(0).toString(16).toUpperCase()}`);
+  location.hash = `${event.target.dataset.view}?name=${name}`;
 });
 document.addEventListener("visibilitychange", () => document.hidden || follow());
 document.getElementById("plotly")?.addEventListener("load", drawCharts);
