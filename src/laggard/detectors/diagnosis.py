@@ -60,7 +60,7 @@ class Diagnosis:
         samples, cells = self.sampler.reduce(window, steps, context.layout, self.ledger.numbered)
         moved = self.slow_transfers.reduce(window.transfers, steps) if window.transfers.height else None
         wires = self.slow_groups.reduce(cells, steps, context) if cells is not None else None
-        readings = self.hardware.readings(window, steps)
+        readings = self.hardware.readings(window, steps, context.layout)
         mismatches = self.endings.finished_mismatches(window)
         with np.errstate(invalid="ignore", divide="ignore"):
             for index, sample in enumerate(samples):

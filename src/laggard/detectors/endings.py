@@ -139,7 +139,7 @@ class Endings:
         ahead = copy.deepcopy(hardware)
         for gauges, rows in ((ahead.gpus, unclosed.gpus), (ahead.nics, unclosed.nics)):
             if rows.height:
-                gauges.take(gauges.readings(rows), context.step + 1)
+                gauges.take(gauges.readings(rows, context.layout), context.step + 1)
         moving = unclosed.transfers
         if stop and stop.step is not None:
             moving = moving.filter((pl.col("step") >= stop.step).fill_null(True))

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from laggard.detectors.arrays import Floats, Ints, floats, grown, median
-from laggard.detectors.layout import nic_name
+from laggard.detectors.arrays import Floats, Ints, floats, grown, median, medians_by
+from laggard.detectors.layout import Layout, nic_name
 
 TEMPERATURE, CLOCK, POWER, UTILIZATION = range(4)
 THROTTLE, ECC, XID = range(4, 7)
@@ -60,12 +60,14 @@ class Gauges:
     """The step in which each counter last rose, or an Xid last appeared."""
     repeats: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     sampled_at: Floats = field(default_factory=lambda: np.zeros(0))
-    middle: Floats = field(default_factory=lambda: np.zeros(0))
-    """The job's median temperature, clock, power and utilisation."""
+    role: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    """Each GPU's role in the job, plus one; 0 where it has none. A busier stage runs hotter and draws more."""
+    middle: Floats = field(default_factory=lambda: np.zeros((THROTTLE, 0)))
+    """By role, the median temperature, clock, power and utilisation."""
     deviations: Floats = field(default_factory=lambda: np.zeros((THROTTLE, 0)))
     """From those, when each device was sampled: degrees over, then shares under."""
 
-    def readings(self, rows: pl.DataFrame) -> Readings:
+    def readings(self, rows: pl.DataFrame, layout: Layout) -> Readings:
         ranges = _GPU_RANGES if self.table == "gpus" else _NIC_RANGES
         part = "gpu" if self.table == "gpus" else "nic"
         devices = rows.select("node", part).unique().sort("node", part)
@@ -78,6 +80,8 @@ class Gauges:
         values[(values < low) | (values > high)] = np.nan
 
         size = len(self.index)
+        if self.table == "gpus":
+            self.role = np.array([layout.gpu_roles.get(name, -1) + 1 for name in self.index], np.int64)
         self.latest, self.smooth, self.rose_at = (
             grown(array if array.size else np.zeros((len(ranges), 0)), size, np.nan)
             for array in (self.latest, self.smooth, self.rose_at)
@@ -106,8 +110,8 @@ class Gauges:
             waiting = np.delete(waiting, first)
         if self.table == "gpus" and readings.device.size:
             latest = self.live(self.latest)[:THROTTLE]
-            self.middle = np.array([median(row) for row in latest])
-            now, middle = latest[:, readings.device], self.middle[:, None]
+            self.middle = np.array([medians_by(row, self.role) for row in latest])
+            now, middle = latest[:, readings.device], self.middle[:, self.role[readings.device]]
             self.deviations = grown(self.deviations, len(self.index), np.nan)
             self.deviations[:, readings.device] = 1 - now / np.where(middle > 0, middle, np.nan)
             self.deviations[TEMPERATURE, readings.device] = (now - middle)[TEMPERATURE]

@@ -8,6 +8,7 @@ from laggard.detectors import gauges as g
 from laggard.detectors.arrays import Floats, Ints, Mask, step_slices
 from laggard.detectors.context import REFRESH_STEPS, Context
 from laggard.detectors.gauges import Gauges, Readings
+from laggard.detectors.layout import Layout
 from laggard.detectors.symptoms import Scales
 from laggard.detectors.window import Window
 from laggard.detectors.words import LISTED, count, some
@@ -28,12 +29,12 @@ class Hardware:
     odd_since: dict[str, int] = field(default_factory=dict)
     """For each node whose counters stand out, the step at which they began to."""
 
-    def readings(self, window: Window, steps: Ints) -> list[list[tuple[Gauges, Readings]]]:
+    def readings(self, window: Window, steps: Ints, layout: Layout) -> list[list[tuple[Gauges, Readings]]]:
         """The window's samples, to be taken step by step."""
         by_step: list[list[tuple[Gauges, Readings]]] = [[] for _ in steps]
         for gauges, rows in ((self.gpus, window.gpus), (self.nics, window.nics)):
             if rows.height:
-                readings = gauges.readings(rows)
+                readings = gauges.readings(rows, layout)
                 for taken, part in zip(by_step, step_slices(readings.step, steps), strict=True):
                     if part.stop > part.start:
                         taken.append((gauges, readings[part]))

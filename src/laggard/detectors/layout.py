@@ -16,6 +16,9 @@ from laggard.detectors.arrays import (
     pair_labels,
 )
 
+_MIN_TWIN_HOSTS = 3
+_MIN_ROLE_GPUS = 24
+
 
 class Peers:
     """Compares each rank with the others of its pool.
@@ -32,8 +35,13 @@ class Peers:
         self.hosts: Ints = np.bincount(self._cell_pool)[pool]
         """How many hosts each rank's pool spans."""
 
-    def typical(self, values: Floats) -> Floats:
-        result = medians_of_others(medians_by(values, self._cell), self._cell_pool)[self._cell]
+    def typical(self, values: Floats, culprits: Mask | None = None) -> Floats:
+        """Known `culprits` do not vote, where anyone else does."""
+        votes = medians_by(values if culprits is None else np.where(culprits, np.nan, values), self._cell)
+        others = medians_of_others(votes, self._cell_pool)
+        if culprits is not None and np.isnan(votes).any():
+            others = np.where(np.isnan(votes), medians_by(votes, self._cell_pool)[self._cell_pool], others)
+        result = others[self._cell]
         alone = np.isnan(result) & np.isfinite(values)
         if alone.any():
             result[alone] = medians_of_others(values, self.pool)[alone]
@@ -76,6 +84,13 @@ class Layout:
         rows = self.groups.filter(pl.col("kind").is_in(kinds))
         return linked_labels(self.size, rows["rank"].to_numpy(), rows["group"].rank("dense").to_numpy())
 
+    def _places(self, kind: str) -> Ints:
+        """Each rank's place, from 1, in its group of this kind."""
+        rows = self.groups.filter(kind=kind).select("rank", place=pl.col("rank").rank("dense").over("group"))
+        places = np.zeros(self.size, np.int64)
+        places[rows["rank"].to_numpy()] = rows["place"].to_numpy()
+        return places
+
     @cached_property
     def kinds(self) -> set[str]:
         return set(self.groups["kind"].drop_nulls().unique())
@@ -90,18 +105,19 @@ class Layout:
             joined = self._linked("dp", "tp", "cp", "ep")
         elif "pp" in self.kinds:
             # Pipelines list their stages in rank order, so one place in the list is one stage.
-            places = self.groups.filter(kind="pp").select(
-                "rank", place=pl.col("rank").rank("dense").over("group")
-            )
-            joined = np.zeros(self.size, np.int64)
-            joined[places["rank"].to_numpy()] = places["place"].to_numpy()
+            joined = self._places("pp")
         else:
             joined = np.zeros(self.size, np.int64)
         return self._labels(self.ranks["role"], joined)
 
     @cached_property
     def peers(self) -> Peers:
-        """Ranks that do the same work on other data."""
+        """Ranks that do the same work on other data. With experts, that is those that hold the same ones."""
+        if "ep" in self.kinds:
+            # A popular expert loads every copy of it.
+            twins = Peers(pair_labels(self.role, self._places("ep")), self.host)
+            if twins.hosts.min() >= _MIN_TWIN_HOSTS:
+                return twins
         return Peers(self.role, self.host)
 
     @cached_property
@@ -114,6 +130,13 @@ class Layout:
     @cached_property
     def nic(self) -> Ints:
         return pair_labels(self.host, self._labels(self.ranks["nic"], np.arange(self.size)))
+
+    @cached_property
+    def gpu_roles(self) -> dict[str, int]:
+        """By GPU name. Small roles are left out: one slow node may hold all of their GPUs."""
+        ranks = np.flatnonzero(np.bincount(self.role)[self.role] >= _MIN_ROLE_GPUS)
+        roles = zip(ranks.tolist(), self.role[ranks].tolist(), strict=True)
+        return {f"{self.nodes[rank]}/gpu{self.gpus[rank]}": role for rank, role in roles}
 
     @cached_property
     def members(self) -> dict[str, list[int]]:

@@ -8,7 +8,7 @@ from laggard.detectors.arrays import Ints, column_means, mean, median
 from laggard.detectors.context import Context
 from laggard.detectors.hardware import Hardware
 from laggard.detectors.shape import Shape
-from laggard.detectors.symptoms import Features, Symptoms
+from laggard.detectors.symptoms import Features, Symptoms, throttled
 from laggard.detectors.tracker import Candidate, Tracker
 
 PEERS, MATES, HOST_TIME = "peers", "mates", "host time"
@@ -53,12 +53,9 @@ class Slowness:
             hardware.gpu_error(name, self.first_step - 1) for name in context.layout.gpu_names([rank])
         )
         sigmas = hardware.scales.sigmas()
-        return (
-            self.timing
-            | self.symptoms.features(sigmas)
-            | self._host_shares(context, rank)
-            | {"errors": float(errors)}
-        )
+        features = self.timing | self.symptoms.features(sigmas) | self._host_shares(context, rank)
+        features["errors"] = float(errors)
+        return features | {"throttled": float(throttled(features))}
 
     def take_sample(self, context: Context, hardware: Hardware, rank: int, since_step: int) -> None:
         for name in context.layout.gpu_names([rank]):

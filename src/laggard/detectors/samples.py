@@ -12,6 +12,7 @@ from laggard.detectors.arrays import (
     floats,
     grown,
     largest,
+    mean,
     median,
     medians_by,
     no_floats,
@@ -58,6 +59,8 @@ class Sampler:
     last_step: int | None = None
     last_end_ns: Ints = field(default_factory=no_ints)
     last_cells: Floats = field(default_factory=no_floats)
+    scatter: Floats = field(default_factory=lambda: np.zeros(2))
+    """How far own times have differed among peers if sends hold up compute, and if they run beside it."""
 
     def reduce(
         self, window: Window, steps: Ints, layout: Layout, numbered: bool
@@ -84,7 +87,8 @@ class Sampler:
         exact = np.ones(steps.size, bool)
         if window.collectives.height:
             cells = group_cells(window.collectives, layout, _needs_untangling(window))
-            unblocked, dp_wait, exact = self._infer(cells, steps, period, ends, layout, numbered)
+            measured = np.asarray(np.isfinite(compute).any(axis=1))
+            unblocked, dp_wait, exact = self._infer(cells, steps, period, ends, layout, numbered, measured)
 
         whole_job = _whole_job_rows(window.steps)
         off_duty = _steps_not_training(window.steps)
@@ -127,7 +131,14 @@ class Sampler:
         return np.where(known, np.fmax(np.where(known, ends - before, 0), duration), duration)
 
     def _infer(
-        self, cells: pl.DataFrame, steps: Ints, period: Floats, ends: Ints, layout: Layout, numbered: bool
+        self,
+        cells: pl.DataFrame,
+        steps: Ints,
+        period: Floats,
+        ends: Ints,
+        layout: Layout,
+        numbered: bool,
+        measured: Mask,
     ) -> tuple[Floats, Floats, Mask]:
         index, rank = np.searchsorted(steps, cells["step"].to_numpy()), cells["rank"].to_numpy()
         flat = index * layout.size + rank
@@ -145,7 +156,7 @@ class Sampler:
         unblocked = period - total(floats(cells["blocked_ns"]))
         exact = np.asarray(has_blocked.any(axis=1))
 
-        if not exact.all():
+        def from_gaps(cells: pl.DataFrame) -> tuple[Floats, Floats]:
             gaps = period - total(floats(cells["busy_ns"]))
             sampled = gaps
             if numbered:
@@ -156,10 +167,20 @@ class Sampler:
                     cells.with_columns(step_start_ns=step_end - length_ns, step_ns=length_ns)
                 )
                 sampled = period - total(floats(cut["busy_ns"]))
+            return np.where(counted > 0, gaps, np.nan), np.where(counted > 0, sampled, np.nan)
+
+        unblocked[~exact & measured] = np.nan
+        if (~exact & ~measured).any():
             on_wire = total(floats(cells["wire_ns"]) * ~cells["p2p"].to_numpy())
-            for row in np.flatnonzero(~exact):
-                known = np.where(counted[row] > 0, 1.0, np.nan)
-                unblocked[row] = _own_from_gaps(gaps[row] * known, sampled[row] * known, on_wire[row], layout)
+            readings = [from_gaps(cells)]
+            if cells["sending_ns"].sum():
+                readings.append(from_gaps(cells.with_columns(pl.col("busy_ns") - pl.col("sending_ns"))))
+            for row in np.flatnonzero(~exact & ~measured):
+                blocking, beside = readings[0], readings[-1]
+                gaps, sampled = (
+                    beside if self._sends_overlap(blocking[1][row], beside[1][row], layout) else blocking
+                )
+                unblocked[row] = _own_from_gaps(gaps[row], sampled[row], on_wire[row], layout)
 
         for row in np.flatnonzero(counted.any(axis=1)):
             # A lost row would pass for own time.
@@ -170,6 +191,13 @@ class Sampler:
             self.last_cells[np.isinf(self.last_cells) & (counted[row] > 0)] = counted[row].max()
         unblocked[(counted == 0) | ~(unblocked > 0)] = np.nan
         return unblocked, dp_wait, exact
+
+    def _sends_overlap(self, if_blocking: Floats, if_beside: Floats, layout: Layout) -> bool:
+        """Rows do not say if a send held up compute. Peers do equal work, so the steadier reading is right."""
+        for index, own in enumerate((if_blocking, if_beside)):
+            apart = mean(np.abs(own - medians_by(own, layout.role)[layout.role]))
+            self.scatter[index] += np.nan_to_num(apart)
+        return bool(self.scatter[1] < self.scatter[0])
 
 
 def steps_of(window: Window) -> Ints:

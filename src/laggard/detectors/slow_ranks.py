@@ -8,6 +8,7 @@ import numpy as np
 from laggard.detectors.arrays import Floats, Mask, column_means, column_medians, mean, median
 from laggard.detectors.context import Context
 from laggard.detectors.hardware import Hardware
+from laggard.detectors.layout import Layout
 from laggard.detectors.own_time import OwnTime
 from laggard.detectors.rank_features import HOST_TIME, MATES, PEERS, Slowness
 from laggard.detectors.samples import Sample
@@ -100,19 +101,31 @@ class SlowRanks:
     def _views(self, context: Context, sample: Sample, own: OwnTime) -> dict[str, tuple[Floats, Floats]]:
         layout = context.layout
         log_own, level = np.log(own.fair), np.zeros(layout.size)
-        over_peers = log_own - layout.peers.typical(log_own)
+        over_peers = log_own - layout.peers.typical(
+            log_own, self.culprits(layout.size) if self.episodes else None
+        )
         views: dict[str, tuple[Floats, Floats]] = {PEERS: (over_peers, level)}
         if np.unique(layout.mates.pool).size < layout.size and (layout.mates.pool.any() or layout.role.any()):
             # A stage on one host has no peers elsewhere, but its ratio to the other stages should not change.
             has_peers = layout.peers.hosts > 1
             values = np.where(has_peers, over_peers, log_own)
-            views[MATES] = (values - layout.mates.typical(values), np.where(has_peers, 0.0, np.nan))
+            over_mates = np.where(
+                self._without_yardstick(layout), np.nan, values - layout.mates.typical(values)
+            )
+            views[MATES] = (over_mates, np.where(has_peers, 0.0, np.nan))
         if own.measured and sample.exact:
             unexplained = (sample.unblocked - own.actual) / own.actual
             if abs(median(unexplained)) < _ACCOUNTED_FOR:
                 extra = unexplained - layout.peers.typical(unexplained)
                 views[HOST_TIME] = (np.log1p(np.maximum(extra, -0.5)), level)
         return views
+
+    def _without_yardstick(self, layout: Layout) -> Mask:
+        """The ranks half of whose mates on other hosts are culprits. They would seem to slow when those heal."""
+        if not self.episodes:
+            return np.zeros(layout.size, bool)
+        culprits = self.culprits(layout.size)
+        return (layout.mates.typical(culprits.astype(float)) >= 0.25) & ~culprits
 
     def _holds(self, context: Context, view: str, candidate: Candidate, own: OwnTime) -> bool:
         """Rules out the other reasons for which a rank can look slow."""
@@ -135,11 +148,12 @@ class SlowRanks:
 
     def _over_peers_too(self, context: Context, candidate: Candidate) -> bool:
         """A rank is not slow because a mate is fast."""
-        if not candidate.chronic:
-            return True
-        level = mean(self.trackers[PEERS].history.series(candidate.unit))
-        noise = self.trackers[PEERS].history.noise / np.sqrt(candidate.shape.length)
-        return bool(level + 2 * noise >= np.log1p(context.config.min_chronic_excess))
+        history, rank, length = self.trackers[PEERS].history, candidate.unit, candidate.shape.length
+        noise = history.noise / np.sqrt(length)
+        if candidate.chronic:
+            return bool(mean(history.series(rank)) + 2 * noise >= np.log1p(context.config.min_chronic_excess))
+        rise = mean(history.series(rank, length)) - history.base(rank, before=length)
+        return not rise + 4 * noise < candidate.shape.excess / 2
 
     def _replica_shares_it(
         self, context: Context, tracker: Tracker, candidate: Candidate, measured: bool
@@ -187,7 +201,11 @@ class SlowRanks:
         tracker.watch(candidate)
         if place not in self.episodes:
             self.episodes[place] = Episode.begin(context, place, slowness.first_step)
+        blind = self._without_yardstick(context.layout)
         self.episodes[place].add(rank, slowness)
+        if mates := self.trackers.get(MATES):
+            for mate in np.flatnonzero(self._without_yardstick(context.layout) & ~blind).tolist():
+                mates.forget(mate, None if candidate.chronic else candidate.shape.length)
         return {place}
 
     def _release(self, context: Context, view: str, recovered: dict[int, int]) -> None:

@@ -12,7 +12,7 @@ from laggard.schema.findings import Cause, Counter
 
 Features = dict[str, float]
 
-# In the order of the gauges' rows. Heat is in degrees over the job's median, the rest in shares under it.
+# In the order of the gauges' rows. Heat is in degrees over the role's median, the rest in shares under it.
 _SIGNS = ("heat", "clock", "power", "idle")
 _COUNTERS = ("temperature_c", "sm_clock_mhz", "power_w", "utilization")
 # How healthy GPUs under one load scatter, until the job has shown its own.
@@ -58,6 +58,7 @@ class Symptoms:
     """Sums and counts of the four deviations, then of the thermal, power cap, brake and slowdown flags."""
     counters: list[Counter] = field(default_factory=list)
     sampled_at: int = -1
+    plainest: float = 0.0
 
     def take(self, gauges: Gauges, name: str, since_step: int) -> None:
         device = gauges.index.get(name)
@@ -72,8 +73,14 @@ class Symptoms:
         ]
         values = np.array([*gauges.deviations[:, device], *flags])
         self.sums += [np.nan_to_num(values), np.isfinite(values)]
+        # A fault that comes and goes is shown by its plainest sample.
+        plainness = float(np.nansum(np.maximum(values[:4], 0) / _USUAL_SCALES))
+        if plainness < self.plainest / 2:
+            return
+        self.plainest = max(plainness, self.plainest)
+        middle = gauges.middle[:, gauges.role[device]]
         self.counters = [
-            Counter(name, counter, round(float(now[row]), 2), round(float(gauges.middle[row]), 2))
+            Counter(name, counter, round(float(now[row]), 2), round(float(middle[row]), 2))
             for row, counter in enumerate(_COUNTERS)
             if np.isfinite(now[row])
         ]
@@ -116,9 +123,18 @@ def reported_cause(features: Features) -> Cause | None:
         "gc": "gc" in has,
         "thermal": "thermal_flag" in has or (slow_clock and "heat" in has),
         "power": "brake_flag" in has or (slow_clock and bool(has & {"cap_flag", "power"})),
-        "gpu": bool(has & {"errors", "slowdown_flag"}) or slow_clock,
+        # The slowest healthy GPU has a low clock too. Its idleness, or its whole node's delay, is not from that.
+        "gpu": bool(has & {"errors", "slowdown_flag"}) or (slow_clock and not has & {"idle", "whole_node"}),
     }
     return next((cause for cause, shown in reported.items() if shown), None)
+
+
+def throttled(features: Features) -> bool:
+    """By its own flags, or by a low clock with a reason for it. A low clock alone may be a healthy GPU's."""
+    return (
+        reported_cause(features) in ("thermal", "power")
+        or max(features["errors"], features["slowdown_flag"]) >= _PRESENT
+    )
 
 
 def corroborated(features: Features) -> bool:

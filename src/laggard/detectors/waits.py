@@ -27,6 +27,7 @@ def group_cells(collectives: pl.DataFrame, layout: Layout, untangle: bool) -> pl
         "bytes",
         "duration_ns",
         gid=pl.col("group").cast(pl.Enum(names)).to_physical().cast(pl.UInt32),
+        sends=(pl.col("op") == "send").fill_null(False),
         p2p=pl.col("peer").is_not_null() | pl.col("op").is_in(["send", "recv"]).fill_null(False),
     )
     rows = rows.filter(pl.col("duration_ns") >= 0).with_columns(busy_ns=pl.col("duration_ns"))
@@ -39,6 +40,7 @@ def group_cells(collectives: pl.DataFrame, layout: Layout, untangle: bool) -> pl
             pl.col("end_ns").max(),
             pl.col("p2p").max(),
             has_blocked=pl.col("blocked_ns").count() > 0,
+            sending_ns=(pl.col("busy_ns") * pl.col("sends")).sum(),
         )
         .collect()
     )

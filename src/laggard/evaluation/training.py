@@ -24,6 +24,11 @@ _MIN_EXAMPLES = 30
 _LEARNING_RATE = 0.05
 # A fault shows in the longest window for a while after it has ended.
 _AFTERGLOW_STEPS = 64
+# Heat and clock are left out: alone, they mark a warm or a slow-binned healthy GPU as often as a sick one.
+_ALARM_FEATURES = (
+    *("margin", "height", "length", "chronic", "intermittent", "mates", "inferred", "whole_node"),
+    *("sampled", "throttled", "power", "idle", "input"),
+)
 _CAUSE_FEATURES = ("heat", "clock", "power", "idle", "whole_node", "height")
 
 
@@ -64,8 +69,7 @@ def enough_to_fit(examples: Sequence[Example]) -> bool:
 
 def fit(examples: Sequence[Example], base: Model) -> Model:
     """Logistic regression, calibrated by Platt's method on jobs that each fold did not see."""
-    names = sorted(examples[0].features)
-    rows = np.array([[example.features[name] for name in names] for example in examples])
+    rows = np.array([[example.features[name] for name in _ALARM_FEATURES] for example in examples])
     slow = np.array([example.slow for example in examples])
     classifier = LogisticRegression(C=3, max_iter=1000)
     runs = [example.run for example in examples]
@@ -75,7 +79,7 @@ def fit(examples: Sequence[Example], base: Model) -> Model:
     platt = LogisticRegression(C=100).fit(held_out[:, None], slow)
     classifier.fit(rows, slow)
     slope, shift = platt.coef_[0, 0], platt.intercept_[0]
-    alarm = _weights(names, slope * classifier.coef_[0], slope * classifier.intercept_[0] + shift)
+    alarm = _weights(_ALARM_FEATURES, slope * classifier.coef_[0], slope * classifier.intercept_[0] + shift)
     return replace(base, alarm=alarm, causes=_fit_causes(examples) or base.causes)
 
 
@@ -105,7 +109,7 @@ def learn(examples: Sequence[Example], base: Model) -> Model:
     for example in examples:
         offset = base.log_odds(example.features)
         learner.intercept = correction + offset
-        learner.learn_one({**example.features}, example.slow)  # type: ignore[dict-item]
+        learner.learn_one({name: example.features.get(name, 0.0) for name in _ALARM_FEATURES}, example.slow)
         correction = learner.intercept - offset
     learned = {str(name): weight for name, weight in learner.weights.items()}
     names = sorted({*base.alarm, *learned} - {BIAS})

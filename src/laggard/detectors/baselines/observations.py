@@ -35,7 +35,7 @@ class Observer:
             return []
         layout = self._layout_of(window)
         samples, _ = self._sampler.reduce(window, steps, layout, numbered=True)
-        readings = hardware.readings(window, steps)
+        readings = hardware.readings(window, steps, layout)
         names = [next(iter(layout.gpu_names([rank])), "") for rank in range(layout.size)]
         device = np.array([hardware.gpus.index.get(name, -1) for name in names], np.int64)
         nics = np.array([layout.nic_name(rank) for rank in range(layout.size)])
