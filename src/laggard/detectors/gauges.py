@@ -66,6 +66,8 @@ class Gauges:
     """By role, the median temperature, clock, power and utilisation."""
     deviations: Floats = field(default_factory=lambda: np.zeros((THROTTLE, 0)))
     """From those, when each device was sampled: degrees over, then shares under."""
+    earlier: Floats = field(default_factory=lambda: np.zeros((THROTTLE + 1, 0)))
+    """The deviations of the sample before, and its step."""
 
     def readings(self, rows: pl.DataFrame, layout: Layout) -> Readings:
         ranges = _GPU_RANGES if self.table == "gpus" else _NIC_RANGES
@@ -103,6 +105,12 @@ class Gauges:
         return self.index[name]
 
     def take(self, readings: Readings, step: int) -> None:
+        if self.table == "gpus":
+            self.deviations, self.earlier = (
+                grown(a, len(self.index), np.nan) for a in (self.deviations, self.earlier)
+            )
+            self.earlier[:THROTTLE, readings.device] = self.deviations[:, readings.device]
+            self.earlier[THROTTLE, readings.device] = self.sampled_at[readings.device]
         waiting = np.arange(readings.device.size)
         while waiting.size:
             first = np.unique(readings.device[waiting], return_index=True)[1]
@@ -112,7 +120,6 @@ class Gauges:
             latest = self.live(self.latest)[:THROTTLE]
             self.middle = np.array([medians_by(row, self.role) for row in latest])
             now, middle = latest[:, readings.device], self.middle[:, self.role[readings.device]]
-            self.deviations = grown(self.deviations, len(self.index), np.nan)
             self.deviations[:, readings.device] = 1 - now / np.where(middle > 0, middle, np.nan)
             self.deviations[TEMPERATURE, readings.device] = (now - middle)[TEMPERATURE]
 

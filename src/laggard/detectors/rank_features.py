@@ -59,7 +59,7 @@ class Slowness:
 
     def take_sample(self, context: Context, hardware: Hardware, rank: int, since_step: int) -> None:
         for name in context.layout.gpu_names([rank]):
-            self.symptoms.take(hardware.gpus, name, since_step)
+            self.symptoms.take(hardware.gpus, name, since_step, -np.expm1(-self.shape.height))
 
     def _host_shares(self, context: Context, rank: int) -> Features:
         """How much of the excess went on waiting for data, and on garbage collection."""

@@ -152,6 +152,8 @@ class SlowRanks:
         noise = history.noise / np.sqrt(length)
         if candidate.chronic:
             return bool(mean(history.series(rank)) + 2 * noise >= np.log1p(context.config.min_chronic_excess))
+        if context.layout.peers.hosts[rank] == 1:
+            return True
         rise = mean(history.series(rank, length)) - history.base(rank, before=length)
         return not rise + 4 * noise < candidate.shape.excess / 2
 
@@ -189,7 +191,8 @@ class SlowRanks:
         slowness.take_sample(context, hardware, rank, slowness.first_step)
         features = slowness.features(context, hardware, rank)
         slowness.probability = context.model.probability(features)
-        if candidate.margin < _UNAIDED_MARGIN and not corroborated(features):
+        # Long sequences come in bursts too, so bursts get no benefit of the doubt.
+        if candidate.margin < (1 if candidate.shape.intermittent else _UNAIDED_MARGIN) and not corroborated(features):
             slowness.probability = min(slowness.probability, context.model.threshold * candidate.margin)
         if place not in self.episodes and (
             place not in self.scores or slowness.probability > self.scores[place].score
@@ -203,10 +206,19 @@ class SlowRanks:
             self.episodes[place] = Episode.begin(context, place, slowness.first_step)
         blind = self._without_yardstick(context.layout)
         self.episodes[place].add(rank, slowness)
-        if mates := self.trackers.get(MATES):
-            for mate in np.flatnonzero(self._without_yardstick(context.layout) & ~blind).tolist():
-                mates.forget(mate, None if candidate.chronic else candidate.shape.length)
+        self._clear_yardsticks(context.layout, candidate, blind)
         return {place}
+
+    def _clear_yardsticks(self, layout: Layout, culprit: Candidate, blind_before: Mask) -> None:
+        """Those who were measured against the culprit looked fast, which must not become their normal."""
+        misled = {MATES: self._without_yardstick(layout) & ~blind_before}
+        hosts = layout.peers.hosts[culprit.unit]
+        pool, culprits = layout.peers.of(culprit.unit), self.culprits(layout.size)
+        if hosts <= _FEW_HOSTS and culprits[pool].sum() + 1 >= pool.sum() / 3:
+            misled[PEERS] = pool & ~culprits & (layout.host != layout.host[culprit.unit])
+        for view in misled.keys() & self.trackers.keys():
+            for rank in np.flatnonzero(misled[view]).tolist():
+                self.trackers[view].forget(rank, None if culprit.chronic else culprit.shape.length)
 
     def _release(self, context: Context, view: str, recovered: dict[int, int]) -> None:
         for rank, last_step in recovered.items():

@@ -60,13 +60,21 @@ class Symptoms:
     sampled_at: int = -1
     plainest: float = 0.0
 
-    def take(self, gauges: Gauges, name: str, since_step: int) -> None:
+    def take(self, gauges: Gauges, name: str, since_step: int, lost_share: float) -> None:
+        """`lost_share` is the part of a slow step that the fault takes."""
         device = gauges.index.get(name)
         if device is None or not gauges.sampled_at[device] > max(self.sampled_at, since_step - 1):
             return
         if device in gauges.frozen():
             return
+        # A GPU far idler than the fault can make it was sampled in a checkpoint or a pause.
+        most_idle = 2 * lost_share + _USUAL_SCALES[g.UTILIZATION]
+        *earlier, earlier_step = gauges.earlier[:, device]
+        if earlier_step > max(self.sampled_at, since_step - 1) and not earlier[g.UTILIZATION] > most_idle:
+            self.sums[:, :4] += [np.nan_to_num(earlier), np.isfinite(earlier)]
         self.sampled_at, now = int(gauges.sampled_at[device]), gauges.latest[:, device]
+        if gauges.deviations[g.UTILIZATION, device] > most_idle:
+            return
         bits = int(np.nan_to_num(now[g.THROTTLE]))
         flags = [
             bool(bits & bit) for bit in (g.THERMAL_BITS, g.POWER_CAP_BIT, g.POWER_BRAKE_BIT, g.SLOWDOWN_BIT)
@@ -88,6 +96,8 @@ class Symptoms:
     def features(self, sigmas: Floats) -> Features:
         means = self.sums[0] / np.maximum(self.sums[1], 1)
         signs = np.clip(means[:4] / sigmas / _FULL_SIGMAS, 0, 1)
+        # Power and utilisation swing within every step, so one sample is half a sign.
+        signs[g.POWER :] *= np.minimum(self.sums[1, g.POWER : 4] / 2, 1)
         flags = dict(
             zip(("thermal_flag", "cap_flag", "brake_flag", "slowdown_flag"), means[4:].tolist(), strict=True)
         )
@@ -130,16 +140,14 @@ def reported_cause(features: Features) -> Cause | None:
 
 
 def throttled(features: Features) -> bool:
-    """By its own flags, or by a low clock with a reason for it. A low clock alone may be a healthy GPU's."""
-    return (
-        reported_cause(features) in ("thermal", "power")
-        or max(features["errors"], features["slowdown_flag"]) >= _PRESENT
-    )
+    """By its own word, or by signs in full: the slowest healthy GPU is somewhat warm and slow too."""
+    flags = (features[name] for name in ("thermal_flag", "brake_flag", "slowdown_flag", "errors"))
+    return max(flags) >= _PRESENT or min(features["heat"], features["clock"]) == 1
 
 
 def corroborated(features: Features) -> bool:
     """Whether anything but timing says that the rank is unwell."""
-    return reported_cause(features) is not None or max(features["power"], features["idle"]) >= _PRESENT
+    return throttled(features) or max(features[name] for name in ("input", "power", "idle")) >= _PRESENT
 
 
 def possible_causes(features: Features) -> list[Cause]:

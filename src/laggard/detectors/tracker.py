@@ -11,7 +11,7 @@ from statistics import NormalDist
 import numpy as np
 
 from laggard.detectors.arrays import MAD_TO_SIGMA, Floats, Ints, Mask, grown, mean, median, spread
-from laggard.detectors.history import COARSE, WINDOWS, History
+from laggard.detectors.history import COARSE, FINE, WINDOWS, History
 from laggard.detectors.shape import Shape, slowdown_shape
 
 _MIN_PAST_STEPS = np.maximum(WINDOWS // 4, 6)[:, None, None]
@@ -111,13 +111,12 @@ class Tracker:
             )
             sigma, jump, sigmas = self._null(others, host, int(np.isfinite(values).sum()), limits)
             bar = sigmas * sigma + sigmas**2 * jump / 6
-            change_margin = (score[..., units] / bar[..., None] * changed[..., units]).max(axis=(0, 1))
+            change_margins = (score[..., units] / bar[..., None] * changed[..., units]).max(axis=0).T
             chronic_margin = self._chronic_margins(units, over, count[:, 0], bar, sigmas, others, limits)
-            for unit, by_change, by_peers in zip(units, change_margin, chronic_margin, strict=True):
-                if max(by_change, by_peers) >= limits.min_margin and unit not in self.resting:
-                    offered = self._examine(int(unit), by_change, by_peers, peers[unit], limits)
-                    found += offered
-                    if max(by_change, by_peers) < _NEAR_MARGIN:
+            for unit, by_change, by_peers in zip(units, change_margins.tolist(), chronic_margin, strict=True):
+                if max(*by_change, by_peers) >= limits.min_margin and unit not in self.resting:
+                    found += self._examine(int(unit), by_change, by_peers, peers[unit], limits)
+                    if max(*by_change, by_peers) < _NEAR_MARGIN:
                         self.resting[int(unit)] = history.length + _BRIEF_REST_STEPS
         return found
 
@@ -181,8 +180,9 @@ class Tracker:
         return margins
 
     def _examine(
-        self, unit: int, by_change: float, by_peers: float, peers: float, limits: Limits
+        self, unit: int, by_change: list[float], by_peers: float, peers: float, limits: Limits
     ) -> list[Candidate]:
+        """`by_change` has a margin for each channel."""
         series = self.history.series(unit)
         known = series[np.isfinite(series)]
         own_noise = MAD_TO_SIGMA * median(np.abs(np.diff(known))) / np.sqrt(2)
@@ -190,7 +190,7 @@ class Tracker:
         # A unit that is always noisier than the rest is held to its own noise.
         handicap = min(1.0, 1.5 * self.history.noise / noise) if _two_sided(known, noise) else 1.0
         found = []
-        for chronic, margin in ((False, by_change * handicap), (True, by_peers)):
+        for chronic, margin in ((False, max(by_change) * handicap), (True, by_peers)):
             if margin < limits.min_margin:
                 continue
             base = float(peers) if chronic else float(self.history.centre[unit])
@@ -201,7 +201,14 @@ class Tracker:
                     series - base, self.history.noise, limits.min_steps, unit == limits.leader
                 )
             floor = np.log1p(limits.min_chronic if chronic else limits.min_change)
-            if shape and shape.height >= 0.9 * floor and shape.excess >= 0.9 * floor:
+            if not shape or min(shape.height, shape.excess) < 0.9 * floor:
+                continue
+            # One checkpoint or pause lifts a coarse mean, and says nothing of a small steady excess.
+            if not shape.intermittent and chronic:
+                margin *= min(1.0, (shape.height + noise / 4) / shape.excess)
+            elif not shape.intermittent and shape.height < _SCREEN_SIGMAS * self.history.noise:
+                margin = by_change[FINE] * handicap
+            if margin >= limits.min_margin:
                 found.append(Candidate(unit, chronic, float(margin), base, noise, shape))
         return found
 
