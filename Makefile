@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint notebooks
 
 demo: .venv/product
 	$(BIN)/laggard demo --out demo-out
@@ -17,6 +17,9 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+notebooks: .venv/notebooks
+	$(BIN)/jupyter lab --ip 127.0.0.1 notebooks
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
@@ -26,6 +29,10 @@ $(BIN)/pip:
 
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) -e '.[dev]'
+	touch $@ .venv/product
+
+.venv/notebooks: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) -e '.[notebooks]'
 	touch $@ .venv/product
 
 KAFKA_PORT ?= 9092

@@ -61,7 +61,7 @@ class Gauges:
     repeats: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     sampled_at: Floats = field(default_factory=lambda: np.zeros(0))
     role: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
-    """Each GPU's role in the job, plus one; 0 where it has none. A busier stage runs hotter and draws more."""
+    """Each GPU's role in the job, plus one; 0 where it has none. A busier stage draws more power."""
     middle: Floats = field(default_factory=lambda: np.zeros((THROTTLE, 0)))
     """By role, the median temperature, clock, power and utilisation."""
     deviations: Floats = field(default_factory=lambda: np.zeros((THROTTLE, 0)))

@@ -193,7 +193,7 @@ class Sampler:
         return unblocked, dp_wait, exact
 
     def _sends_overlap(self, if_blocking: Floats, if_beside: Floats, layout: Layout) -> bool:
-        """Rows do not say if a send held up compute. Peers do equal work, so the steadier reading is right."""
+        """Rows do not say if a send held up compute. Peers do equal work, so the steadier reading wins."""
         for index, own in enumerate((if_blocking, if_beside)):
             apart = mean(np.abs(own - medians_by(own, layout.role)[layout.role]))
             self.scatter[index] += np.nan_to_num(apart)

@@ -48,7 +48,7 @@ def slowdown_shape(excess: Floats, noise: float, min_steps: int, first_in_job: b
         longest_burst = min(longest_burst, _GROSS_BURST_STEPS)
     lasts = fits[length - 1] - _best_burst(cut, longest_burst) > _LASTING_EVIDENCE * noise**2
     # Two bursts close together fit a constant better than one burst does, and are still two bursts.
-    gaps = height > 6 * noise and slow[-length:].mean() < 0.9
+    gaps = height > 6 * noise and slow[-length:].mean() < (1 if length < 2 * min_steps else 0.85)
     if lasts and not gaps:
         steady = values[-length:]
         return Shape(excess.size - int(places[-length]), float(steady.mean()), median(steady), False)

@@ -121,7 +121,7 @@ class SlowRanks:
         return views
 
     def _without_yardstick(self, layout: Layout) -> Mask:
-        """The ranks half of whose mates on other hosts are culprits. They would seem to slow when those heal."""
+        """The ranks whose mates on other hosts are culprits. They would seem to slow when those heal."""
         if not self.episodes:
             return np.zeros(layout.size, bool)
         culprits = self.culprits(layout.size)
@@ -192,7 +192,9 @@ class SlowRanks:
         features = slowness.features(context, hardware, rank)
         slowness.probability = context.model.probability(features)
         # Long sequences come in bursts too, so bursts get no benefit of the doubt.
-        if candidate.margin < (1 if candidate.shape.intermittent else _UNAIDED_MARGIN) and not corroborated(features):
+        if candidate.margin < (1 if candidate.shape.intermittent else _UNAIDED_MARGIN) and not corroborated(
+            features
+        ):
             slowness.probability = min(slowness.probability, context.model.threshold * candidate.margin)
         if place not in self.episodes and (
             place not in self.scores or slowness.probability > self.scores[place].score

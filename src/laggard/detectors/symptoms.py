@@ -133,7 +133,7 @@ def reported_cause(features: Features) -> Cause | None:
         "gc": "gc" in has,
         "thermal": "thermal_flag" in has or (slow_clock and "heat" in has),
         "power": "brake_flag" in has or (slow_clock and bool(has & {"cap_flag", "power"})),
-        # The slowest healthy GPU has a low clock too. Its idleness, or its whole node's delay, is not from that.
+        # The slowest healthy GPU has a low clock too. That makes no GPU idle, and slows no neighbour.
         "gpu": bool(has & {"errors", "slowdown_flag"}) or (slow_clock and not has & {"idle", "whole_node"}),
     }
     return next((cause for cause, shown in reported.items() if shown), None)

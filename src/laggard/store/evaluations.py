@@ -27,14 +27,13 @@ def labelled_candidates(store: Database) -> pl.DataFrame:
     """
     return store.query(
         """
-        WITH paired AS (
-            SELECT s.job, s.attempt, s.node, s.features, l.healthy, l.time
+        WITH earlier AS (
+            SELECT s.*, l.healthy, l.time, l.rowid AS label,
+                max(s.stored_at) OVER (PARTITION BY l.rowid, s.job, s.attempt) AS job_stored_at
             FROM labels l JOIN node_scores s ON s.node = l.node AND s.stored_at <= l.time
-            QUALIFY row_number() OVER (
-                PARTITION BY l.rowid
-                ORDER BY max(s.stored_at) OVER (PARTITION BY l.rowid, s.job, s.attempt) DESC,
-                    s.score DESC, s.step
-            ) = 1
+        ), paired AS (
+            SELECT job, attempt, node, features, healthy, time FROM earlier
+            QUALIFY row_number() OVER (PARTITION BY label ORDER BY job_stored_at DESC, score DESC, step) = 1
         )
         SELECT * FROM paired
         QUALIFY row_number() OVER (PARTITION BY job, attempt, node ORDER BY time DESC) = 1
