@@ -18,9 +18,9 @@ TIMINGS = ["ranks", "groups", "events", "steps", "collectives"]
 FAULT = {"kind": "gpu", "node": 700, "gpu": 3, "factor": 1.3, "start": 0.3}
 # Steps are chosen to give about ten million rows.
 RECORDINGS = {
-    "every table": (68, {}),
-    "steps and collectives": (124, {"tables": TIMINGS}),
-    "the same, no compute_ns": (124, {"tables": TIMINGS, "compute_ns": False, "blocked_ns": False}),
+    "every table": (46, {}),
+    "steps and collectives": (87, {"tables": TIMINGS}),
+    "the same, no compute_ns": (87, {"tables": TIMINGS, "compute_ns": False, "blocked_ns": False}),
 }
 EMULATE = "import json, sys, laggard; laggard.simulate(json.loads(sys.argv[1]), sys.argv[2])"
 LOAD = """

@@ -91,6 +91,13 @@ def medians_by(values: Floats, labels: Ints) -> Floats:
     return result
 
 
+def extremes_by(pick: np.ufunc, values: Floats, labels: Ints) -> Floats:
+    """With `np.fmin` or `np.fmax`, the least or the greatest for each label, indexed by label."""
+    result = np.full(int(labels.max(initial=-1)) + 1, np.nan)
+    pick.at(result, labels, values)
+    return result
+
+
 def medians_of_others(values: Floats, labels: Ints) -> Floats:
     """For each value, the median of the other values with its label."""
     order, starts, counts = _sorted_by_label(values, labels)

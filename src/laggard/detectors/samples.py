@@ -19,7 +19,7 @@ from laggard.detectors.arrays import (
     no_ints,
 )
 from laggard.detectors.layout import Layout
-from laggard.detectors.waits import group_cells, with_overlap_removed
+from laggard.detectors.waits import group_cells, overlap
 from laggard.detectors.window import Window
 
 _NO_TIME = np.iinfo(np.int64).min
@@ -86,9 +86,9 @@ class Sampler:
         cells, unblocked, dp_wait = None, np.full(shape, np.nan), np.full(shape, np.nan)
         exact = np.ones(steps.size, bool)
         if window.collectives.height:
-            cells = group_cells(window.collectives, layout, _needs_untangling(window))
+            cells = group_cells(window.collectives, steps, layout, _needs_untangling(window))
             measured = np.asarray(np.isfinite(compute).any(axis=1))
-            unblocked, dp_wait, exact = self._infer(cells, steps, period, ends, layout, numbered, measured)
+            unblocked, dp_wait, exact = self._infer(cells, period, ends, layout, numbered, measured)
 
         whole_job = _whole_job_rows(window.steps)
         off_duty = _steps_not_training(window.steps)
@@ -133,14 +133,13 @@ class Sampler:
     def _infer(
         self,
         cells: pl.DataFrame,
-        steps: Ints,
         period: Floats,
         ends: Ints,
         layout: Layout,
         numbered: bool,
         measured: Mask,
     ) -> tuple[Floats, Floats, Mask]:
-        index, rank = np.searchsorted(steps, cells["step"].to_numpy()), cells["rank"].to_numpy()
+        index, rank = cells["index"].to_numpy(), cells["rank"].to_numpy()
         flat = index * layout.size + rank
 
         def total(values: Floats) -> Floats:
@@ -156,30 +155,21 @@ class Sampler:
         unblocked = period - total(floats(cells["blocked_ns"]))
         exact = np.asarray(has_blocked.any(axis=1))
 
-        def from_gaps(cells: pl.DataFrame) -> tuple[Floats, Floats]:
-            gaps = period - total(floats(cells["busy_ns"]))
-            sampled = gaps
+        unblocked[~exact] = np.nan
+        if (guessed := np.flatnonzero(~exact & ~measured)).size:
+            share, aside = np.ones(flat.size), np.zeros(flat.size)
             if numbered:
-                length = period[index, rank]
-                step_end = pl.Series(ends[index, rank]).replace(_NO_TIME, None)
-                length_ns = pl.Series(length, nan_to_null=True).cast(pl.Int64)
-                cut = with_overlap_removed(
-                    cells.with_columns(step_start_ns=step_end - length_ns, step_ns=length_ns)
-                )
-                sampled = period - total(floats(cut["busy_ns"]))
-            return np.where(counted > 0, gaps, np.nan), np.where(counted > 0, sampled, np.nan)
-
-        unblocked[~exact & measured] = np.nan
-        if (~exact & ~measured).any():
+                step_end_ns = pl.Series(ends[index, rank]).replace(_NO_TIME, None)
+                share, aside = overlap(cells, flat, step_end_ns, period[index, rank])
+            busy, known = floats(cells["busy_ns"]), np.where(counted > 0, period, np.nan)
+            blocking, beside = (
+                (known - total(waits), known - total(waits * share + aside))
+                for waits in (busy, busy - floats(cells["sending_ns"]))
+            )
             on_wire = total(floats(cells["wire_ns"]) * ~cells["p2p"].to_numpy())
-            readings = [from_gaps(cells)]
-            if cells["sending_ns"].sum():
-                readings.append(from_gaps(cells.with_columns(pl.col("busy_ns") - pl.col("sending_ns"))))
-            for row in np.flatnonzero(~exact & ~measured):
-                blocking, beside = readings[0], readings[-1]
-                gaps, sampled = (
-                    beside if self._sends_overlap(blocking[1][row], beside[1][row], layout) else blocking
-                )
+            for row in guessed:
+                overlaps = self._sends_overlap(blocking[1][row], beside[1][row], layout)
+                gaps, sampled = beside if overlaps else blocking
                 unblocked[row] = _own_from_gaps(gaps[row], sampled[row], on_wire[row], layout)
 
         for row in np.flatnonzero(counted.any(axis=1)):

@@ -59,13 +59,13 @@ class SlowGroups:
         groups = (
             cells.lazy()
             .filter(~pl.col("p2p"), whole, pl.col("wire_ns") > 0)
-            .group_by("step", "gid")
+            .group_by("meeting")
             .agg(
-                pl.col("group", "kind", "size", "host", "wire_ns").first(),
+                pl.col("step", "group", "kind", "size", "host", "wire_ns").first(),
                 pl.col("rank").min(),
                 pl.col("bytes").max(),
             )
-            .sort("step", "gid")
+            .sort("meeting")
             .collect()
         )
         names = groups["group"].unique(maintain_order=True)

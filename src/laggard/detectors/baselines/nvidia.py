@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from laggard.detectors.arrays import Floats
+from laggard.detectors.arrays import Floats, extremes_by
 from laggard.detectors.baselines.base import Baseline, Block, Tuning
 
 
@@ -12,7 +12,6 @@ class NvidiaStyle(Baseline):
     defaults = Tuning(threshold=0.25, steps=None)
 
     def score(self, block: Block) -> Floats:
-        fastest = np.full(int(block.pool.max(initial=0)) + 1, np.nan)
-        np.fmin.at(fastest, block.pool, block.own_ns)
+        fastest = extremes_by(np.fmin, block.own_ns, block.pool)
         shortfall: Floats = 1 - fastest[block.pool] / block.own_ns
         return shortfall

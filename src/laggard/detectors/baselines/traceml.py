@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from laggard.detectors.arrays import Floats
+from laggard.detectors.arrays import Floats, extremes_by
 from laggard.detectors.baselines.base import Baseline, Block, Tuning
 
 
@@ -12,7 +12,6 @@ class TraceMLStyle(Baseline):
     defaults = Tuning(threshold=0.10, steps=10)
 
     def score(self, block: Block) -> Floats:
-        longest = np.full(int(block.pool.max(initial=0)) + 1, np.nan)
-        np.fmax.at(longest, block.pool, block.own_ns)
+        longest = extremes_by(np.fmax, block.own_ns, block.pool)
         gap = (block.own_ns - block.typical(block.own_ns)) / block.step_ns
         return np.where(block.own_ns == longest[block.pool], gap, 0)
