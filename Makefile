@@ -1,11 +1,12 @@
 PYTHON ?= python3
+DEMO_OUT ?= demo-out
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 
 .PHONY: demo test lint notebooks
 
 demo: .venv/product
-	$(BIN)/laggard demo --out demo-out
+	$(BIN)/laggard demo --out $(DEMO_OUT)
 
 test: .venv/dev
 	$(BIN)/pytest -n 2 --dist loadfile -m "not alone"

@@ -56,6 +56,6 @@ def test_the_demo_finds_its_faults_and_stores_them(cli, tmp_path, monkeypatch):
     assert sum(job["ranks"] for job in said["jobs"]) >= 512
     assert [entry["outcome"] for entry in said["injected"] if "node" in entry] == ["found"] * 4
     assert said["wrongly_blamed"] == []
-    assert said["plan"]["seconds"]["planned"] < said["plan"]["seconds"]["ecmp"]
+    assert said["plan_seconds"]["planned"] < said["plan_seconds"]["ecmp"]
     assert "Found 4 of 4 faults" in cli("demo", "--out", tmp_path).out
     assert cli("findings", "--db", tmp_path / "demo.duckdb", "--json").json["findings"] == said["findings"]

@@ -37,6 +37,8 @@ def run_demo(out: Path, on_progress: OnProgress = no_progress) -> Demo:
     recording = run_scenario(load_scenario("demo"), out / "recording", on_progress)
     # Not the default database's name, so that `--out .` never adds emulated jobs to real results.
     db, page = out / "demo.duckdb", out / "report.html"
+    for earlier in (db, out / "demo.duckdb.wal"):
+        earlier.unlink(missing_ok=True)
     report = diagnose([recording.path], db=db, on_progress=on_progress)
     plan = planning.ecmp_against_planned()
     with Store.open(db) as store:

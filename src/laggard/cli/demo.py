@@ -41,8 +41,6 @@ def demo(
     _print_comparison(result.comparison)
     print(f"\nPlanned paths for eight other jobs, scattered over a Clos fabric.\n{result.plan.summary()}")
     print(plain(f"\nOpen the report in a browser: {result.page}"))
-    print("\nECMP against planned paths, for eight all-reduces scattered over 512 GPUs")
-    print(result.plan.summary())
 
 
 def _print_json(result: "Demo") -> None:
@@ -59,7 +57,6 @@ def _print_json(result: "Demo") -> None:
         document(report.jobs, report.findings, report.input)
         | {"injected": injected, "wrongly_blamed": [finding.id for finding in comparison.wrongly_blamed]}
         | {"plan_seconds": asdict(result.plan.seconds), "report": str(result.page)}
-        | {"plan": {"seconds": result.plan.head()["seconds"]}}
     )
 
 

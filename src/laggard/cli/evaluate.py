@@ -98,7 +98,7 @@ def _show(summary: dict[str, Any]) -> None:
     )
     detectors = summary["detectors"]
     print_table(
-        ["Detector", "FPR (95%)", "FNR (95%)", "FNR at our FPR", "Precision at 1%", "Delay, steps", "Cause"],
+        ["Detector", "FPR (95%)", "FNR (95%)", "FNR at our FPR", "Precision", "Delay", "Cause"],
         (
             [
                 each["name"],
@@ -113,6 +113,7 @@ def _show(summary: dict[str, Any]) -> None:
         ),
         f"{source}: {counts}",
     )
+    print("Precision is for a fleet with 1% of its nodes unhealthy. Delay is the median, in steps.")
     first = detectors[0]
     for key, heading in (("recall_by_fault", "Fault"), ("recall_by_severity", "Slowdown")):
         if first[key]:

@@ -82,7 +82,7 @@ def print_explanation(finding: Finding, of_job: "Report") -> None:
         _print_series(evidence.series)
     _print_section(
         "Hardware counters",
-        ["device", "counter", "value", "job's median"],
+        ["device", "counter", "value", "peers' median"],
         [(one.device, one.name, _number(one.value), _number(one.peers)) for one in evidence.counters],
     )
     _print_section(

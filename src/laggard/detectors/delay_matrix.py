@@ -17,6 +17,7 @@ from laggard.schema.findings import Cell
 _PURITY = 0.7
 # Accept a NIC only if chance would put this many slow connections on some NIC less often than this.
 _CHANCE = 0.02
+_MIN_CELLS = 4
 _MANY_HOSTS = 4
 
 
@@ -171,6 +172,11 @@ class DelayMatrix:
         """The slow cells, and for contrast the others in their rows and columns."""
         nic, name = self.layout.nic, self.layout.nic_name
         near = np.isin(nic[self.src], nic[self.src[covered]]) | np.isin(nic[self.dst], nic[self.dst[covered]])
+        if (near & np.isfinite(self.excess)).sum() < _MIN_CELLS:
+            # In a ring a NIC has one peer each way, so its neighbours give the contrast.
+            near = (
+                np.isin(self.layout.host[self.src], self.layout.host[self.src[covered]]) & self.remote | near
+            )
         units = np.flatnonzero(near & np.isfinite(self.excess))
         units = units[np.lexsort((self.dst[units], self.src[units], ~covered[units]))][: words.LISTED]
         cells = (

@@ -160,8 +160,7 @@ class Workload:
             cause="workload",
             factor=factor,
             summary=f"All of {layout.role_name(rank)} ({words.rank_list(ranks)}) has {factor:.2f}x"
-            " the work of"
-            " the other stages. No node is at fault.",
+            " the work of the other stages. No node is at fault.",
             evidence=Evidence(advice="Move layers from this stage to the others."),
         )
         return finding, median(np.array([load.stage_ns for load in self.loads]))

@@ -55,7 +55,7 @@ class Series:
 
 @dataclass
 class Counter:
-    """One hardware counter of one device, beside the job's median."""
+    """One hardware counter of one device, beside its peers' median."""
 
     device: str
     name: str

@@ -1,7 +1,7 @@
 """The latest evaluation: each detector's false alarms against its misses."""
 
 import math
-from itertools import cycle
+from itertools import chain, cycle
 from typing import Any
 
 from laggard.service.web import charts
@@ -11,15 +11,17 @@ from laggard.service.web.source import Source
 from laggard.store.evaluations import latest_evaluation
 
 # Detectors differ in dash and symbol as well as in colour.
-_DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
+_DASHES = ("solid", "dash", "dot", "dashdot")
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "star")
-_COLOURS = ("--culprit", "--peers", "--series-3", "--series-4", "--series-5", "--muted")
+_COLOURS = ("--peers", "--series-3", "--series-4", "--series-5", "--muted")
 _TICKS_PERCENT = (0, 1, 5, 10, 25, 50, 100)
 
 
 def evaluation(source: Source) -> str:
     result = latest_evaluation(source.store)
-    styled = zip(result["detectors"] if result else [], cycle(_COLOURS), cycle(_DASHES), cycle(_SYMBOLS))
+    # The first is the one to compare the rest with, so no other shares its colour.
+    colours = chain(["--culprit"], cycle(_COLOURS))
+    styled = zip(result["detectors"] if result else [], colours, cycle(_DASHES), cycle(_SYMBOLS))
     traces = [trace for styles in styled for trace in _traces(*styles)]
     x, y = _rate_axis("healthy nodes blamed"), _rate_axis("unhealthy nodes missed")
     return render(

@@ -1,0 +1,55 @@
+"""The README's commands work, and the manual's links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import laggard
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def commands(program):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    lines = (line.split("#")[0].strip() for block in blocks for line in block.splitlines())
+    return [line for line in lines if line.startswith(f"{program} ")]
+
+
+def shell(command, folder, **variables):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "MAKEFLAGS": ""} | variables
+    done = subprocess.run(command, shell=True, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_make_commands(tmp_path):
+    demo, test = commands("make")
+    assert "with 0 wrong blames" in shell(demo, ROOT, DEMO_OUT=str(tmp_path))
+    assert (tmp_path / "report.html").is_file()
+    # It cannot be run from inside itself.
+    assert test in (ROOT / ".ci" / "run").read_text().splitlines()
+
+
+def test_the_laggard_commands(tmp_path):
+    recording = laggard.simulate("heat", tmp_path / "logs", nodes=8, steps=60)
+    said = "".join(shell(command, tmp_path) for command in commands("laggard"))
+    assert f"Slow rank: {recording.truth[0].node}" in said
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
