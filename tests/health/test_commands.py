@@ -16,7 +16,6 @@ from laggard.service.context import Service
 from laggard.service.health_tasks import deciding
 from laggard.sim import Emulation, load_scenario
 from laggard.store import Store, health
-from laggard.store.labels import read_labels
 from tests.health.bench import measurements
 
 
@@ -72,7 +71,9 @@ def test_a_label_is_stored_and_leaves_the_state_alone(cli, tmp_path):
     cli("node", "label", "n5", "--unhealthy", "--reason", "loose heat sink", "--db", db)
     assert cli("nodes", "--exclude-list", "--db", db).out == "\n"
     with Store.open(db) as store:
-        assert read_labels(store).drop("time").rows() == [("n5", False, "operator", "loose heat sink")]
+        assert store.query("FROM labels").drop("time").rows() == [
+            ("n5", False, "operator", "loose heat sink")
+        ]
 
 
 def test_changes_need_the_token_even_where_reading_does_not(cli, tmp_path, monkeypatch):

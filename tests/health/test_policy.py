@@ -8,7 +8,6 @@ from laggard.health.restarts import advise
 from laggard.schema.actions import Fleet, Observation
 from laggard.schema.config.policy import PolicyConfig, Restarts
 from laggard.schema.errors import LaggardError
-from laggard.store.labels import read_labels
 from tests.health.bench import NODES, finding, summary
 
 NOW_S = 1_800_000_000.0
@@ -107,7 +106,9 @@ def test_a_failing_node_climbs_the_ladder_with_a_sweep_after_each_repair(bench, 
     b.until(lambda: b.node("n5").state == "retired")
     assert (tmp_path / "repairs").read_text() == "reset n5\n" and b.events("n5").count("sweep_failed") == 3
     # Only the sweep before any repair speaks of what the detectors saw.
-    assert read_labels(b.store).filter(node="n5").select("healthy", "source").rows() == [(False, "sweep")]
+    assert b.store.query("FROM labels").filter(node="n5").select("healthy", "source").rows() == [
+        (False, "sweep")
+    ]
     with pytest.raises(LaggardError, match="--force"):
         b.say("release", "n5")
     b.say("release", "n5", force=True)

@@ -10,7 +10,8 @@ from laggard.planner.topology import load_fabric
 from laggard.service import server
 from laggard.service.context import Service
 from laggard.store import Store
-from laggard.store.plans import list_plans, read_plan
+from laggard.store.plans import read_plan
+from laggard.store.views import plan_list
 
 PLAN = ("plan", "fabric.toml", "--flows", "flows.csv")
 JOBS = ("[[jobs]]", 'name = "a"', "tp = 8", "dp = 2", "pp = 2")
@@ -48,7 +49,7 @@ def test_replanning_starts_from_the_stored_plan_or_from_a_file(cli, write):
     assert "2 connections moved" in cli("plan", "fabric.toml", "--replan", "--avoid", "leaf0>spine0").out
     assert cli(*PLAN, "--previous", "first.json", "--json").json["moved"] == 0
     with Store.open("laggard.duckdb", read_only=True) as store:
-        assert [each["planned_seconds"] for each in list_plans(store)] == [0.02, 0.04, 0.02]
+        assert [each["planned_seconds"] for each in plan_list(store, 10)] == [0.02, 0.04, 0.02]
 
 
 def test_a_link_that_the_detectors_find_slow_is_relieved(cli, write):

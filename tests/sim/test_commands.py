@@ -55,14 +55,12 @@ def test_an_injected_fault_lasts_until_its_repair():
     sound = tables(running.advance(30))["steps"]
     running.inject(FaultSpec(kind="cpu", node="node3", factor=2))
     slow = tables(running.advance(60))["steps"]
-    assert [fault.kind for fault in running.faults_on("node3")] == ["cpu"]
     running.repair("node3")
     mended = tables(running.advance(60))["steps"]
     (truth,) = running.truth()
     assert slow["duration_ns"].median() > 1.5 * sound["duration_ns"].median()
     assert mended["duration_ns"].median() == pytest.approx(sound["duration_ns"].median(), rel=0.01)
     assert sound["step"].max() < truth.first_step < truth.last_step <= mended["step"].min()
-    assert running.faults_on("node3") == []
 
 
 def test_skipping_gets_as_far_as_emulating_and_stops_at_a_hang():

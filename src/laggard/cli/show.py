@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from laggard.cli.common import DEFAULT_DB, console, plain, print_json, print_table, warn
-from laggard.schema.findings import Evidence, Finding, InputReport, JobSummary, Series, document
+from laggard.schema.findings import Evidence, Finding, JobSummary, Series, document
+from laggard.schema.incidents import VERDICTS, input_problems, number, urgency, why
 from laggard.schema.wording import KINDS, cost, counted, culprits, listed, next_step, period, rank_list
 
 if TYPE_CHECKING:
     from laggard.schema.queries import Report
 
-# Both are ordered worst first.
 _VERDICT_STYLES = {
     "failed": "red",
     "hung": "red",
@@ -24,7 +24,6 @@ _VERDICT_STYLES = {
 _ACTION_STYLES = {"restart_now": "red", "at_checkpoint": "yellow", "watch": "cyan", "none": ""}
 _ID_SHOWN = 8
 _PAST_SHOWN = 10
-_FILES_SHOWN = 10
 _STEPS_SHOWN = 16
 _BAR_WIDTH = 30
 
@@ -45,7 +44,7 @@ def print_report(report: "Report", as_json: bool, hint: str = "") -> None:
     by_attempt = defaultdict(list)
     for finding in report.findings:
         by_attempt[finding.job, finding.attempt].append(finding)
-    for job in sorted(report.jobs, key=lambda job: list(_VERDICT_STYLES).index(job.verdict)):
+    for job in sorted(report.jobs, key=lambda job: VERDICTS.index(job.verdict)):
         _print_job(job, by_attempt.pop((job.job, job.attempt), []))
     for (name, _), findings in by_attempt.items():
         _say(name or "Outside any job", "bold")
@@ -56,7 +55,7 @@ def print_report(report: "Report", as_json: bool, hint: str = "") -> None:
     for line in input_problems(report.input):
         _say(line, "yellow")
     if report.findings and hint:
-        _say(hint.replace(" ID", f" {min(report.findings, key=_urgency).id[:_ID_SHOWN]}", 1), "dim")
+        _say(hint.replace(" ID", f" {min(report.findings, key=urgency).id[:_ID_SHOWN]}", 1), "dim")
 
 
 def print_explanation(finding: Finding, of_job: "Report") -> None:
@@ -83,7 +82,7 @@ def print_explanation(finding: Finding, of_job: "Report") -> None:
     _print_section(
         "Hardware counters",
         ["device", "counter", "value", "peers' median"],
-        [(one.device, one.name, _number(one.value), _number(one.peers)) for one in evidence.counters],
+        [(one.device, one.name, number(one.value), number(one.peers)) for one in evidence.counters],
     )
     _print_section(
         "Who waits for whom",
@@ -120,7 +119,7 @@ def _print_headline(job: JobSummary) -> None:
 
 def _print_incidents(findings: list[Finding], job: JobSummary | None) -> None:
     incidents = defaultdict(list)
-    for finding in sorted(findings, key=_urgency):
+    for finding in sorted(findings, key=urgency):
         incidents[finding.incident or finding.id, finding.status].append(finding)
     past = [incident for incident in incidents.values() if incident[0].status != "open"]
     _say("")
@@ -142,15 +141,10 @@ def _print_incident(findings: Sequence[Finding], job: JobSummary | None) -> None
     style = f"bold {_ACTION_STYLES[lead.action]}" if is_open else "bold"
     console().print(Text.assemble("  ", (_one_line(title), style), (plain(f"  [{'; '.join(tags)}]"), "dim")))
 
-    why = list(dict.fromkeys(finding.summary for finding in findings))
-    if len(why) > 3:
-        why[3:] = [f"And {len(why) - 3:,} more in this incident."]
-    if any(finding.inferred for finding in findings):
-        why.append("Blame is inferred from silence, so check before you drain.")
     advice = lead.evidence.advice if is_open else ""
     _print_fields(
         [
-            ("Why", "\n".join(why)),
+            ("Why", "\n".join(why(findings))),
             ("Devices", listed([device for finding in findings for device in finding.devices])),
             ("Suspects", listed(sorted({name for finding in findings for name in finding.suspects}))),
             ("Cost", cost(findings)),
@@ -183,7 +177,7 @@ def _print_series(series: Series) -> None:
     for step, value, peers in points:
         bar = "#" * round(_BAR_WIDTH * value / longest) if value and longest > 0 else ""
         ratio = f"{value / peers:.2f}x" if value is not None and peers else None
-        rows.append((step, _number(value), _number(peers), ratio, bar))
+        rows.append((step, number(value), number(peers), ratio, bar))
     title = series.label[:1].upper() + series.label[1:] + (f" ({series.unit})" if series.unit else "")
     _print_section(title, ["step", "value", "peers", "ratio", ""], rows)
 
@@ -198,25 +192,6 @@ def _waiting(evidence: Evidence) -> str:
     if not evidence.waiting_count:
         return ""
     return f"{rank_list(evidence.waiting, evidence.waiting_count)}; not at fault"
-
-
-def input_problems(read: InputReport) -> list[str]:
-    lines = [f"Rejected {counted(read.rejected_rows, 'row')}."] if read.rejected_rows else []
-    if read.late_rows:
-        lines.append(f"Dropped {counted(read.late_rows, 'row')} that came after their step had closed.")
-    lines += [f"Skipped {file.path}: {file.reason}" for file in read.skipped_files[:_FILES_SHOWN]]
-    if len(read.skipped_files) > _FILES_SHOWN:
-        lines.append(f"Skipped {len(read.skipped_files):,} files in all; --json lists them.")
-    return lines + [f"Note: {note}" for note in read.notes]
-
-
-def _urgency(finding: Finding) -> tuple[bool, bool, int, float]:
-    action = list(_ACTION_STYLES).index(finding.action)
-    return finding.status != "open", finding.status == "withdrawn", action, -(finding.job_slowdown or 0)
-
-
-def _number(value: float | None) -> str | None:
-    return None if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def _one_line(text: str) -> str:

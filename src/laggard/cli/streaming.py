@@ -75,11 +75,11 @@ def publish(
 
     Example: laggard publish run/ --kafka 127.0.0.1:9092
     """
-    from laggard.cli.show import input_problems
     from laggard.ingest import read_logs
     from laggard.ingest.kafka.broker import Broker
     from laggard.ingest.pieces import ends_last
     from laggard.schema.config import load_config
+    from laggard.schema.incidents import input_problems
 
     broker = Broker(kafka, topic, load_config(config).kafka)
     with progress_bar() as on_progress, read_logs(paths, job, hosts, nodelist, on_progress) as logs:

@@ -18,12 +18,6 @@ class Match:
     """`partly` is the right culprit under another kind, or the right kind with no culprit named."""
     finding: Finding | None = None
 
-    @property
-    def delay_steps(self) -> int | None:
-        if self.finding is None or self.finding.detected_step is None or self.truth.first_step is None:
-            return None
-        return self.finding.detected_step - self.truth.first_step
-
 
 @dataclass(frozen=True)
 class Comparison:

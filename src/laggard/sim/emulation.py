@@ -105,15 +105,6 @@ class Emulation:
         """Adds a fault, also on an idle node. Its `start` and `end` count from now."""
         self._add_fault(spec, 0, set())
 
-    def faults_on(self, node: str) -> list[FaultSpec]:
-        """The unrepaired hardware faults of a node that have begun and not ended."""
-        now = np.array([self.now_s])
-        return [
-            fault.spec
-            for fault in self._faults_on(node)
-            if fault.start <= max(fault.owner.ticks, fault.owner.ticks_at(now)[0]) < fault.end
-        ]
-
     def repair(self, node: str) -> None:
         """Ends the faults of a node that have begun."""
         for fault in self._faults_on(node):

@@ -1,7 +1,6 @@
 """Plans and their predictions."""
 
 import json
-from typing import Any
 
 import polars as pl
 
@@ -23,11 +22,6 @@ def write_plan(store: Store, plan: Plan) -> None:
         )
         for table, frame in (("plan_flows", plan.flows), ("plan_links", plan.links)):
             store.insert(table, frame.with_row_index("position").with_columns(plan=pl.lit(plan.id)))
-
-
-def list_plans(store: Store) -> list[dict[str, Any]]:
-    """The newest first, without their paths."""
-    return store.rows("SELECT * EXCLUDE (number, head) FROM plans ORDER BY number DESC")
 
 
 def read_plan(store: Store, plan_id: str | None = None) -> Plan:
