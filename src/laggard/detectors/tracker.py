@@ -19,6 +19,7 @@ _NOISE_MEMORY_STEPS = 256
 # Healthy GPUs of one model: a standard deviation of 2%, and none much more than 6% over the median.
 _HEALTHY_SIGMA = 0.02
 _HEALTHY_MOST = 0.06
+_HEALTHY_FLEET, _MORE_PER_DOUBLING = 512, 0.004
 # For a normal variable, E[x^3] / E[x^2] over the upper half, in standard deviations.
 _NORMAL_JUMP = 1.6
 _SCREEN_SIGMAS = 3.0
@@ -172,8 +173,9 @@ class Tracker:
                 bar[window, COARSE] / np.sqrt(np.maximum(count[window, units], 1)),
                 needed * np.sqrt(max(scatter**2 - (1.25 * _HEALTHY_SIGMA) ** 2, 0)),
             )
-            threshold = np.minimum(np.hypot(needed * _HEALTHY_SIGMA, stray), _HEALTHY_MOST + stray)
             # Among many GPUs the slowest healthy one is slower.
+            most = _HEALTHY_MOST + _MORE_PER_DOUBLING * np.log2(max(levels.size / _HEALTHY_FLEET, 1))
+            threshold = np.minimum(np.hypot(needed * _HEALTHY_SIGMA, stray), most + stray)
             slowest = -NormalDist().inv_cdf(0.05 / max(levels.size, 1)) * min(scatter, _HEALTHY_SIGMA)
             margin = over[window, units] / np.maximum(threshold, max(floor, slowest))
             margins = np.fmax(margins, np.where(over[window, units] >= floor, margin, 0))

@@ -19,13 +19,17 @@ _ADVICE: dict[Cause, str] = {
 _DEFAULT_ADVICE = (
     "Test the suspects in pairs against a good node. NIC counters or paths would narrow it down."
 )
+# Delays on the wire are all on one side, so their means have a longer tail than the bar allows for.
+_MIN_MARGIN = 1.3
 
 
 def wire_limits(context: Context, pinned_down: bool) -> Limits:
     config = context.config
     change = config.min_nic_excess if pinned_down else config.min_network_excess
     chronic = max(1.5 * change, config.min_chronic_excess)
-    return Limits(change, chronic, config.min_slow_steps, config.false_alarm_rate, most_slow_hosts=1)
+    return Limits(
+        change, chronic, config.min_slow_steps, config.false_alarm_rate, _MIN_MARGIN, most_slow_hosts=1
+    )
 
 
 @dataclass

@@ -19,6 +19,8 @@ _MIN_PAUSE_LOSS = 0.02
 # A pause stands far out of the noise, and is gone by the next step.
 _PAUSE_SIGMAS, _MIN_PAUSE = 5.0, 0.08
 _MIN_PAUSES, _MIN_PAUSED_HOSTS = 5, 3
+# Per rank and step. Rarer hiccups are the tail of the noise, which a large job meets in every step.
+_MIN_PAUSE_RATE = 0.002
 
 
 @dataclass
@@ -37,6 +39,7 @@ class StepLoad:
     pause_ns: float = 0.0
     pause_is_gc: bool = False
     paused: list[int] = field(default_factory=list)
+    paused_share: float = 0.0
 
 
 @dataclass
@@ -88,7 +91,7 @@ class Workload:
         if paused.any():
             rank = int(np.argmax(np.where(paused, over, -np.inf)))
             load.pause_ns, load.pause_is_gc = float(over[rank]), bool(sample.gc[rank] > over[rank] / 2)
-            load.paused = [rank]
+            load.paused, load.paused_share = [rank], float(paused.sum() / np.isfinite(actual).sum())
         self.loads = [*self.loads[1 - _KEPT_STEPS :], load]
 
     def discount(self, context: Context, since_step: int) -> None:
@@ -208,6 +211,9 @@ class Workload:
         if lost_ns < self._bar("pauses", _MIN_PAUSE_LOSS) * step_ns:
             return None
         is_gc = np.mean([load.pause_is_gc for load in pauses]) >= 0.5
+        rate = sum(load.paused_share for load in pauses) / len(self.loads)
+        if not is_gc and rate < self._bar("pauses", _MIN_PAUSE_RATE):
+            return None
         finding = Finding(
             kind="pauses",
             cause="gc" if is_gc else "unknown",
