@@ -89,7 +89,7 @@ def test_a_hang_with_no_culprit_is_restarted_once_and_then_left_to_a_person(benc
     for attempt in range(3):
         b.report(kind="network_hang", cause="unknown", attempt=attempt)
         b.tick()
-        b.tick(1200)
+        b.tick(12 * 3600)
     assert b.events().count("restart") == 1 and "no node is to blame" in b.reasons() and b.out() == []
 
 

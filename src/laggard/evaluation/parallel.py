@@ -1,5 +1,6 @@
 """Runs one function over many cases, on every core."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -19,7 +20,10 @@ def over_cases(
 ) -> list[T]:
     pool = joblib.Parallel(n_jobs=-1 if len(cases) >= _MIN_PARALLEL_CASES else 1, return_as="generator")
     results = []
-    for result in pool(joblib.delayed(work)(case) for case in cases):
-        results.append(result)
-        on_progress(stage, len(results), len(cases))
+    with warnings.catch_warnings():
+        # joblib replaces a worker that has grown, and loses no work by it.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs")
+        for result in pool(joblib.delayed(work)(case) for case in cases):
+            results.append(result)
+            on_progress(stage, len(results), len(cases))
     return results

@@ -137,11 +137,13 @@ def _follows_the_rank(draft: Draft, finding: Finding, seen: Observation) -> bool
     if not finding.nodes or finding.cause in HARDWARE_CAUSES:
         return False
     job, strikes = seen.jobs.get(finding.job), draft.memory.strikes
+    last = next((strike for strike in reversed(strikes) if strike.job == finding.job), None)
     for index, strike in enumerate(strikes):
         # A job that is submitted again has a new name and the same size.
-        resubmitted = job and job.ranks == strike.job_ranks and draft.now_s - strike.time_s < DAY_S
+        same_job = strike.job == finding.job or (job and job.ranks == strike.job_ranks)
+        # A bug strikes again next. Over weeks of other faults, a rank is struck twice by chance.
         if (
-            (strike.job == finding.job or resubmitted)
+            (strike is last or (same_job and draft.now_s - strike.time_s < DAY_S))
             and strike.kind == finding.kind
             and strike.node not in finding.nodes
             and strike.time_s < began_s(finding)

@@ -29,6 +29,11 @@ class Draft:
             drains_s=[time_s for time_s in old.drains_s if now_s - time_s < HOUR_S],
             wanted_s={node: time_s for node, time_s in old.wanted_s.items() if now_s - time_s < HOUR_S},
             restarts=[restart for restart in old.restarts if now_s - restart[0] < DAY_S],
+            blind_restarts_s={
+                job: time_s
+                for job, time_s in old.blind_restarts_s.items()
+                if now_s - time_s < policy.strike_days * DAY_S
+            },
             said_s={key: time_s for key, time_s in old.said_s.items() if now_s - time_s < DAY_S},
         )
         self.decision = Decision(Fleet(self.nodes, self.pending, self.memory))

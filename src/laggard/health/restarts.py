@@ -83,6 +83,8 @@ def _consider_job(draft: Draft, findings: list[Finding], seen: Observation) -> N
     node = nodes[0] if nodes else ""
     if advice.when == "now" and not obstacle:
         draft.memory.restarts.append((draft.now_s, job, attempt))
+        if not nodes:
+            draft.memory.blind_restarts_s[job] = draft.now_s
         draft.order(
             "restart", reason, job=job, others=tuple(nodes), evidence_s=max(map(detected_s, findings))
         )
@@ -99,10 +101,10 @@ def _obstacle(draft: Draft, job: str, nodes: list[str]) -> str:
         return "restart.allowed is off"
     if draft.memory.breaker.tripped:
         return "the breaker is tripped"
-    earlier_s = [time_s for time_s, name, _ in draft.memory.restarts if name == job]
-    if not nodes and any(draft.now_s - time_s < HOUR_S for time_s in earlier_s):
-        return "it hangs again soon after a restart, and no node is to blame"
-    if len(earlier_s) >= limit:
+    if not nodes and job in draft.memory.blind_restarts_s:
+        # A fault that comes and goes would otherwise stop the job for ever, and nobody would look for it.
+        return "it hangs again after a restart, and no node is to blame"
+    if sum(name == job for _, name, _ in draft.memory.restarts) >= limit:
         return f"restart.per_job_per_day = {limit} is reached"
     return ""
 

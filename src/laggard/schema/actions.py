@@ -165,6 +165,8 @@ class Memory:
     wanted_s: dict[str, float] = field(default_factory=dict)
     """When each node was first wanted out, whether or not the caps allowed it."""
     restarts: list[tuple[float, str, int]] = field(default_factory=list)
+    blind_restarts_s: dict[str, float] = field(default_factory=dict)
+    """When each job was last restarted with no node to leave out."""
     said_s: dict[str, float] = field(default_factory=dict)
     """What has been logged lately, so that it is logged once."""
     actions_made: int = 0
