@@ -19,7 +19,7 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 notebooks: .venv/notebooks
-	$(BIN)/jupyter lab --ip 127.0.0.1 notebooks
+	$(BIN)/jupyter lab --ip 127.0.0.1 --allow-root notebooks
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
