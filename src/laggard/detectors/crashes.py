@@ -11,6 +11,7 @@ from laggard.detectors.gauges import APPLICATION_XIDS
 from laggard.detectors.hang_verdict import Signs
 from laggard.schema.findings import Evidence, Finding, timestamp
 from laggard.schema.tables import TABLES
+from laggard.schema.wording import counted
 
 _TIMEOUT = r"(?i)timed?[ -]?out|watchdog"
 _CUT_OFF = r"(?i)connection (reset|closed|refused)|broken pipe|remote process|ncclRemoteError"
@@ -126,7 +127,7 @@ class Crashes:
             summary=f"{who}{where} died{' first' if others else ''}: {message}"
             f"{f'; {fault[2]}' if fault else ''}.",
             evidence=Evidence(
-                facts=[f"{words.count(others, 'other rank')} then died too."] if others else [],
+                facts=[f"{counted(others, 'other rank')} then died too."] if others else [],
                 advice="Run dcgmi diag on the node."
                 if hardware
                 else "Nothing points to the hardware: fix the error.",

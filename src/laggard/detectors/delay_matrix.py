@@ -12,6 +12,7 @@ from laggard.detectors.arrays import Floats, Ints, Mask
 from laggard.detectors.layout import Layout
 from laggard.detectors.wire_episode import Place
 from laggard.schema.findings import Cell
+from laggard.schema.wording import counted
 
 # A connection that is held back elsewhere does not feel a slow NIC, so not all of them need be slow.
 _PURITY = 0.7
@@ -56,7 +57,7 @@ class DelayMatrix:
         covered = best[0].members & self.slow if best else np.arange(self.slow.size) == seed
 
         if (crowd := self._crowd()) and not (best and best[0].kind in ("link", "switch") and most > 2):
-            covered, subject = self.slow, f"Transfers of {words.count(len(crowd), 'node')} together"
+            covered, subject = self.slow, f"Transfers of {counted(len(crowd), 'node')} together"
             place = Place(subject, "congestion", suspects=crowd, note="look for a switch that they share")
         else:
             place = self._by_counters(covered, nic_faults) or self._by_pattern(seed, best, covered)
@@ -96,9 +97,9 @@ class DelayMatrix:
 
     def _crowd(self) -> list[int]:
         """A rank of each host, if many hosts' connections are slow at once."""
-        host, counted = self.layout.host, self.remote & np.isfinite(self.excess)
-        ends = np.concatenate([self.src[counted], self.dst[counted]])
-        total, slow = np.bincount(host[ends]), np.bincount(host[ends], np.tile(self.slow[counted], 2))
+        host, measured = self.layout.host, self.remote & np.isfinite(self.excess)
+        ends = np.concatenate([self.src[measured], self.dst[measured]])
+        total, slow = np.bincount(host[ends]), np.bincount(host[ends], np.tile(self.slow[measured], 2))
         hosts = np.flatnonzero((total > 0) & (slow >= _PURITY * total))
         return np.unique(host, return_index=True)[1][hosts].tolist() if hosts.size >= _MANY_HOSTS else []
 

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from laggard.detectors.arrays import Floats, Ints, floats, grown, median, medians_by
-from laggard.detectors.layout import Layout, nic_name
+from laggard.detectors.layout import Layout, gpu_name, nic_name
 
 TEMPERATURE, CLOCK, POWER, UTILIZATION = range(4)
 THROTTLE, ECC, XID = range(4, 7)
@@ -94,11 +94,7 @@ class Gauges:
         return Readings(step, rows["device"].to_numpy(), rows["time_ns"].to_numpy(), values)
 
     def _id(self, node: str, part: int | str | None) -> int:
-        name = (
-            nic_name(node, str(part))
-            if self.table == "nics"
-            else f"{node}/gpu{'?' if part is None else part}"
-        )
+        name = nic_name(node, str(part)) if self.table == "nics" else gpu_name(node, part)
         if name not in self.index:
             self.index[name] = len(self.nodes)
             self.nodes.append(node)

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from laggard.detectors import words
-from laggard.detectors.layout import Layout
+from laggard.detectors.layout import Layout, gpu_name
 from laggard.detectors.wait_chains import Chains
 from laggard.schema.findings import Cause, Evidence, Finding
 
@@ -30,7 +30,7 @@ class Signs:
     def fault_of(self, layout: Layout, ranks: list[int]) -> tuple[Cause, str, str] | None:
         """The cause, the device and the event, if the ranks' own hardware reported one."""
         for rank in ranks:
-            for device in (*layout.gpu_names([rank]), f"{layout.nodes[rank]}/gpu?"):
+            for device in (*layout.gpu_names([rank]), gpu_name(layout.nodes[rank], None)):
                 if device in self.gpu_faults:
                     return "gpu", device, self.gpu_faults[device]
             if layout.gpus[rank] is None:

@@ -11,8 +11,9 @@ from laggard.detectors.gauges import Gauges, Readings
 from laggard.detectors.layout import Layout
 from laggard.detectors.symptoms import Scales
 from laggard.detectors.window import Window
-from laggard.detectors.words import LISTED, count, some
+from laggard.detectors.words import LISTED, some
 from laggard.schema.findings import Cause, Evidence, Finding
+from laggard.schema.wording import counted
 
 # Healthy GPUs under one load differ by about 10 C.
 _HOT_C, _THROTTLES_FROM_C = 15, 72
@@ -152,7 +153,7 @@ class Hardware:
             finding = Finding(
                 kind="data_gap",
                 suspects=nodes[:LISTED],
-                summary=f"The gauges of {count(frozen.size, 'GPU')} on {some(nodes)} are frozen,"
+                summary=f"The gauges of {counted(frozen.size, 'GPU')} on {some(nodes)} are frozen,"
                 " and are not used.",
                 evidence=Evidence(advice="Restart the GPU exporter there."),
             )

@@ -136,7 +136,11 @@ class Layout:
         """By GPU name. Small roles are left out: one slow node may hold all of their GPUs."""
         ranks = np.flatnonzero(np.bincount(self.role)[self.role] >= _MIN_ROLE_GPUS)
         roles = zip(ranks.tolist(), self.role[ranks].tolist(), strict=True)
-        return {f"{self.nodes[rank]}/gpu{self.gpus[rank]}": role for rank, role in roles}
+        return {
+            gpu_name(self.nodes[rank], self.gpus[rank]): role
+            for rank, role in roles
+            if self.gpus[rank] is not None
+        }
 
     @cached_property
     def members(self) -> dict[str, list[int]]:
@@ -176,7 +180,7 @@ class Layout:
 
     def gpu_names(self, ranks: Iterable[int]) -> list[str]:
         known = [rank for rank in sorted(ranks) if self.nodes[rank] and self.gpus[rank] is not None]
-        return list(dict.fromkeys(f"{self.nodes[rank]}/gpu{self.gpus[rank]}" for rank in known))
+        return list(dict.fromkeys(gpu_name(self.nodes[rank], self.gpus[rank]) for rank in known))
 
     def nic_name(self, rank: int) -> str:
         node, nic = self.nodes[rank], self.nics[rank]
@@ -188,6 +192,10 @@ class Layout:
         for rank in sorted(ranks):
             lists.setdefault(self.place(rank), []).append(rank)
         return list(lists.values())
+
+
+def gpu_name(node: str | None, gpu: int | str | None) -> str:
+    return f"{node}/gpu{'?' if gpu is None else gpu}"
 
 
 def nic_name(node: str, nic: str) -> str:

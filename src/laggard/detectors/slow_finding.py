@@ -10,6 +10,7 @@ from laggard.detectors.rank_features import HOST_TIME, Slowness, sampled
 from laggard.detectors.slow_episode import Episode, healthy_peers
 from laggard.detectors.symptoms import possible_causes
 from laggard.schema.findings import Cause, Evidence, Finding, Series, Wait
+from laggard.schema.wording import counted
 
 _ADVICE: dict[Cause, str] = {
     "thermal": "Check the node's fans, airflow and heat sinks.",
@@ -38,7 +39,7 @@ def describe(context: Context, episode: Episode, hardware: Hardware, culprits: M
     verb = ("compute" if computes else "take") + "s" * (len(ranks) == 1 or layout.nodes[rank] is not None)
     summary = f"{words.culprit(layout, ranks)} {verb} {episode.factor:.2f}x longer"
     has_peers = layout.peers.of(rank)[peers].any()
-    summary += f" than its {words.count(peers.size, 'peer')}" if has_peers else " than before"
+    summary += f" than its {counted(peers.size, 'peer')}" if has_peers else " than before"
     if slowness.shape.intermittent:
         summary += f" on average, in bursts of {np.exp(slowness.shape.height):.2f}x"
     return Finding(

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from laggard.detectors import words
 from laggard.detectors.arrays import (
     Floats,
     Ints,
@@ -24,6 +23,7 @@ from laggard.detectors.hardware import Hardware
 from laggard.detectors.tracker import Candidate, Tracker
 from laggard.detectors.wire_episode import Place, WireEpisode, still_open, wire_limits
 from laggard.schema.findings import Evidence, Finding
+from laggard.schema.wording import counted
 
 _KEY = ["src_rank", "dst_rank", "connection"]
 _MIN_CLASS_SIZE = 4
@@ -205,7 +205,7 @@ class SlowTransfers:
             kind="network_slow",
             cause="congestion",
             suspects=layout.places(rank for pair in pairs for rank in pair) if len(pairs) == 1 else [],
-            summary=f"{words.count(int(self.usual.sum()), 'connection')} of"
+            summary=f"{counted(int(self.usual.sum()), 'connection')} of"
             f" {np.isfinite(self.bytes).sum():,} have been slower than like ones from the start,"
             " as happens when flows share links. No node is at fault.",
             evidence=Evidence(

@@ -1,9 +1,9 @@
 """Phrases that findings share."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 
 from laggard.detectors.layout import Layout
+from laggard.schema.wording import rank_runs, span
 
 LISTED = 64
 """Evidence lists at most this many ranks, links or suspects."""
@@ -14,15 +14,10 @@ def some(names: Sequence[object], most: int = 4) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def rank_list(ranks: Iterable[int]) -> str:
     """`rank 3`, or `ranks 0-7, 12`."""
     ordered = sorted(ranks)
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda at: at[1] - at[0])]
-    spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    spans = [span(run) for run in rank_runs(ordered)]
     return f"rank{'s' if len(ordered) > 1 else ''} {some(spans, 6)}"
 
 

@@ -30,14 +30,14 @@ class Table:
             return pl.DataFrame(schema=dict(self.columns))
         given = data if isinstance(data, pl.DataFrame) else pl.DataFrame(dict(data))
         absent = (
-            pl.lit(_DEFAULTS.get(name), dtype).alias(name)
+            pl.lit(DEFAULTS.get(name), dtype).alias(name)
             for name, dtype in self.columns.items()
             if name not in given.columns
         )
         return given.with_columns(absent).select(pl.col(n).cast(t) for n, t in self.columns.items())
 
 
-_DEFAULTS = {"attempt": 0, "count": 1}
+DEFAULTS = {"attempt": 0, "count": 1}
 
 
 def job_table(name: str, key: str, required: str, **columns: pl.DataType) -> Table:

@@ -8,7 +8,7 @@ import polars as pl
 
 from laggard.schema.coercion import NO_VALUE_WORDS, coerce
 from laggard.schema.errors import LaggardError
-from laggard.schema.tables import EVENTS, FORMAT, GROUP_KINDS, MAX_RANKS, PHASES, TABLES
+from laggard.schema.tables import DEFAULTS, EVENTS, FORMAT, GROUP_KINDS, MAX_RANKS, PHASES, TABLES
 
 MAX_NAME_BYTES = 4096
 MAX_MESSAGE_CHARS = 16_384
@@ -34,7 +34,6 @@ _GAUGES = {
 _WORDS = {"event": EVENTS, "phase": PHASES, "kind": GROUP_KINDS}
 # A row without its timings is kept: that they are missing is itself a finding.
 _TIMINGS = {"collectives": ("start_ns", "end_ns"), "transfers": ("duration_ns",)}
-_DEFAULTS = {"attempt": 0, "count": 1}
 
 
 @dataclass(frozen=True)
@@ -161,7 +160,7 @@ class _Review:
             values = values.set(mask, None)
         if required and values.has_nulls():
             self.flag(values.is_null(), f"`{name}` is empty", None)
-        return values.fill_null(_DEFAULTS[name]) if name in _DEFAULTS and values.has_nulls() else values
+        return values.fill_null(DEFAULTS[name]) if name in DEFAULTS and values.has_nulls() else values
 
     def _text(self, values: pl.Series, required: bool) -> pl.Series:
         name = values.name

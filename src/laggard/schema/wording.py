@@ -33,11 +33,20 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 
+def rank_runs(ordered: Sequence[int]) -> list[list[int]]:
+    """Splits sorted ranks where they are not consecutive."""
+    return [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda at: at[1] - at[0])]
+
+
+def span(run: Sequence[int]) -> str:
+    return f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0])
+
+
 def rank_list(ranks: Iterable[int], count: int = 0) -> str:
     """`ranks 0-7, 12`. `count` is the whole number, where `ranks` is only the start."""
     ordered = sorted(set(ranks))
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda at: at[1] - at[0])]
-    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_LISTED])
+    runs = rank_runs(ordered)
+    text = ", ".join(map(span, runs[:_LISTED]))
     count = max(count, len(ordered))
     if not ordered:
         return counted(count, "rank")
