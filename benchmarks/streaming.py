@@ -23,10 +23,10 @@ import polars as pl
 import pyarrow as pa
 from kafka.record.default_records import DefaultRecordBatchBuilder
 
-from laggard.ingest.kafka.broker import held_offsets
-from laggard.ingest.kafka.results import Received
-from laggard.ingest.kafka.sender import home_partition
-from laggard.ingest.kafka.wire import arrow_parts, headers_for, read_arrow
+from laggard.kafka.broker import held_offsets
+from laggard.kafka.results import Received
+from laggard.kafka.sender import home_partition
+from laggard.kafka.telemetry import arrow_parts, headers_for, read_arrow
 from laggard.schema.tables import Batch
 from laggard.service.client import Client
 from scripts.kafka.broker import LocalBroker

@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, Phase, settings
 from laggard.cli import main
 from tests.support import missing
 
+pytest_plugins = ["tests.service.fixtures"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

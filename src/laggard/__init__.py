@@ -7,11 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from laggard.api.evaluating import evaluate
-    from laggard.api.planning import plan
-    from laggard.api.replaying import replay
+    from laggard.api.evaluate import evaluate
+    from laggard.api.plan import plan
+    from laggard.api.replay import replay
     from laggard.api.results import open_results
-    from laggard.api.simulating import simulate
+    from laggard.api.simulate import simulate
     from laggard.detectors.window import Alarm, Detector, Window
     from laggard.schema.errors import LaggardError
 
@@ -33,12 +33,12 @@ _HOMES = {
     "Alarm": "laggard.detectors.window",
     "Detector": "laggard.detectors.window",
     "Window": "laggard.detectors.window",
-    "evaluate": "laggard.api.evaluating",
+    "evaluate": "laggard.api.evaluate",
     "LaggardError": "laggard.schema.errors",
     "open_results": "laggard.api.results",
-    "plan": "laggard.api.planning",
-    "replay": "laggard.api.replaying",
-    "simulate": "laggard.api.simulating",
+    "plan": "laggard.api.plan",
+    "replay": "laggard.api.replay",
+    "simulate": "laggard.api.simulate",
 }
 
 

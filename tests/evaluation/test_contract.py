@@ -6,9 +6,9 @@ import pytest
 
 from laggard import Alarm
 from laggard.detectors.model import load_model
-from laggard.evaluation.entrants import built_in_names, entrant
+from laggard.evaluation.registry import built_in_names, entrant
 from laggard.ingest import read_logs
-from laggard.pipeline.stream import Stream
+from laggard.pipeline.step_buffer import StepBuffer
 from laggard.schema.config import Config
 from tests.detectors.toy import batches
 
@@ -16,7 +16,7 @@ each_detector = pytest.mark.parametrize("name", built_in_names(ablation=True))
 
 
 def windows(given, steps):
-    stream = Stream("llm", 0)
+    stream = StepBuffer("llm", 0)
     for batch in given:
         stream.add(batch.table, batch.rows)
     return list(stream.windows(Config().detection, everything=True, most_steps=steps))

@@ -8,11 +8,11 @@ from dataclasses import asdict, replace
 import polars as pl
 
 from laggard.health.schedulers.base import Scheduler, SchedulerError
-from laggard.schema.actions import Machine, Measurement, Word
 from laggard.schema.config.policy import PolicyConfig
 from laggard.schema.findings import Finding, JobSummary, timestamp
+from laggard.schema.node_health import Machine, Measurement, Order
 from laggard.schema.results import RESULT_TABLES, Results
-from laggard.service.health_loop import HealthLoop
+from laggard.service.node_health.loop import HealthLoop
 from laggard.store import Store, health
 
 NODES = [f"n{number}" for number in range(64)]
@@ -109,7 +109,7 @@ class Bench:
             time.sleep(0.01)
 
     def say(self, verb, node="", **fields):
-        return self.loop.obey(Word(verb, "ada", "because", node, **fields))
+        return self.loop.apply_order(Order(verb, "ada", "because", node, **fields))
 
     @property
     def fleet(self):

@@ -11,9 +11,8 @@ import pytest
 
 from laggard.pipeline import Pipeline
 from laggard.schema.config import Config
-from laggard.service import server
 from laggard.service.context import Service
-from laggard.service.health_tasks import deciding
+from laggard.service.server import run
 from laggard.sim import Emulation, load_scenario
 from laggard.store import Store, health
 from tests.health.bench import measurements
@@ -23,8 +22,8 @@ from tests.health.bench import measurements
 def serving(folder, token):
     with (
         Store.open(folder / "served.duckdb") as store,
-        server.listen("127.0.0.1", 0) as listener,
-        server.answering(Service(store, token=token), listener) as url,
+        run.listen("127.0.0.1", 0) as listener,
+        run.answering(Service(store, token=token), listener) as url,
     ):
         yield url
 
@@ -100,10 +99,10 @@ def test_the_server_quarantines_the_node_that_the_detectors_blame(tmp_path):
     with Store.open(tmp_path / "laggard.duckdb") as store:
         for batch in emulation.advance(45 * emulation.jobs["train"].step_s):
             pipeline.feed(batch)
-        store.write(pipeline.drain())
+        store.write(pipeline.flush())
         service, stop = Service(store, Config(policy={"settle_s": 0, "confirm_s": 0})), threading.Event()
         service.status.caught_up = True
         stop.set()
-        deciding(service)(stop)
+        run.health_task(service)(stop)
         assert [node.name for node in health.overview(store).nodes if node.out] == ["node2"]
         assert health.load_fleet(store).memory.strikes[0].gpu_uuids

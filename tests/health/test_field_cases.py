@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from laggard.schema.actions import SweepReadings
 from laggard.schema.findings import InputReport
+from laggard.schema.node_health import SweepReadings
 from laggard.store import health
 from tests.health.bench import FOR_EVER, NODES, measurements
 

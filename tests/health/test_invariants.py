@@ -6,12 +6,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from laggard.health import operators, outcomes
+from laggard.health import orders, outcomes
 from laggard.health.actuator import Actuator
 from laggard.health.policy import decide
-from laggard.schema.actions import Fleet, Observation, Outcome, SweepVerdict, Word
 from laggard.schema.config.policy import PolicyConfig
 from laggard.schema.errors import LaggardError
+from laggard.schema.node_health import Fleet, Observation, Order, Outcome, SweepVerdict
 from tests.health.bench import NODES, Cluster, finding, summary
 
 RUN = {"command": ["unused"]}
@@ -88,7 +88,9 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(verb=st.sampled_from(["quarantine", "release", "adopt", "reset"]), name=names, force=st.booleans())
     def operate(self, verb, name, force):
         with suppress(LaggardError):
-            decision = operators.obey(self.fleet, Word(verb, "ada", "why", name, force), POLICY, self.now_s)
+            decision = orders.apply_order(
+                self.fleet, Order(verb, "ada", "why", name, force), POLICY, self.now_s
+            )
             if verb == "release":
                 self.may_return.add(name)
             if verb == "adopt":

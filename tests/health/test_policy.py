@@ -5,9 +5,9 @@ import pytest
 
 from laggard.health.policy import decide
 from laggard.health.restarts import advise
-from laggard.schema.actions import Fleet, Observation
 from laggard.schema.config.policy import PolicyConfig, Restarts
 from laggard.schema.errors import LaggardError
+from laggard.schema.node_health import Fleet, Observation
 from tests.health.bench import NODES, finding, summary
 
 NOW_S = 1_800_000_000.0

@@ -8,10 +8,10 @@ import polars as pl
 import pytest
 
 from laggard.health.sweep.judge import judge
+from laggard.health.sweep.parse import parse_measurements, read_files
 from laggard.health.sweep.probe import rounds
-from laggard.health.sweep.reading import parse_measurements, read_files
-from laggard.schema.actions import Measurement, SweepReadings
 from laggard.schema.config.policy import Sweeps
+from laggard.schema.node_health import Measurement, SweepReadings
 from tests.support import TOOLS, missing
 
 TORCH_PYTHON = TOOLS / "torch/bin/python"

@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from laggard.service.health_webhooks import Notifier
+from laggard.service.node_health.notifier import Notifier
 
 
 @pytest.fixture

@@ -84,7 +84,7 @@ def test_batch_size_duplicates_and_bounded_reordering_change_nothing(seed, round
     for delivery in arrivals(troubled(compute), np.random.default_rng(seed), rounds):
         for batch in delivery:
             pipeline.feed(batch)
-        outcome.take(pipeline.drain())
+        outcome.take(pipeline.flush())
     assert undated(outcome.take(pipeline.finish())) == undated(expected(compute))
 
 
@@ -95,7 +95,7 @@ def test_a_job_restored_from_a_snapshot_gives_the_same_findings(seed, compute):
     for delivery in arrivals(troubled(compute), rng, 12):
         for batch in delivery:
             pipeline.feed(batch)
-        outcome.take(pipeline.drain())
+        outcome.take(pipeline.flush())
         if rng.random() < 0.4:
             saved, pipeline = pipeline.snapshot("job"), Pipeline()
             pipeline.restore("job", saved)
@@ -105,7 +105,7 @@ def test_a_job_restored_from_a_snapshot_gives_the_same_findings(seed, compute):
 @settings(max_examples=4)
 @given(seeds, st.integers(1, 7))
 def test_any_split_into_files_gives_the_same_findings(tmp_path_factory, seed, files):
-    from laggard.api.replaying import diagnose as replay
+    from laggard.api.replay import diagnose as replay
 
     rng, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("split")
     for batch in batches(troubled(True)):
@@ -163,7 +163,7 @@ def test_rows_for_a_closed_step_are_counted_and_dropped():
     pipeline = Pipeline()
     for batch in (*others, steps):
         pipeline.feed(batch)
-    pipeline.drain()
+    pipeline.flush()
     pipeline.feed(Batch("steps", steps.rows.filter(step=3)))
     assert pipeline.late_rows == 32
 
@@ -173,7 +173,7 @@ def test_a_rank_that_stops_reporting_holds_steps_open_only_for_the_lateness():
     pipeline = Pipeline()
     for batch in (*others, Batch("steps", steps.rows.filter((pl.col("rank") > 0) | (pl.col("step") < 10)))):
         pipeline.feed(batch)
-    (job,) = pipeline.drain().jobs
+    (job,) = pipeline.flush().jobs
     assert job.steps == 31
 
 

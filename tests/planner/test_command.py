@@ -5,10 +5,10 @@ import polars as pl
 import pytest
 
 import laggard
-from laggard.api.planning import ecmp_against_planned, plan
+from laggard.api.plan import ecmp_against_planned, plan
 from laggard.planner.topology import load_fabric
-from laggard.service import server
 from laggard.service.context import Service
+from laggard.service.server import run
 from laggard.store import Store
 from laggard.store.plans import read_plan
 from laggard.store.views import plan_list
@@ -75,8 +75,8 @@ def test_a_link_that_the_detectors_find_slow_is_relieved(cli, write):
 def test_a_server_gives_the_demand_and_keeps_the_plan(cli, write, monkeypatch):
     with (
         Store.open("served.duckdb") as store,
-        server.listen("127.0.0.1", 0) as port,
-        server.answering(service := Service(store), port) as url,
+        run.listen("127.0.0.1", 0) as port,
+        run.answering(service := Service(store), port) as url,
     ):
         monkeypatch.delenv("LAGGARD_TOKEN", raising=False)
         assert "was not stored" in cli(*PLAN, "--url", url).out

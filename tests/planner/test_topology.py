@@ -4,7 +4,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from laggard.api.planning import place, plan
+from laggard.api.plan import place, plan
 from laggard.planner.topology import load_fabric
 from laggard.schema.errors import LaggardError
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from laggard.recorder.files import Files
 from laggard.recorder.kinds import kind_of
-from laggard.recorder.sampling import OVERHEAD_BUDGET, Sampler, is_timed
+from laggard.recorder.sampling import OVERHEAD_BUDGET, StepSampler, is_timed
 from laggard.recorder.timeline import Timeline
 from tests.recorder.jobs import read_rows
 
@@ -68,7 +68,7 @@ def test_timed_steps_do_not_fall_in_with_a_jobs_rhythm(every, rhythm):
 
 @given(st.integers(33, 50_000), st.integers(10**7, 10**11))
 def test_sampling_spends_most_of_its_budget_and_no_more_despite_one_long_step(operations, step_ns):
-    sampler = Sampler(None)
+    sampler = StepSampler(None)
     for duration_ns in (step_ns, step_ns, 100 * step_ns):
         sampler.note_step(duration_ns)
     sampler.note_timed_step(operations, 50_000)

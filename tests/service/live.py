@@ -11,18 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
 import laggard
-from laggard.ingest.kafka.broker import Broker
-from laggard.ingest.kafka.checkpoints import read_to_end
-from laggard.ingest.kafka.publisher import Publisher
-from laggard.ingest.kafka.sender import Sender, home_partition
+from laggard.kafka.broker import Broker, read_to_end
+from laggard.kafka.publisher import Publisher
+from laggard.kafka.sender import Sender, home_partition
 from laggard.schema.config import load_config
 from laggard.schema.errors import LaggardError
-from laggard.service import server
 from laggard.service.client import Client
 from laggard.service.context import Service
-from laggard.service.feeds import folder_feed, kafka_feed
-from laggard.service.running import run_together
-from laggard.service.worker import worker_task
+from laggard.service.server import run as server
+from laggard.service.server.feeds import folder_feed, kafka_feed
+from laggard.service.tasks import run_together
+from laggard.service.worker.consumer import worker_task
 from laggard.store import Store
 
 PATIENCE_S = 60
@@ -153,7 +152,7 @@ class Site(ExitStack):
     def working(self):
         return in_threads([worker_task(self.broker, self.broker.topics(), self.config, None)])
 
-    def conclude(self, follow=None):
+    def end_of_input(self, follow=None):
         """Serves until idle, and gives what is then stored."""
         with self.serving(follow, until_idle_s=0):
             pass

@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from laggard.api import planning
-from laggard.api.replaying import diagnose
-from laggard.api.reporting import write_report
-from laggard.api.simulating import Recording, run_scenario
+from laggard.api import plan as plan_api
+from laggard.api.replay import diagnose
+from laggard.api.report import write_report
+from laggard.api.simulate import Recording, run_scenario
 from laggard.evaluation.matching import Comparison, compare
 from laggard.health.evidence import unix_s
 from laggard.health.policy import decide
-from laggard.schema.actions import Observation
 from laggard.schema.config.policy import PolicyConfig
+from laggard.schema.node_health import Observation
 from laggard.schema.plans import Plan
 from laggard.schema.progress import OnProgress, no_progress
 from laggard.schema.queries import Report
@@ -40,7 +40,7 @@ def run_demo(out: Path, on_progress: OnProgress = no_progress) -> Demo:
     for earlier in (db, out / "demo.duckdb.wal"):
         earlier.unlink(missing_ok=True)
     report = diagnose([recording.path], db=db, on_progress=on_progress)
-    plan = planning.ecmp_against_planned()
+    plan = plan_api.ecmp_against_planned()
     with Store.open(db) as store:
         _weigh_nodes(store, report)
         write_plan(store, _railx_plan())
@@ -64,4 +64,4 @@ def _railx_plan() -> Plan:
     ends = {"src": src // 4, "src_nic": src % 4, "dst": dst // 4, "dst_nic": dst % 4}
     flows = pl.DataFrame(ends).filter(pl.col("src") != pl.col("dst"))
     named = flows.with_columns(src=pl.format("node{}", "src"), dst=pl.format("node{}", "dst"), bytes=10**9)
-    return planning.plan({"kind": "railx", "mesh": 2, "ports": 2}, named)
+    return plan_api.plan({"kind": "railx", "mesh": 2, "ports": 2}, named)

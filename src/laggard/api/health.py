@@ -4,13 +4,13 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from laggard.health import operators
+from laggard.health import orders
 from laggard.health.sweep.judge import judge
-from laggard.schema.actions import Entry, Fleet, Overview, SweepReadings, SweepVerdict, Word
 from laggard.schema.config import load_config
+from laggard.schema.node_health import Entry, Fleet, Order, Overview, SweepReadings, SweepVerdict
 from laggard.schema.records import from_plain
 from laggard.service.client import Client
-from laggard.service.health_loop import HealthLoop
+from laggard.service.node_health.loop import HealthLoop
 from laggard.store import Store, health
 
 
@@ -21,17 +21,17 @@ def overview(db: Path, url: str | None, node: str | None = None) -> Overview:
         return health.overview(store, node)
 
 
-def obey(word: Word, db: Path, url: str | None, config: Path | None) -> list[Entry]:
+def apply_order(word: Order, db: Path, url: str | None, config: Path | None) -> list[Entry]:
     if url:
         return [from_plain(Entry, entry) for entry in Client(url).post("/v1/orders", asdict(word))["entries"]]
     policy = load_config(config).policy
     if not db.exists():
         # Neither a dry run nor a refused order should leave a new database behind.
-        entries = operators.obey(Fleet(), word, policy, time.time()).entries
+        entries = orders.apply_order(Fleet(), word, policy, time.time()).entries
         if word.dry_run:
             return entries
     with Store.open(db, read_only=word.dry_run) as store:
-        return HealthLoop(store, policy).obey(word)
+        return HealthLoop(store, policy).apply_order(word)
 
 
 def accept_sweep(

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from laggard.cli.common import ConfigOption
-from laggard.cli.streaming import DEFAULT_TOPIC, KafkaOption, TopicOption, start_logging
+from laggard.cli.serve import DEFAULT_TOPIC, KafkaOption, TopicOption, start_logging
 
 
 def agent(
@@ -43,13 +43,13 @@ def agent(
     import logging
     import shutil
 
-    from laggard.ingest.kafka.broker import Broker, BrokerError
-    from laggard.ingest.kafka.publisher import Publisher
+    from laggard.kafka.broker import Broker, BrokerError
+    from laggard.kafka.publisher import Publisher
     from laggard.recorder.options import Options
     from laggard.schema.config import load_config
     from laggard.service.agent.samplers import Dcgm, InfiniBand, NvidiaSmi, Sampler
     from laggard.service.agent.shipping import Agent, Sources
-    from laggard.service.running import stop_on_signal
+    from laggard.service.tasks import stop_on_signal
 
     settings, here = load_config(config), Options.read(folder)
     broker = Broker(kafka, topic, settings.kafka)

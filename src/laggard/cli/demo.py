@@ -24,7 +24,7 @@ def demo(
     Example: laggard demo --out demo-out
     """
     from laggard.api.demo import run_demo
-    from laggard.cli.show import explain_hint, print_report
+    from laggard.cli.render import explain_hint, print_report
 
     with progress_bar() as on_progress:
         result = run_demo(out, on_progress)

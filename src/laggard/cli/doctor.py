@@ -14,7 +14,7 @@ from laggard.cli.common import (
     print_json,
     print_table,
 )
-from laggard.cli.streaming import DEFAULT_TOPIC, MaybeKafkaOption, TopicOption
+from laggard.cli.serve import DEFAULT_TOPIC, MaybeKafkaOption, TopicOption
 from laggard.schema.errors import LaggardError
 
 
@@ -37,18 +37,18 @@ def doctor(
     """
     from dataclasses import asdict
 
-    from laggard.ingest.kafka.broker import Broker
+    from laggard.kafka.broker import Broker
     from laggard.schema.config import load_config
     from laggard.schema.findings import FORMAT
     from laggard.schema.records import from_plain
     from laggard.service.client import Client
-    from laggard.service.doctor import Examination
-    from laggard.service.examining import examine_files, examine_topic
+    from laggard.service.doctor.checks import DoctorReport
+    from laggard.service.doctor.collect import examine_files, examine_topic
 
     if [bool(paths), bool(kafka), bool(url)].count(True) != 1:
         raise LaggardError("give one thing to check: a server with --url, brokers with --kafka, or a PATH")
     if url:
-        found = from_plain(Examination, Client(url).get("/v1/doctor", nodelist=nodelist))
+        found = from_plain(DoctorReport, Client(url).get("/v1/doctor", nodelist=nodelist))
     elif kafka:
         found = examine_topic(Broker(kafka, topic, load_config(config).kafka), nodelist)
     else:

@@ -54,8 +54,9 @@ def evaluate(
 
     Example: laggard evaluate --jobs 20 --detector default --detector nvidia-style
     """
-    from laggard.api import evaluating, results
-    from laggard.evaluation import cases, entrants
+    from laggard.api import evaluate as api
+    from laggard.api import results
+    from laggard.evaluation import cases, registry
 
     if scores and (scores.suffix not in (".csv", ".parquet") or not scores.parent.is_dir()):
         raise LaggardError(f"{scores}: give a name that ends in .csv or .parquet, in a folder that exists")
@@ -64,8 +65,8 @@ def evaluate(
             written = cases.write_suite(part, jobs, write_suite, on_progress)
             print(f"Wrote {written} recordings to {write_suite}.")
             return
-        names = [*(detector or entrants.built_in_names()), *(entrants.ABLATIONS if ablation else ())]
-        evaluation = evaluating.evaluate(
+        names = [*(detector or registry.built_in_names()), *(registry.ABLATIONS if ablation else ())]
+        evaluation = api.evaluate(
             paths or (),
             detectors=names,
             part=part,
@@ -145,10 +146,10 @@ def train(
 
     Example: laggard train labelled-runs/ --out ours-1.json
     """
-    from laggard.api import training
+    from laggard.api import train as api
 
     with progress_bar() as on_progress:
-        done = training.train(paths or (), db, out, config, model, on_progress)
+        done = api.train(paths or (), db, out, config, model, on_progress)
     if as_json:
         print_json(
             {"model": done.model.name, "slow": done.slow, "healthy": done.healthy, "refitted": done.refitted}

@@ -21,8 +21,8 @@ from laggard.cli.common import (
     print_table,
     warn,
 )
-from laggard.schema.actions import Breaker, Entry, Node, Overview, Word
 from laggard.schema.findings import FORMAT, timestamp
+from laggard.schema.node_health import Breaker, Entry, Node, Order, Overview
 
 NodeArgument = Annotated[str, typer.Argument(metavar="NODE", help="The node's name in the scheduler.")]
 Reason = Annotated[str, typer.Option("--reason", help="Why; it goes into the log.")]
@@ -74,7 +74,7 @@ def quarantine(
 
     Example: laggard node quarantine gpu-041 --reason "fan alarm"
     """
-    _order(Word("quarantine", _user(), reason, node, dry_run=dry_run), as_json, db, url, config)
+    _order(Order("quarantine", _user(), reason, node, dry_run=dry_run), as_json, db, url, config)
 
 
 def release(
@@ -93,7 +93,7 @@ def release(
 
     Example: laggard node release gpu-041 --reason "fan replaced"
     """
-    _order(Word("release", _user(), reason, node, force, dry_run=dry_run), as_json, db, url, config)
+    _order(Order("release", _user(), reason, node, force, dry_run=dry_run), as_json, db, url, config)
 
 
 def adopt(
@@ -109,7 +109,7 @@ def adopt(
 
     Example: laggard node adopt gpu-041 --reason "back from the vendor"
     """
-    _order(Word("adopt", _user(), reason, node, dry_run=dry_run), as_json, db, url, config)
+    _order(Order("adopt", _user(), reason, node, dry_run=dry_run), as_json, db, url, config)
 
 
 def label(
@@ -126,7 +126,7 @@ def label(
 
     Example: laggard node label gpu-041 --unhealthy --reason "loose heat sink"
     """
-    _order(Word("label", _user(), reason, node, healthy=healthy, dry_run=dry_run), as_json, db, url, config)
+    _order(Order("label", _user(), reason, node, healthy=healthy, dry_run=dry_run), as_json, db, url, config)
 
 
 def status(db: DbOption = DEFAULT_DB, url: UrlOption = None, as_json: JsonFlag = False) -> None:
@@ -154,13 +154,13 @@ def reset(
 
     Example: laggard breaker reset --reason "leaf 3 is replaced"
     """
-    _order(Word("reset", _user(), reason), as_json, db, url, config)
+    _order(Order("reset", _user(), reason), as_json, db, url, config)
 
 
-def _order(word: Word, as_json: bool, *target: Any) -> None:
-    from laggard.api.health import obey
+def _order(word: Order, as_json: bool, *target: Any) -> None:
+    from laggard.api.health import apply_order
 
-    entries = obey(word, *target)
+    entries = apply_order(word, *target)
     if as_json:
         print_json({"format": FORMAT, "dry_run": word.dry_run, "entries": [asdict(one) for one in entries]})
         return

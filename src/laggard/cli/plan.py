@@ -46,9 +46,9 @@ def plan(
 
     Example: laggard plan fabric.toml --flows flows.csv
     """
-    from laggard.api import planning
+    from laggard.api import plan as api
 
-    made = planning.plan(
+    made = api.plan(
         fabric,
         flows,
         jobs=jobs,
@@ -114,10 +114,10 @@ def place(
 
     Example: laggard place topology.conf --nodes 32 > hosts
     """
-    from laggard.api import planning
+    from laggard.api import plan as api
     from laggard.schema.wording import counted, listed
 
-    placed = planning.place(fabric, nodes, among, exclude, db, url)
+    placed = api.place(fabric, nodes, among, exclude, db, url)
     if as_json:
         print_json(asdict(placed))
         return

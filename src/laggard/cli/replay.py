@@ -34,8 +34,8 @@ def replay(
 
     Example: laggard replay dumps/ --nodelist 'gpu-[001-064]' --db laggard.duckdb
     """
-    from laggard.api.replaying import diagnose
-    from laggard.cli.show import explain_hint, print_report
+    from laggard.api.replay import diagnose
+    from laggard.cli.render import explain_hint, print_report
 
     with progress_bar() as on_progress:
         report = diagnose(

@@ -18,7 +18,7 @@ def report(
 
     Example: laggard report --out night.html
     """
-    from laggard.api.reporting import write_report
+    from laggard.api.report import write_report
 
     write_report(out, db, url)
     size = out.stat().st_size

@@ -31,7 +31,7 @@ def findings(
     Example: laggard findings --node gpu-041 --since 7d
     """
     from laggard.api.results import result_source
-    from laggard.cli.show import explain_hint, print_report
+    from laggard.cli.render import explain_hint, print_report
     from laggard.schema.queries import Selection
 
     with result_source(db, url) as source:
@@ -52,7 +52,7 @@ def explain(
     from dataclasses import asdict
 
     from laggard.api.results import result_source
-    from laggard.cli.show import print_explanation
+    from laggard.cli.render import print_explanation
     from laggard.schema.findings import FORMAT
     from laggard.schema.queries import Selection
 

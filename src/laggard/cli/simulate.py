@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from laggard.cli.common import ConfigOption, JsonFlag, plain, print_json, print_table, progress_bar
-from laggard.cli.streaming import DEFAULT_TOPIC, MaybeKafkaOption, TopicOption, send_and_report
+from laggard.cli.serve import DEFAULT_TOPIC, MaybeKafkaOption, TopicOption, send_and_report
 from laggard.schema.errors import LaggardError
 
 if TYPE_CHECKING:
-    from laggard.api.simulating import Recording
+    from laggard.api.simulate import Recording
     from laggard.schema.truth import Truth
 
 _LINKS_SHOWN = 2
@@ -45,7 +45,7 @@ def simulate(
 
     Example: laggard simulate mixed --out run/ --seed 7
     """
-    from laggard.api.simulating import run_scenario
+    from laggard.api.simulate import run_scenario
     from laggard.sim import built_in_scenarios, load_scenario
 
     if show_list:
@@ -59,9 +59,9 @@ def simulate(
         raise LaggardError(f"--speed must be at least {_SLOWEST}")
     chosen = load_scenario(scenario, seed, nodes, steps)
     if kafka and out is None:
-        from laggard.ingest.kafka.broker import Broker
+        from laggard.kafka.broker import Broker
         from laggard.schema.config import load_config
-        from laggard.service.emulating import emulated_batches
+        from laggard.service.emulator_feed import emulated_batches
 
         batches = emulated_batches(chosen, speed, unique_jobs)
         send_and_report(Broker(kafka, topic, load_config(config).kafka), batches, as_json)

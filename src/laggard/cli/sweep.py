@@ -49,16 +49,16 @@ def sweep(
 
     Example: srun -N 4 --ntasks-per-node 8 --gpus-per-node 8 laggard sweep --seconds 600
     """
-    from laggard.health.sweep import measuring, reading
+    from laggard.health.sweep import launch, parse
     from laggard.health.sweep.probe import FORMAT
     from laggard.schema.config import load_config
 
     # Bad input should show before an hour of measuring.
     rules = load_config(config).policy.sweep
-    good = reading.read_files([reference]).measurements if reference else []
+    good = parse.read_files([reference]).measurements if reference else []
     try:
-        readings = reading.read_files(paths) if paths else measuring.measure(python, seconds or rules.seconds)
-    except measuring.ProbeError as error:
+        readings = parse.read_files(paths) if paths else launch.measure(python, seconds or rules.seconds)
+    except launch.ProbeError as error:
         warn(f"cannot tell: {error}")
         raise typer.Exit(EXIT_CANNOT_TELL) from None
     if not paths and not readings.measurements:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from laggard.detectors.layout import Layout
-from laggard.detectors.ledger import Ledger
+from laggard.detectors.finding_log import FindingLog
 from laggard.detectors.model import Model
-from laggard.detectors.recent import Recent
+from laggard.detectors.signals.layout import Layout
+from laggard.detectors.signals.recent_steps import RecentSteps
 from laggard.schema.config.detection import DetectionConfig
 from laggard.schema.findings import Action, Finding, timestamp
 
@@ -18,8 +18,8 @@ class Context:
     config: DetectionConfig
     layout: Layout
     model: Model
-    ledger: Ledger
-    recent: Recent
+    ledger: FindingLog
+    recent: RecentSteps
     step: int = 0
     now_ns: int | None = None
     refresh: bool = False

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from laggard.detectors.arrays import Floats, grown
 from laggard.detectors.context import Context
-from laggard.detectors.own_time import OwnTime
-from laggard.detectors.samples import Sample
+from laggard.detectors.signals.own_time import OwnTime
+from laggard.detectors.signals.step_sample import StepSample
+from laggard.detectors.stats.arrays import Floats, grown
 from laggard.schema.results import RESULT_TABLES
 
 
@@ -26,11 +26,11 @@ class Summaries:
         )
         self._frames.append((table, RESULT_TABLES[table].frame(frame)))
 
-    def time_step(self, sample: Sample) -> None:
+    def time_step(self, sample: StepSample) -> None:
         if sample.duration > 0:
             self._step_times.append((sample.step, int(sample.duration), sample.end_ns))
 
-    def update(self, context: Context, sample: Sample, own: OwnTime, excess: Floats) -> None:
+    def update(self, context: Context, sample: StepSample, own: OwnTime, excess: Floats) -> None:
         values = np.stack([own.actual, np.maximum(sample.duration - own.actual, 0), np.exp(excess)])
         known = np.isfinite(values)
         if not known.any():

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from laggard.detectors.arrays import Floats
+from laggard.detectors.stats.arrays import Floats
 
 _RUN = ("recording", "job", "attempt")
 _RESAMPLES = 2000

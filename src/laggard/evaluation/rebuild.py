@@ -11,14 +11,14 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from laggard.detectors.baselines import BASELINES
-from laggard.detectors.baselines.base import Tuning
 from laggard.detectors.model import DEFAULT_PATH, UNTRAINED, Model
 from laggard.evaluation import suite
+from laggard.evaluation.baselines import BASELINES
+from laggard.evaluation.baselines.base import Tuning
 from laggard.evaluation.cases import suite_cases
-from laggard.evaluation.entrants import TUNINGS_PATH, Entrant
 from laggard.evaluation.metrics import fnr_at
 from laggard.evaluation.parallel import over_cases
+from laggard.evaluation.registry import TUNINGS_PATH, NamedDetector
 from laggard.evaluation.training import examples_from, fit
 from laggard.evaluation.trial import score_case
 from laggard.schema.config import Config
@@ -48,7 +48,7 @@ def build_model() -> Model:
 def tune_baselines() -> dict[str, Tuning]:
     """For each, per stage: the block length and threshold that miss least at an FPR of 0.2%."""
     entrants = [
-        Entrant(f"{name} {steps}", partial(baseline, Tuning(0, steps, per_stage=True)))
+        NamedDetector(f"{name} {steps}", partial(baseline, Tuning(0, steps, per_stage=True)))
         for name, baseline in BASELINES.items()
         for steps in _BLOCK_STEPS
     ]

@@ -13,7 +13,7 @@ Span = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Part:
+class SuitePart:
     first_seed: int
     jobs: int
     layouts: tuple[tuple[int, int, int], ...]
@@ -37,7 +37,7 @@ _TEST_LAYOUTS = ((8, 1, 2), (4, 1, 1), (2, 1, 4), (1, 1, 2), (4, 2, 1), (8, 1, 1
 _TEST_NOISE: dict[str, Any] = {"jitter": (0.005, 0.03), "host_noise": (0.002, 0.008)}
 
 PARTS = {
-    "train": Part(
+    "train": SuitePart(
         first_seed=100_000,
         jobs=160,
         layouts=((1, 1, 1), (4, 1, 2), (8, 1, 4), (2, 4, 1)),
@@ -47,7 +47,7 @@ PARTS = {
         faults=_KNOWN_FAULTS,
         shapes=_SHAPES,
     ),
-    "tune": Part(
+    "tune": SuitePart(
         first_seed=200_000,
         jobs=100,
         layouts=((2, 1, 1), (4, 1, 4), (2, 1, 2), (1, 4, 2)),
@@ -57,7 +57,7 @@ PARTS = {
         faults=_KNOWN_FAULTS,
         shapes=_SHAPES,
     ),
-    "test": Part(
+    "test": SuitePart(
         first_seed=300_000,
         jobs=300,
         layouts=_TEST_LAYOUTS,
@@ -66,7 +66,7 @@ PARTS = {
         shapes=_SHAPES,
         **_TEST_NOISE,
     ),
-    "quiet": Part(
+    "quiet": SuitePart(
         first_seed=400_000,
         jobs=40,
         layouts=_TEST_LAYOUTS,
@@ -79,7 +79,7 @@ PARTS = {
         look_alikes=False,
         slowdown=0.03,
     ),
-    "fault-free": Part(
+    "fault-free": SuitePart(
         first_seed=500_000,
         jobs=24,
         layouts=_TEST_LAYOUTS,
@@ -167,7 +167,9 @@ def _look_alikes(ep: int, pp: int, rng: np.random.Generator) -> dict[str, Any]:
     return {key: value for key, (chance, value) in chances.items() if rng.random() < chance}
 
 
-def _fault(part: Part, node: int, tp: int, has_transfers: bool, rng: np.random.Generator) -> dict[str, Any]:
+def _fault(
+    part: SuitePart, node: int, tp: int, has_transfers: bool, rng: np.random.Generator
+) -> dict[str, Any]:
     # Only `transfers` can tie a slow wire to one node, and NVLink carries next to nothing without TP.
     possible = {
         kind: weight

@@ -12,8 +12,8 @@ from sklearn.model_selection import GroupKFold, cross_val_predict
 
 from laggard.detectors.model import BIAS, UNTRAINED, Model, Weights
 from laggard.evaluation.cases import Case
-from laggard.evaluation.entrants import DefaultDetector, entrant
 from laggard.evaluation.parallel import over_cases
+from laggard.evaluation.registry import DefaultDetector, entrant
 from laggard.evaluation.trial import runs_of
 from laggard.schema.config import Config
 from laggard.schema.findings import Cause

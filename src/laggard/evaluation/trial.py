@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from laggard.detectors.baselines.base import Baseline
-from laggard.detectors.baselines.observations import Observer
 from laggard.detectors.window import Alarm, Detector, Window
+from laggard.evaluation.baselines.base import Baseline
+from laggard.evaluation.baselines.observations import Observer
 from laggard.evaluation.cases import Case
-from laggard.evaluation.entrants import DefaultDetector, Entrant
+from laggard.evaluation.registry import DefaultDetector, NamedDetector
 from laggard.pipeline import NO_JOB
-from laggard.pipeline.stream import Stream, split_by_attempt
+from laggard.pipeline.step_buffer import StepBuffer
 from laggard.schema.config import Config
 from laggard.schema.errors import LaggardError
+from laggard.schema.tables import split_by_attempt
 from laggard.schema.truth import Truth
 
 USER_WINDOW_STEPS = 4
@@ -45,11 +46,11 @@ NODE_SCHEMA = pl.Schema(
 
 
 @dataclass
-class Run:
+class AttemptTrial:
     """One job attempt."""
 
-    stream: Stream
-    entrants: Sequence[Entrant]
+    stream: StepBuffer
+    entrants: Sequence[NamedDetector]
     detectors: list[Detector]
     scored: list[list[Alarm]]
     observer: Observer = field(default_factory=Observer)
@@ -118,13 +119,14 @@ def _ask(name: str, detector: Detector, window: Window) -> list[Alarm]:
         ) from None
 
 
-def runs_of(case: Case, entrants: Sequence[Entrant], config: Config) -> list[Run]:
-    runs: dict[tuple[str, int], Run] = {}
+def runs_of(case: Case, entrants: Sequence[NamedDetector], config: Config) -> list[AttemptTrial]:
+    runs: dict[tuple[str, int], AttemptTrial] = {}
     for batch in case.batches():
-        for key, rows in split_by_attempt(batch.rows, NO_JOB):
+        for (job, attempt), rows in split_by_attempt(batch.rows).items():
+            key = job or NO_JOB, attempt or 0
             if key not in runs:
-                runs[key] = Run(
-                    Stream(*key), entrants, [each.make() for each in entrants], [[] for _ in entrants]
+                runs[key] = AttemptTrial(
+                    StepBuffer(*key), entrants, [each.make() for each in entrants], [[] for _ in entrants]
                 )
             runs[key].stream.add(batch.table, rows)
             if batch.table == "steps":
@@ -138,13 +140,13 @@ def runs_of(case: Case, entrants: Sequence[Entrant], config: Config) -> list[Run
     return [run for (job, _), run in runs.items() if job != NO_JOB]
 
 
-def score_case(case: Case, entrants: Sequence[Entrant], config: Config) -> pl.DataFrame:
+def score_case(case: Case, entrants: Sequence[NamedDetector], config: Config) -> pl.DataFrame:
     """One row per detector, run and node."""
     rows = [row for run in runs_of(case, entrants, config) for row in _node_rows(case, run)]
     return pl.DataFrame(rows, NODE_SCHEMA, orient="row")
 
 
-def _node_rows(case: Case, run: Run) -> Iterator[tuple[object, ...]]:
+def _node_rows(case: Case, run: AttemptTrial) -> Iterator[tuple[object, ...]]:
     stream, faults = run.stream, run.faults(case.truth)
     nodes = dict.fromkeys([*stream.layout().places(stream.known_ranks.nonzero()[0].tolist()), *faults])
     for entrant, detector, scored in zip(run.entrants, run.detectors, run.scored, strict=True):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from laggard.health.commands import Commands, Finished, fill
 from laggard.health.schedulers.base import Scheduler, SchedulerError
 from laggard.health.schedulers.slurm import Slurm
-from laggard.health.sweep.reading import parse_measurements
-from laggard.schema.actions import Action, Outcome, SweepReadings, SweepVerdict
+from laggard.health.sweep.parse import parse_measurements
 from laggard.schema.config.policy import PolicyConfig
 from laggard.schema.errors import LaggardError
+from laggard.schema.node_health import Action, Outcome, SweepReadings, SweepVerdict
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from laggard.health.evidence import (
     lasted_s,
     unix_s,
 )
-from laggard.schema.actions import Observation, Strike
 from laggard.schema.findings import Finding
+from laggard.schema.node_health import Observation, Strike
 from laggard.schema.wording import rank_list
 
 _NOT_THE_GPU = ("cpu", "input", "nic", "link")

@@ -2,7 +2,7 @@
 
 from laggard.health.draft import DAY_S, Draft, stable_id
 from laggard.health.evidence import FATAL_KINDS
-from laggard.schema.actions import Breaker, Observation
+from laggard.schema.node_health import Breaker, Observation
 
 
 def claim_drain(draft: Draft, name: str, seen: Observation) -> str:

@@ -4,8 +4,8 @@ import hashlib
 from dataclasses import replace
 from typing import Any
 
-from laggard.schema.actions import Action, ActionKind, Decision, Entry, Fleet, Node, State
 from laggard.schema.config.policy import PolicyConfig
+from laggard.schema.node_health import Action, ActionKind, Decision, Entry, Fleet, Node, State
 
 HOUR_S = 3600.0
 DAY_S = 24 * HOUR_S

@@ -1,7 +1,7 @@
 """A node's way from quarantine, through sweeps and repairs, back into service."""
 
 from laggard.health.draft import HOUR_S, Draft
-from laggard.schema.actions import Machine, Node, Observation
+from laggard.schema.node_health import Machine, Node, Observation
 
 _PARTNERS = 2
 _OUTSIDE = "scheduler"

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from laggard.health import caps, lifecycle
 from laggard.health.draft import HOUR_S, Draft, stable_id
-from laggard.schema.actions import Action, Decision, Fleet, Label, Observation, Outcome, SweepVerdict
 from laggard.schema.config.policy import PolicyConfig
+from laggard.schema.node_health import Action, Decision, Fleet, Label, Observation, Outcome, SweepVerdict
 
 _TRIES = 6
 _FIRST_RETRY_S = 15

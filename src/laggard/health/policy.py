@@ -1,10 +1,10 @@
 """The decision: a pure function of the fleet, what is observed, the policy and the time."""
 
-from laggard.health import blame, lifecycle, restarts, shared
+from laggard.health import blame, incidents, lifecycle, restarts
 from laggard.health.draft import Draft
 from laggard.health.evidence import is_fresh
-from laggard.schema.actions import Decision, Fleet, Observation
 from laggard.schema.config.policy import PolicyConfig
+from laggard.schema.node_health import Decision, Fleet, Observation
 
 
 def decide(fleet: Fleet, seen: Observation, policy: PolicyConfig, now_s: float) -> Decision:
@@ -16,7 +16,7 @@ def decide(fleet: Fleet, seen: Observation, policy: PolicyConfig, now_s: float) 
             current.append(finding)
         else:
             blame.record_past(draft, finding)
-    explained = shared.track_incidents(draft, current, seen)
+    explained = incidents.track_incidents(draft, current, seen)
     own = [finding for finding in current if finding.id not in explained]
     lifecycle.follow_scheduler(draft, seen)
     software = blame.weigh(draft, own, seen)

@@ -7,9 +7,9 @@ from typing import Literal
 
 from laggard.health.draft import HOUR_S, Draft, stable_id
 from laggard.health.evidence import detected_s, is_fatal, is_worth_acting_on
-from laggard.schema.actions import Observation
 from laggard.schema.config.policy import Restarts
 from laggard.schema.findings import Finding
+from laggard.schema.node_health import Observation
 from laggard.schema.wording import listed
 
 

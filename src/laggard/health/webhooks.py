@@ -7,9 +7,9 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from laggard.health.draft import stable_id
-from laggard.schema.actions import Entry
 from laggard.schema.errors import LaggardError
 from laggard.schema.findings import FORMAT, timestamp
+from laggard.schema.node_health import Entry
 
 _TIMEOUT_S = 10
 # The receiver has understood, and refuses this one message. Any other error may pass.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
-from laggard.ingest.source import Source
+from laggard.ingest.files.input_file import InputFile
 from laggard.schema.errors import LaggardError
 from laggard.schema.tables import MAX_RANKS
 
@@ -64,7 +64,7 @@ def load_hosts(file: Path | None, nodelist: str | None) -> Hosts | None:
 
 def _read_file(file: Path) -> list[str]:
     try:
-        lines = list(Source(file, file.parent, file.stat().st_size).lines()) if file.is_file() else None
+        lines = list(InputFile(file, file.parent, file.stat().st_size).lines()) if file.is_file() else None
     except (OSError, UnicodeError, LaggardError) as error:
         raise LaggardError(f"{file}: {getattr(error, 'strerror', error)}") from error
     if lines is None:

@@ -1,34 +1,25 @@
 """Batches in, results out: the one detection path, for replay and for live streams alike."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 
 import polars as pl
 
 from laggard.detectors.context import Context
-from laggard.detectors.diagnosis import Diagnosis
-from laggard.detectors.endings import Unclosed
-from laggard.detectors.ledger import Ledger
+from laggard.detectors.failures.detector import OpenStep
+from laggard.detectors.finding_log import FindingLog
 from laggard.detectors.model import Model, load_model
+from laggard.detectors.runner import DetectorRunner
 from laggard.pipeline import snapshot
-from laggard.pipeline.stream import Stream, split_by_attempt
+from laggard.pipeline.attempt import AttemptState
+from laggard.pipeline.step_buffer import StepBuffer
 from laggard.schema.config import Config
 from laggard.schema.results import Results
-from laggard.schema.tables import Batch
+from laggard.schema.tables import Batch, split_by_attempt
 
 __all__ = ["Model", "Pipeline", "load_model"]
 
 NO_JOB = ""
 """Stands for the job of counters that name none."""
-
-
-@dataclass
-class Attempt:
-    stream: Stream
-    diagnosis: Diagnosis
-    model: Model
-    """A job keeps the model that it started with."""
-    changed: bool = field(default=True, init=False)
 
 
 class Pipeline:
@@ -38,7 +29,7 @@ class Pipeline:
         self._config = (config or Config()).detection
         self.model = model or load_model(None)
         """For jobs that start from now on."""
-        self._attempts: dict[tuple[str, int], Attempt] = {}
+        self._attempts: dict[tuple[str, int], AttemptState] = {}
         self._late_rows_of_finished = 0
 
     @property
@@ -48,18 +39,19 @@ class Pipeline:
         )
 
     def feed(self, batch: Batch) -> None:
-        for key, rows in split_by_attempt(batch.rows, NO_JOB):
+        for (job, attempt), rows in split_by_attempt(batch.rows).items():
+            key = job or NO_JOB, attempt or 0
             if key not in self._attempts:
-                diagnosis = Diagnosis(Ledger(*key, self.model.name))
-                self._attempts[key] = Attempt(Stream(*key), diagnosis, self.model)
+                diagnosis = DetectorRunner(FindingLog(*key, self.model.name))
+                self._attempts[key] = AttemptState(StepBuffer(*key), diagnosis, self.model)
             self._attempts[key].stream.add(batch.table, rows)
             self._attempts[key].changed = True
 
-    def drain(self) -> Results:
+    def flush(self) -> Results:
         """Judges the steps that have closed and the latest heartbeats, and returns what changed."""
-        return self._drain(judge_endings=True)
+        return self._flush(judge_endings=True)
 
-    def _drain(self, judge_endings: bool) -> Results:
+    def _flush(self, judge_endings: bool) -> Results:
         results = Results()
         for attempt in self._attempts.values():
             if attempt.changed:
@@ -88,7 +80,7 @@ class Pipeline:
         for batch in batches:
             self.feed(batch)
             if batch.table == "steps" or any(attempt.stream.crowded for attempt in self._attempts.values()):
-                yield self._drain(judge_endings=False)
+                yield self._flush(judge_endings=False)
         yield self.finish()
 
     def jobs(self) -> list[str]:
@@ -100,38 +92,38 @@ class Pipeline:
         return bool(attempts) and attempts[-1].diagnosis.endings.ended
 
     def snapshot(self, job: str) -> bytes:
-        """Call it after `drain`, whose results are not part of it."""
+        """Call it after `flush`, whose results are not part of it."""
         return snapshot.dump(self._of(job))
 
     def restore(self, job: str, data: bytes) -> None:
-        attempts: list[Attempt] = snapshot.load(data)
+        attempts: list[AttemptState] = snapshot.load(data)
         self.forget(job)
         self._attempts.update({(job, attempt.stream.attempt): attempt for attempt in attempts})
 
     def forget(self, job: str) -> None:
         self._attempts = {key: attempt for key, attempt in self._attempts.items() if key[0] != job}
 
-    def _of(self, job: str) -> list[Attempt]:
+    def _of(self, job: str) -> list[AttemptState]:
         return [
             attempt
             for key, attempt in sorted(self._attempts.items(), key=lambda item: item[0])
             if key[0] == job
         ]
 
-    def _context(self, attempt: Attempt) -> Context:
+    def _context(self, attempt: AttemptState) -> Context:
         return attempt.diagnosis.context(self._config, attempt.stream.layout(), attempt.model)
 
-    def _close_steps(self, attempt: Attempt, everything: bool) -> None:
+    def _close_steps(self, attempt: AttemptState, everything: bool) -> None:
         for window in attempt.stream.windows(self._config, everything):
             attempt.diagnosis.ledger.numbered = attempt.stream.numbered
             attempt.diagnosis.update(self._context(attempt), window)
 
-    def _judge_ending(self, attempt: Attempt) -> None:
+    def _judge_ending(self, attempt: AttemptState) -> None:
         stream = attempt.stream
-        unclosed = Unclosed(stream.last_steps.frame, *map(stream.pending, ("transfers", "gpus", "nics")))
+        unclosed = OpenStep(stream.last_steps.frame, *map(stream.pending, ("transfers", "gpus", "nics")))
         attempt.diagnosis.judge_ending(self._context(attempt), unclosed)
 
-    def _results(self, attempt: Attempt) -> Results:
+    def _results(self, attempt: AttemptState) -> Results:
         stream, context = attempt.stream, self._context(attempt)
         if stream.placements_changed:
             stream.placements_changed = False

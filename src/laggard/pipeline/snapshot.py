@@ -3,17 +3,17 @@
 import dataclasses
 import io
 import json
-import sys
 import zipfile
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from laggard.pipeline.saved_classes import CLASSES
+from laggard.pipeline.upgrades import FORMAT, Saved, upgrade
 from laggard.schema.errors import LaggardError
 
-FORMAT = 1
-_PACKAGES = ("laggard.detectors", "laggard.pipeline", "laggard.schema.findings")
+_TAGS = {cls: tag for tag, cls in CLASSES.items()}
 
 
 def dump(state: object) -> bytes:
@@ -31,7 +31,9 @@ def load(data: bytes) -> Any:
                 raise LaggardError(
                     f"a job's saved state has format {stored['format']}; upgrade Laggard to read it"
                 )
-            return _decode(stored["state"], archive, _state_classes())
+            state = _decode(stored["state"], archive)
+        upgrade(state, stored["format"])
+        return _build(state)
     except (zipfile.BadZipFile, KeyError, TypeError, ValueError, pl.exceptions.PolarsError) as error:
         raise LaggardError(f"a job's saved state is damaged: {error!r}") from None
 
@@ -55,7 +57,7 @@ def _encode(value: Any, archive: zipfile.ZipFile) -> Any:
         # Fields left out of the constructor are caches.
         kept = (field.name for field in dataclasses.fields(value) if field.init)
         return {
-            "class": type(value).__name__,
+            "class": _TAGS[type(value)],
             "fields": {name: _encode(getattr(value, name), archive) for name in kept},
         }
     if isinstance(value, dict):
@@ -63,9 +65,9 @@ def _encode(value: Any, archive: zipfile.ZipFile) -> Any:
     return [_encode(item, archive) for item in value] if isinstance(value, list) else value
 
 
-def _decode(value: Any, archive: zipfile.ZipFile, classes: dict[str, type]) -> Any:
+def _decode(value: Any, archive: zipfile.ZipFile) -> Any:
     if isinstance(value, list):
-        return [_decode(item, archive, classes) for item in value]
+        return [_decode(item, archive) for item in value]
     if not isinstance(value, dict):
         return value
     if "frame" in value:
@@ -74,18 +76,13 @@ def _decode(value: Any, archive: zipfile.ZipFile, classes: dict[str, type]) -> A
         raw = pl.read_ipc(archive.read(value["array"]))["bytes"].to_numpy().tobytes()
         return np.frombuffer(raw, value["dtype"]).reshape(value["shape"]).copy()
     if "items" in value:
-        return {key: _decode(item, archive, classes) for key, item in value["items"]}
-    return classes[value["class"]](
-        **{name: _decode(item, archive, classes) for name, item in value["fields"].items()}
-    )
+        return {key: _decode(item, archive) for key, item in value["items"]}
+    return Saved(value["class"], {name: _decode(item, archive) for name, item in value["fields"].items()})
 
 
-def _state_classes() -> dict[str, type]:
-    """Only our own dataclasses can be built from a snapshot."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(_PACKAGES)]
-    return {
-        name: value
-        for module in modules
-        for name, value in vars(module).items()
-        if isinstance(value, type) and dataclasses.is_dataclass(value) and value.__module__ == module.__name__
-    }
+def _build(value: Any) -> Any:
+    if isinstance(value, Saved):
+        return CLASSES[value.tag](**_build(value.fields))
+    if isinstance(value, dict):
+        return {key: _build(item) for key, item in value.items()}
+    return [_build(item) for item in value] if isinstance(value, list) else value

@@ -22,7 +22,7 @@ from laggard.schema.settings import Settings
 MAX_CONNECTIONS = 2_000_000
 
 
-class Job(Workload):
+class PlannedJob(Workload):
     name: str = Field(min_length=1)
     hosts: Hosts | None = None
     """In rank order. Without it, the job is placed on the nodes that are left."""
@@ -32,10 +32,12 @@ class Job(Workload):
 
 
 class JobsFile(Settings):
-    jobs: list[Job] = Field(min_length=1)
+    jobs: list[PlannedJob] = Field(min_length=1)
 
 
-def place_jobs(fabric: Clos | RailX, jobs: Sequence[Job], unhealthy: Collection[int]) -> dict[str, list[int]]:
+def place_jobs(
+    fabric: Clos | RailX, jobs: Sequence[PlannedJob], unhealthy: Collection[int]
+) -> dict[str, list[int]]:
     """Each job's nodes, in rank order. Those that name their hosts come first, and then the largest."""
     placed: dict[str, list[int]] = {}
     owner: dict[int, str] = {}
@@ -66,7 +68,7 @@ def place_jobs(fabric: Clos | RailX, jobs: Sequence[Job], unhealthy: Collection[
     return placed
 
 
-def demand_of_jobs(fabric: Clos | RailX, jobs: Sequence[Job], placed: dict[str, list[int]]) -> Demand:
+def demand_of_jobs(fabric: Clos | RailX, jobs: Sequence[PlannedJob], placed: dict[str, list[int]]) -> Demand:
     """Bytes per step. On a Clos, what stays inside a node goes over NVLink and is left out."""
     parts, names = [], []
     for job in jobs:
@@ -87,7 +89,7 @@ def demand_of_jobs(fabric: Clos | RailX, jobs: Sequence[Job], placed: dict[str, 
     return Demand(src, dst, sizes, names, "jobs")
 
 
-def _flows(job: Job) -> Iterator[Flows]:
+def _flows(job: PlannedJob) -> Iterator[Flows]:
     """Between ranks."""
     grid: Ints = np.arange(job.ranks).reshape(list(job.degrees.values())[::-1])
     for axis, exchange in enumerate(job.exchanges().values(), 1):

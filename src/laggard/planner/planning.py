@@ -15,7 +15,7 @@ from laggard.fabric.railx import RailX
 from laggard.fabric.settings import BYTES_PER_GBIT
 from laggard.planner.demand import Demand
 from laggard.planner.paths import Routing, choose_paths
-from laggard.planner.probes import Probes, emulated_source_ports
+from laggard.planner.probes import LinkProbes, emulated_source_ports
 from laggard.schema.errors import LaggardError
 from laggard.schema.plans import FLOWS, LINKS, Plan
 from laggard.schema.wording import counted, listed
@@ -24,7 +24,7 @@ from laggard.schema.wording import counted, listed
 def make_plan(
     fabric: Clos | RailX,
     demand: Demand,
-    probes: Probes | None = None,
+    probes: LinkProbes | None = None,
     emulate_probes: bool = False,
     previous: Plan | None = None,
 ) -> Plan:

@@ -18,7 +18,7 @@ _OK = {"": True, "true": True, "1": True, "yes": True, "false": False, "0": Fals
 Links = tuple[int, ...]
 
 
-class Probes:
+class LinkProbes:
     """Results read from a CSV file."""
 
     def __init__(self, fabric: Fabric, path: Path):

@@ -19,7 +19,7 @@ Degree = Annotated[int, Field(ge=1, le=1 << 16)]
 
 
 @dataclass(frozen=True)
-class Exchange:
+class GroupTraffic:
     """All of a step's operations in one kind of group, as one."""
 
     op: str
@@ -91,16 +91,16 @@ class Workload(Settings):
         )
         return 3 * self.layer_passes * products * self.projection_flops
 
-    def exchanges(self) -> dict[str, Exchange]:
+    def exchanges(self) -> dict[str, GroupTraffic]:
         activations = _VALUE_BYTES * self._tokens * self.hidden
         shard = activations / self.tp
         weights = _ATTENTION_WEIGHTS + _MLP_WEIGHTS * (self.experts or self.ep) / self.ep
         gradients = _VALUE_BYTES * weights * self.hidden**2 * self.layers / self.pp / self.tp
         return {
-            "tp": Exchange("all_reduce", 4 * self.layer_passes * activations),
+            "tp": GroupTraffic("all_reduce", 4 * self.layer_passes * activations),
             # Keys and values go round once forward; backward, they and their gradients do.
-            "cp": Exchange("all_gather", 3 * self.layer_passes * 2 * self.kv_share * shard * self.cp),
-            "ep": Exchange("all_to_all", 4 * self.layer_passes * self._active_experts * shard),
-            "dp": Exchange("all_reduce", gradients),
-            "pp": Exchange("send", self.microbatches * shard),
+            "cp": GroupTraffic("all_gather", 3 * self.layer_passes * 2 * self.kv_share * shard * self.cp),
+            "ep": GroupTraffic("all_to_all", 4 * self.layer_passes * self._active_experts * shard),
+            "dp": GroupTraffic("all_reduce", gradients),
+            "pp": GroupTraffic("send", self.microbatches * shard),
         }

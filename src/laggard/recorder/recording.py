@@ -21,7 +21,7 @@ from laggard.recorder.layout import gpu_columns
 from laggard.recorder.options import Options
 from laggard.recorder.patches import Function, Patch, untraced
 from laggard.recorder.probes import Probes
-from laggard.recorder.sampling import Sampler
+from laggard.recorder.sampling import StepSampler
 from laggard.recorder.steps import LeadOptimizer, Steps
 from laggard.recorder.writer import Writer
 
@@ -31,7 +31,7 @@ _COLLECTIVE_TIMEOUT = re.compile(r"Timed out waiting \d+ms for|collective operat
 _NOTHING_SEEN = "no process group and no step in this process; if it spawns the ranks, call start() in each"
 
 
-class Attempt:
+class RecordedAttempt:
     """From one `init_process_group` until the next, or until the process ends."""
 
     def __init__(self, options: Options) -> None:
@@ -39,7 +39,7 @@ class Attempt:
         self.undo = ExitStack()
         self._groups = Groups()
         self._groups.watch(self.undo)
-        self.steps = Steps(Probes(self._groups), Sampler(options.sample_every), self._send)
+        self.steps = Steps(Probes(self._groups), StepSampler(options.sample_every), self._send)
         self.undo.callback(self.steps.abandon)
         self.writer: Writer | None = None
 
@@ -83,7 +83,7 @@ class Recorder:
         self._marked_by_hand = False
         self._error_seen: tuple[int, int] | None = None
         with ExitStack() as undo:
-            self._attempt = Attempt(options)
+            self._attempt = RecordedAttempt(options)
             undo.callback(lambda: self._attempt.undo.close())
             undo.enter_context(register_optimizer_step_post_hook(untraced(self._after_optimizer_step)))
             for target, around, task in (
@@ -135,7 +135,7 @@ class Recorder:
     def _join(self, world: Any) -> None:
         if self._attempt.writer:
             self._attempt.end(None)
-            self._attempt = Attempt(self._options)
+            self._attempt = RecordedAttempt(self._options)
         self._attempt.join(Identity.agreed(world, self._options.directory))
 
     @guarded("record a step")

@@ -21,7 +21,7 @@ def is_timed(step: int, every: float) -> bool:
     return step * _GOLDEN_RATIO % 1 * every < 1
 
 
-class Sampler:
+class StepSampler:
     def __init__(self, fixed_every: float | None) -> None:
         self.every = fixed_every or 1.0
         self._adapts = fixed_every is None

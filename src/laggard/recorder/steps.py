@@ -10,7 +10,7 @@ from laggard.recorder.clocks import current_clock, now_ns
 from laggard.recorder.errors import failed, guarded
 from laggard.recorder.files import Row
 from laggard.recorder.probes import Probes
-from laggard.recorder.sampling import Sampler, is_timed
+from laggard.recorder.sampling import StepSampler, is_timed
 from laggard.recorder.timeline import Timeline
 
 PHASES = ("train", "warmup", "checkpoint", "eval")
@@ -40,7 +40,7 @@ class LeadOptimizer:
 
 
 class Steps:
-    def __init__(self, probes: Probes, sampler: Sampler, send: Callable[[str, list[Row]], None]) -> None:
+    def __init__(self, probes: Probes, sampler: StepSampler, send: Callable[[str, list[Row]], None]) -> None:
         self._probes, self._sampler, self._send = probes, sampler, send
         self.number = 0
         self.phase: str | None = None

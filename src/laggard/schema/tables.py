@@ -90,3 +90,12 @@ class Batch:
     @classmethod
     def of(cls, table: str, data: pl.DataFrame | Mapping[str, Any]) -> "Batch":
         return cls(table, TABLES[table].frame(data))
+
+
+def split_by_attempt(rows: pl.DataFrame) -> dict[tuple[Any, ...], pl.DataFrame]:
+    if rows.is_empty():
+        return {}
+    job, attempt = rows["job"][0], rows["attempt"][0]
+    if rows["job"].eq_missing(job).all() and rows["attempt"].eq_missing(attempt).all():
+        return {(job, attempt): rows}
+    return rows.partition_by("job", "attempt", as_dict=True)

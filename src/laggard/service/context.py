@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from laggard.schema.config import Config
-from laggard.service.health_loop import HealthLoop
+from laggard.service.node_health.loop import HealthLoop
 from laggard.store import Store
 
 if TYPE_CHECKING:
-    from laggard.service.doctor import Examination
+    from laggard.service.doctor.checks import DoctorReport
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Service:
     config: Config = field(default_factory=Config)
     token: str | None = field(default=None, repr=False)
     status: FeedStatus = field(default_factory=FeedStatus)
-    examine: "Callable[[str | None], Examination] | None" = None
+    examine: "Callable[[str | None], DoctorReport] | None" = None
     """Checks the rollout, given the nodes that should report. None where the server has no feed."""
 
     @cached_property

@@ -6,17 +6,17 @@ import numpy as np
 import polars as pl
 
 from laggard.sim.arrays import Floats, Ints
-from laggard.sim.counters import Counters, Load
+from laggard.sim.counters import CounterModel, Load
 from laggard.sim.faults import Fault, Levels
 from laggard.sim.hardware import Hardware
-from laggard.sim.layout import Layout
-from laggard.sim.network import Network, Traffic, Wire
+from laggard.sim.layout import ParallelLayout
+from laggard.sim.network import EmulatedNetwork, Traffic, Wire
 from laggard.sim.outbox import Outbox
-from laggard.sim.positions import Position, behind_rank, inside_collective
+from laggard.sim.positions import SequenceCounts, behind_rank, inside_collective
 from laggard.sim.reporter import Reporter, Sheet, Stretch, sample_times
 from laggard.sim.scenario import WIRE_KINDS, Scenario
 from laggard.sim.timeline import build_timeline
-from laggard.sim.workload import Workload
+from laggard.sim.workload import WorkModel
 
 _OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
 _ECC_ERROR = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
@@ -28,7 +28,7 @@ class Site:
 
     scenario: Scenario
     hardware: Hardware
-    network: Network
+    network: EmulatedNetwork
     outbox: Outbox
     faults: list[Fault]
 
@@ -38,22 +38,24 @@ class Stuck:
     fault: Fault
     rank: int
     step: int
-    position: Position
+    position: SequenceCounts
     odd_ops: dict[str, pl.Series]
     timeout_at_s: float
 
 
-class Attempt:
-    def __init__(self, site: Site, layout: Layout, number: int, nodes: Ints, step: int, now_s: float) -> None:
+class EmulatedAttempt:
+    def __init__(
+        self, site: Site, layout: ParallelLayout, number: int, nodes: Ints, step: int, now_s: float
+    ) -> None:
         scenario, hardware, name = site.scenario, site.hardware, layout.spec.name
         self._site, self._layout = site, layout
         self.number, self.first_step, self._started_s = number, step, now_s
         self.gpus = hardware.gpus_of(nodes)
         self.traffic = Traffic(layout, self.gpus, hardware.gpus_per_node)
-        self.workload = Workload(scenario, layout, number, hardware.slowness[self.gpus])
+        self.workload = WorkModel(scenario, layout, number, hardware.slowness[self.gpus])
         sheet = Sheet(site.outbox, name, number)
         self.reporter = Reporter(scenario, hardware, layout, self.gpus, sheet)
-        self._counters = Counters(hardware, nodes, sheet, scenario.seed, name, number)
+        self._counters = CounterModel(hardware, nodes, sheet, scenario.seed, name, number)
         site.network.carry(name, self.traffic)
         self.reporter.started(now_s)
 

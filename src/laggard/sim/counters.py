@@ -33,7 +33,7 @@ class Load:
     idle: Floats
 
 
-class Counters:
+class CounterModel:
     def __init__(self, hardware: Hardware, nodes: Ints, sheet: Sheet, seed: int, *purpose: object) -> None:
         self._hardware, self._sheet = hardware, sheet
         self._gpus, self.nics = hardware.gpus_of(nodes), hardware.nics_of(nodes)

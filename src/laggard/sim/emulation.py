@@ -14,8 +14,8 @@ from laggard.sim.arrays import stream
 from laggard.sim.attempt import Site
 from laggard.sim.faults import Fault
 from laggard.sim.hardware import Hardware
-from laggard.sim.job import Job
-from laggard.sim.network import Network, Pin
+from laggard.sim.job import EmulatedJob
+from laggard.sim.network import EmulatedNetwork, Pin
 from laggard.sim.outbox import Outbox
 from laggard.sim.placing import Placer
 from laggard.sim.scenario import FaultSpec, Scenario
@@ -39,14 +39,15 @@ class Emulation:
     def _build(self, epoch_ns: int) -> None:
         scenario = self.scenario
         hardware = self._hardware = Hardware(scenario, epoch_ns)
-        network = Network(hardware, scenario.cluster.nvlink_gbps)
+        network = EmulatedNetwork(hardware, scenario.cluster.nvlink_gbps)
         self._site = Site(scenario, hardware, network, Outbox(scenario.telemetry, scenario.seed), [])
         self._placer = Placer(hardware, network)
         self._sweeps = stream(scenario.seed, "sweeps")
         self.nodes: list[str] = hardware.node_names.to_list()
         *shares, idle = np.split(np.arange(hardware.node_count), np.cumsum(scenario.job_nodes()))
         self.jobs = {
-            spec.name: Job(self._site, spec, nodes) for spec, nodes in zip(scenario.jobs, shares, strict=True)
+            spec.name: EmulatedJob(self._site, spec, nodes)
+            for spec, nodes in zip(scenario.jobs, shares, strict=True)
         }
         self.spares: list[str] = [self.nodes[node] for node in idle]
         """`replace` takes from the front. Append a node to return it to the pool."""
@@ -172,18 +173,18 @@ class Emulation:
         self.now_s = max(self.now_s, until_s)
         return self._site.outbox.release(self.now_s)
 
-    def _active(self) -> list[Job]:
+    def _active(self) -> list[EmulatedJob]:
         return [job for job in self.jobs.values() if job.active]
 
-    def _earliest(self) -> Job:
+    def _earliest(self) -> EmulatedJob:
         return min(self._active(), key=lambda job: job.time_s)
 
-    def _job(self, name: str) -> Job:
+    def _job(self, name: str) -> EmulatedJob:
         if name not in self.jobs:
             raise LaggardError(f"there is no job '{name}' (there is {', '.join(self.jobs)})")
         return self.jobs[name]
 
-    def _owner(self, spec: FaultSpec) -> Job:
+    def _owner(self, spec: FaultSpec) -> EmulatedJob:
         """The job that the fault names, else the one on its node, else the first."""
         if spec.job is not None:
             return self._job(spec.job)

@@ -42,7 +42,7 @@ _BURSTS = (0.75, 1.0, 1.25)
 _WIRE_LEVELS = 16
 
 
-class Clock(Protocol):
+class StepCounter(Protocol):
     """A job, which counts the steps that it has run over all its attempts."""
 
     ticks: int
@@ -52,7 +52,7 @@ class Clock(Protocol):
 
 
 @dataclass(frozen=True)
-class Place:
+class FaultSite:
     gpus: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     rank: int | None = None
     """A bug stays with its rank in the owner job, wherever that runs."""
@@ -67,8 +67,8 @@ class Fault:
     def __init__(
         self,
         spec: FaultSpec,
-        place: Place,
-        owner: Clock,
+        place: FaultSite,
+        owner: StepCounter,
         start: int,
         scenario: Scenario,
         rng: np.random.Generator,

@@ -7,11 +7,11 @@ import numpy as np
 
 from laggard.schema.errors import LaggardError
 from laggard.sim.arrays import Floats, Ints
-from laggard.sim.attempt import Attempt, Site, Stuck
+from laggard.sim.attempt import EmulatedAttempt, Site, Stuck
 from laggard.sim.faults import Fault, Levels
-from laggard.sim.layout import Layout
-from laggard.sim.ledger import Ledger
+from laggard.sim.layout import ParallelLayout
 from laggard.sim.scenario import JobSpec
+from laggard.sim.truth_log import TruthLog
 
 # Bounds on one stretch of steps, and so on memory.
 _RANK_SAMPLES_AT_ONCE = 1 << 18
@@ -22,13 +22,13 @@ _STEPS_BEFORE_RELAPSE = 10
 _SAMPLED_STEPS = 8
 
 
-class Job:
+class EmulatedJob:
     def __init__(self, site: Site, spec: JobSpec, nodes: Ints) -> None:
         self._site, self.spec, self.name = site, spec, spec.name
         self.nodes = nodes
         """Of the next attempt."""
-        self.layout = Layout(spec, len(nodes) * site.hardware.gpus_per_node)
-        self.ledger = Ledger(site, spec.name)
+        self.layout = ParallelLayout(spec, len(nodes) * site.hardware.gpus_per_node)
+        self.ledger = TruthLog(site, spec.name)
         self.state: Literal["running", "stuck", "crashed", "finished"] = "running"
         self.time_s = 0.0
         """How far it has been worked out."""
@@ -39,8 +39,8 @@ class Job:
         self.step_s = self.attempt.workload.nominal_s
         """The mean of the latest ordinary steps."""
 
-    def _begin(self, number: int) -> Attempt:
-        attempt = Attempt(self._site, self.layout, number, self.nodes, self.step, self.time_s)
+    def _begin(self, number: int) -> EmulatedAttempt:
+        attempt = EmulatedAttempt(self._site, self.layout, number, self.nodes, self.step, self.time_s)
         self.ledger.begin(attempt)
         return attempt
 

@@ -60,7 +60,7 @@ class Exchange:
         return self.axis.kind
 
 
-class Layout:
+class ParallelLayout:
     """Ranks in Megatron's order: TP varies fastest, then CP, DP (which EP subdivides) and PP."""
 
     def __init__(self, spec: JobSpec, world: int) -> None:

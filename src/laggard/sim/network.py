@@ -15,7 +15,7 @@ from laggard.fabric.settings import BYTES_PER_GBIT
 from laggard.schema.errors import LaggardError
 from laggard.sim.arrays import Flags, Floats, Ints
 from laggard.sim.hardware import Hardware
-from laggard.sim.layout import Layout
+from laggard.sim.layout import ParallelLayout
 
 _HOP_LATENCY_S = 3e-6
 _SOLUTIONS_KEPT = 40
@@ -50,7 +50,7 @@ Pins = Mapping[tuple[int, int], Sequence[Pin]]
 class Traffic:
     """All connections of one attempt, as arrays of ranks, with each one's bytes per step."""
 
-    def __init__(self, layout: Layout, gpus: Ints, gpus_per_node: int) -> None:
+    def __init__(self, layout: ParallelLayout, gpus: Ints, gpus_per_node: int) -> None:
         self.world = layout.world
         parts = dict(_flows(layout, gpus_per_node))
         self.latency_s = {
@@ -76,7 +76,7 @@ class Traffic:
         self.cohort = np.where(np.isin(self.kind, PIPELINE_TRAFFIC), sender + 1, 0)
 
 
-def _flows(layout: Layout, gpus_per_node: int) -> Iterator[tuple[str, tuple[Flows, int]]]:
+def _flows(layout: ParallelLayout, gpus_per_node: int) -> Iterator[tuple[str, tuple[Flows, int]]]:
     for exchange in layout.collectives[:-1]:
         flows = collectives.as_nccl_does(exchange.op, exchange.axis.members, exchange.op_bytes, gpus_per_node)
         yield exchange.kind, (flows, exchange.count)
@@ -88,7 +88,7 @@ def _flows(layout: Layout, gpus_per_node: int) -> Iterator[tuple[str, tuple[Flow
 
 
 @dataclass(frozen=True)
-class Routing:
+class ConnectionRoutes:
     """By connection."""
 
     links: Ints
@@ -97,14 +97,18 @@ class Routing:
     """The NIC that sends."""
     weights: Floats
 
-    def __getitem__(self, rows: slice) -> "Routing":
-        return Routing(self.links[rows], self.fabric_links[rows], self.nics[rows], self.weights[rows])
+    def __getitem__(self, rows: slice) -> "ConnectionRoutes":
+        return ConnectionRoutes(
+            self.links[rows], self.fabric_links[rows], self.nics[rows], self.weights[rows]
+        )
 
 
 class Wire:
     """One attempt's connections in one state of the network."""
 
-    def __init__(self, traffic: Traffic, hardware: Hardware, routing: Routing, rates: Floats) -> None:
+    def __init__(
+        self, traffic: Traffic, hardware: Hardware, routing: ConnectionRoutes, rates: Floats
+    ) -> None:
         self._hardware, remote = hardware, traffic.remote
         self.fabric_links = routing.fabric_links[remote]
         self.bytes: Floats = traffic.bytes * routing.weights
@@ -123,7 +127,7 @@ class Wire:
         return pl.Series([">".join(path(row)) for row in self.fabric_links.tolist()], dtype=pl.String)
 
 
-class Network:
+class EmulatedNetwork:
     """The fabric's links, then a way out and a way in for each GPU's NVLink and for its PCIe slot."""
 
     def __init__(self, hardware: Hardware, nvlink_gbps: float) -> None:
@@ -215,7 +219,7 @@ class Network:
 
     def _route(
         self, src: Ints, dst: Ints, lanes: Ints, capacity: Floats, damage: tuple[Damage, ...]
-    ) -> Routing:
+    ) -> ConnectionRoutes:
         """`src` and `dst` are GPUs."""
         hardware = self._hardware
         self._fabric.capacity[:] = capacity[: self._first_nvlink]
@@ -226,11 +230,11 @@ class Network:
         local = src // hardware.gpus_per_node == dst // hardware.gpus_per_node
         if self._fabric.kind == "railx":
             links, weights = self._cross(src_nic, dst_nic, lanes, ~local)
-            return Routing(links, links, src_nic, weights)
+            return ConnectionRoutes(links, links, src_nic, weights)
         links, weights = self._cross(src_nic, np.where(local, src_nic, dst_nic), lanes, ~local)
         leaving = np.where(local, self.nvlinks(src), self.pcie_links(src))
         entering = np.where(local, self.nvlinks(dst), self.pcie_links(dst)) ^ 1
-        return Routing(np.column_stack([leaving, entering, links]), links, src_nic, weights)
+        return ConnectionRoutes(np.column_stack([leaving, entering, links]), links, src_nic, weights)
 
     def _cross(self, src: Ints, dst: Ints, lanes: Ints, remote: Flags) -> tuple[Ints, Floats]:
         """Pinned paths while they are up, and the fabric's own choice for the rest; and the weights."""

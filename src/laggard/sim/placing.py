@@ -7,27 +7,29 @@ import numpy as np
 from laggard.fabric.arrays import NO_LINK
 from laggard.schema.errors import LaggardError
 from laggard.sim.arrays import Ints
-from laggard.sim.faults import Place
+from laggard.sim.faults import FaultSite
 from laggard.sim.hardware import Hardware
-from laggard.sim.job import Job
-from laggard.sim.network import Network
+from laggard.sim.job import EmulatedJob
+from laggard.sim.network import EmulatedNetwork
 from laggard.sim.scenario import FABRIC_KINDS, FATAL_KINDS, FaultSpec
 
 _WHOLE_NODE_KINDS = ("cpu", "input")
 
 
 class Placer:
-    def __init__(self, hardware: Hardware, network: Network) -> None:
+    def __init__(self, hardware: Hardware, network: EmulatedNetwork) -> None:
         self._hardware, self._network, self._fabric = hardware, network, hardware.fabric
 
-    def _named_node(self, spec: FaultSpec, job: Job) -> int | None:
+    def _named_node(self, spec: FaultSpec, job: EmulatedJob) -> int | None:
         if spec.rank is None:
             return None if spec.node is None else self._hardware.node_number(spec.node)
         if spec.rank >= job.layout.world:
             raise LaggardError(f"job '{job.name}' has no rank {spec.rank}: it has {job.layout.world} ranks")
         return int(job.nodes[spec.rank // self._hardware.gpus_per_node])
 
-    def place(self, spec: FaultSpec, job: Job, taken: Collection[int], rng: np.random.Generator) -> Place:
+    def place(
+        self, spec: FaultSpec, job: EmulatedJob, taken: Collection[int], rng: np.random.Generator
+    ) -> FaultSite:
         """A node that is left to chance is not among `taken`, while others remain."""
         if self._fabric.kind == "railx" and spec.kind in ("pcie", "nvlink", "nic_failover", "switch"):
             raise LaggardError(f"RailX has nothing that a fault of kind '{spec.kind}' could strike")
@@ -42,7 +44,7 @@ class Placer:
             ranks = np.flatnonzero(self._hardware.gpus_of(job.nodes) == gpus[0])
             if not len(ranks):
                 raise LaggardError(f"job '{job.name}' does not run on {self._fabric.nodes[node]}")
-            return Place(rank=int(ranks[0]))
+            return FaultSite(rank=int(ranks[0]))
         return self._on_gpus(spec, gpus)
 
     def _gpus(self, spec: FaultSpec, node: int, rng: np.random.Generator) -> Ints:
@@ -56,21 +58,21 @@ class Placer:
             raise LaggardError(f"gpu = {gpu}, but a node has GPUs 0 to {len(on_node) - 1}")
         return on_node[[gpu]]
 
-    def _on_gpus(self, spec: FaultSpec, gpus: Ints) -> Place:
+    def _on_gpus(self, spec: FaultSpec, gpus: Ints) -> FaultSite:
         hardware, network = self._hardware, self._network
         if spec.kind in ("nvlink", "pcie"):
             leaving = network.nvlinks(gpus) if spec.kind == "nvlink" else network.pcie_links(gpus)
-            return Place(gpus, links=_directed(leaving, "both"))
+            return FaultSite(gpus, links=_directed(leaving, "both"))
         if spec.kind not in ("nic", "nic_failover", "network_hang"):
-            return Place(gpus)
+            return FaultSite(gpus)
         nics = np.unique(hardware.nic_of(gpus))
         if spec.kind == "nic_failover" and len(nics) == hardware.nics_per_node:
             raise LaggardError("the node has no other NIC to fail over to")
         leaving = np.concatenate([self._fabric.nic_links(nic) for nic in nics])
         users = np.flatnonzero(np.isin(hardware.nic_of(np.arange(hardware.gpu_count)), nics))
-        return Place(users, links=_directed(leaving, spec.direction), nics=tuple(nics.tolist()))
+        return FaultSite(users, links=_directed(leaving, spec.direction), nics=tuple(nics.tolist()))
 
-    def _in_fabric(self, spec: FaultSpec, job: Job, rng: np.random.Generator) -> Place:
+    def _in_fabric(self, spec: FaultSpec, job: EmulatedJob, rng: np.random.Generator) -> FaultSite:
         name_of = self._fabric.link_name
         if spec.kind == "switch":
             switch = spec.switch or name_of(self._busy_link(job, rng)).partition(">")[0]
@@ -81,9 +83,9 @@ class Placer:
         else:
             named = self._fabric.find_links(spec.link) if spec.link else np.array([self._busy_link(job, rng)])
             links = _directed(named, "tx" if spec.kind == "congestion" else "both")
-        return Place(links=links, link_names=tuple(dict.fromkeys(map(name_of, links))))
+        return FaultSite(links=links, link_names=tuple(dict.fromkeys(map(name_of, links))))
 
-    def _busy_link(self, job: Job, rng: np.random.Generator) -> int:
+    def _busy_link(self, job: EmulatedJob, rng: np.random.Generator) -> int:
         """One of the links that carry the job's large flows, other than a path's first and last."""
         if job.state != "running":
             raise LaggardError(f"job '{job.name}' is not running, so say which link or switch")

@@ -5,22 +5,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from laggard.sim.arrays import Flags, Floats, Ints
-from laggard.sim.layout import Layout
+from laggard.sim.layout import ParallelLayout
 from laggard.sim.pipelining import BACKWARD, FORWARD, run_pipeline
-from laggard.sim.timeline import Timeline
+from laggard.sim.timeline import StepTimeline
 
 MESSAGES = ("send", "recv")
 
 
 @dataclass
-class Position:
+class SequenceCounts:
     """By kind of group, or `send` and `recv`: counts with ranks as the last dimension."""
 
     entered: dict[str, Ints]
     finished: dict[str, Ints]
 
     @classmethod
-    def at_start(cls, layout: Layout, samples: int = 1) -> "Position":
+    def at_start(cls, layout: ParallelLayout, samples: int = 1) -> "SequenceCounts":
         keys = [*(exchange.kind for exchange in layout.collectives), *MESSAGES]
         entered, finished = ({key: np.zeros((samples, layout.world), np.int64) for key in keys} for _ in "ef")
         return cls(entered, finished)
@@ -33,9 +33,11 @@ class Position:
         return np.asarray(np.any([self.pending(key) for key in self.entered], axis=0))
 
 
-def while_running(layout: Layout, timeline: Timeline, rows: Ints, into_step_s: Floats) -> Position:
+def while_running(
+    layout: ParallelLayout, timeline: StepTimeline, rows: Ints, into_step_s: Floats
+) -> SequenceCounts:
     """Operations are spread evenly from when the last member starts. `rows` picks each sample's step."""
-    position = Position.at_start(layout, len(rows))
+    position = SequenceCounts.at_start(layout, len(rows))
     for span in timeline.spans:
         count, now_s = span.exchange.count, into_step_s[:, span.ranks]
         start_s, end_s = span.start_s[rows], span.end_s[rows]
@@ -50,7 +52,7 @@ def while_running(layout: Layout, timeline: Timeline, rows: Ints, into_step_s: F
     return position
 
 
-def behind_rank(layout: Layout, rank: int, microbatch: int) -> Position:
+def behind_rank(layout: ParallelLayout, rank: int, microbatch: int) -> SequenceCounts:
     """Everyone runs on until they need something that a rank, stopped in a forward pass, never gives."""
     stopped = layout.ranks == rank
     block = np.unravel_index(rank // layout.block, (layout.spec.pp, layout.pipelines))
@@ -65,8 +67,8 @@ def behind_rank(layout: Layout, rank: int, microbatch: int) -> Position:
 
 
 def inside_collective(
-    layout: Layout, rank: int, needs_network: bool, gpus_per_node: int
-) -> tuple[Position, str]:
+    layout: ParallelLayout, rank: int, needs_network: bool, gpus_per_node: int
+) -> tuple[SequenceCounts, str]:
     """All of a rank's group enter the gradient exchange, or else the barrier, and none of them leaves it."""
     position, _ = _run_out(layout, None)
     members = layout.gradients.axis.members
@@ -80,7 +82,7 @@ def inside_collective(
     return position, "dp" if held.any() else "world"
 
 
-def _run_out(layout: Layout, endless: tuple[int, ...] | None) -> tuple[Position, Flags]:
+def _run_out(layout: ParallelLayout, endless: tuple[int, ...] | None) -> tuple[SequenceCounts, Flags]:
     """Runs the schedule with one pass that never ends. Also says which ranks get through all their passes."""
     spec = layout.spec
     work_s = np.ones((2, spec.microbatches, spec.pp, 1, layout.pipelines))
@@ -93,7 +95,7 @@ def _run_out(layout: Layout, endless: tuple[int, ...] | None) -> tuple[Position,
         return np.repeat(np.isfinite(times_s).sum(axis=1).reshape(2, -1), layout.block, axis=1)
 
     posted, began, ended = reached(passes.posted), reached(passes.began), reached(passes.ended)
-    position = Position.at_start(layout)
+    position = SequenceCounts.at_start(layout)
     for exchange in layout.blocking:
         done = ended.sum(axis=0) * (exchange.count // (2 * spec.microbatches))
         position.entered[exchange.kind] += done

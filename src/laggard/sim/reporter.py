@@ -10,12 +10,12 @@ import polars as pl
 
 from laggard.sim.arrays import Flags, Floats, Ints, nanoseconds, stream
 from laggard.sim.hardware import Hardware
-from laggard.sim.layout import Layout
+from laggard.sim.layout import ParallelLayout
 from laggard.sim.network import PIPELINE_TRAFFIC, Traffic, Wire
 from laggard.sim.outbox import Outbox
-from laggard.sim.positions import MESSAGES, Position, while_running
+from laggard.sim.positions import MESSAGES, SequenceCounts, while_running
 from laggard.sim.scenario import Scenario
-from laggard.sim.timeline import Timeline
+from laggard.sim.timeline import StepTimeline
 from laggard.sim.workload import Work
 
 _PHASES = pl.Series(["train", "warmup", "checkpoint"])
@@ -31,7 +31,7 @@ class Stretch:
     bounds_s: Floats
     """When each step starts, and when the last one ends."""
     work: Work
-    timeline: Timeline
+    timeline: StepTimeline
     wires: Sequence[Wire]
     wire_of_step: Ints
 
@@ -77,7 +77,7 @@ class Sheet:
 
 class Reporter:
     def __init__(
-        self, scenario: Scenario, hardware: Hardware, layout: Layout, gpus: Ints, sheet: Sheet
+        self, scenario: Scenario, hardware: Hardware, layout: ParallelLayout, gpus: Ints, sheet: Sheet
     ) -> None:
         self._telemetry, self._hardware, self._layout = scenario.telemetry, hardware, layout
         self._gpus, self._nodes, self._sheet = gpus, gpus // hardware.gpus_per_node, sheet
@@ -220,7 +220,7 @@ class Reporter:
     def beat(
         self,
         times_s: Floats,
-        position: Position,
+        position: SequenceCounts,
         steps: Ints,
         since_start: Ints,
         phases: Ints,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from laggard.sim.arrays import Floats
-from laggard.sim.layout import Layout
+from laggard.sim.layout import ParallelLayout
 from laggard.sim.pipelining import Passes
 
 
@@ -17,7 +17,9 @@ class Singles(NamedTuple):
     blocked_s: Floats
 
 
-def layer_operations(layout: Layout, passes: Passes, count: int, wait_s: Floats, after_s: Floats) -> Singles:
+def layer_operations(
+    layout: ParallelLayout, passes: Passes, count: int, wait_s: Floats, after_s: Floats
+) -> Singles:
     """A pass is cut into equal slots, each of which ends with one operation of every blocking exchange.
 
     `wait_s` is the step's time in this exchange, and `after_s` in those that follow it in a slot.
@@ -34,7 +36,9 @@ def layer_operations(layout: Layout, passes: Passes, count: int, wait_s: Floats,
     return Singles(start_s, end_s, end_s - start_s)
 
 
-def messages(layout: Layout, called_s: Floats, arrived_s: Floats, early_s: Floats, blocks: bool) -> Singles:
+def messages(
+    layout: ParallelLayout, called_s: Floats, arrived_s: Floats, early_s: Floats, blocks: bool
+) -> Singles:
     start_s, end_s = layout.by_rank(called_s), layout.by_rank(arrived_s) - early_s / len(called_s)
     return Singles(start_s, end_s, (end_s - start_s) * blocks)
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from laggard.sim.arrays import Floats
-from laggard.sim.layout import Exchange, Layout
+from laggard.sim.layout import Exchange, ParallelLayout
 from laggard.sim.pipelining import BACKWARD, FORWARD, Passes, run_pipeline
 from laggard.sim.singles import Singles, background_operations, layer_operations, messages
 from laggard.sim.workload import Work
@@ -33,12 +33,12 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Timeline:
+class StepTimeline:
     spans: list[Span]
     step_s: Floats
 
 
-def build_timeline(layout: Layout, work: Work, wire_s: Mapping[str, Floats]) -> Timeline:
+def build_timeline(layout: ParallelLayout, work: Work, wire_s: Mapping[str, Floats]) -> StepTimeline:
     """`wire_s` holds, for each kind of traffic, each rank's time on the wire in each step."""
     own_s = work.compute_s + work.input_s + work.gc_s
     busy_s, waits_s = own_s, []
@@ -63,10 +63,10 @@ def build_timeline(layout: Layout, work: Work, wire_s: Mapping[str, Floats]) -> 
         spans.append(_gradients(layout.gradients, last_s, backward_s, wire_s["dp"]))
         last_s = spans[-1].end_s
     spans.append(_barrier(layout.barrier, last_s + work.saving_s, wire_s["world"]))
-    return Timeline(spans, spans[-1].end_s[:, 0] + work.logging_s)
+    return StepTimeline(spans, spans[-1].end_s[:, 0] + work.logging_s)
 
 
-def _inbound(layout: Layout, wire_s: Mapping[str, Floats], like: Floats) -> Floats:
+def _inbound(layout: ParallelLayout, wire_s: Mapping[str, Floats], like: Floats) -> Floats:
     """Directions x steps x ranks: the wire time of what each rank receives from its neighbouring stage."""
     inbound_s = np.zeros((2, *like.shape))
     if layout.spec.pp > 1:
@@ -76,7 +76,9 @@ def _inbound(layout: Layout, wire_s: Mapping[str, Floats], like: Floats) -> Floa
     return inbound_s
 
 
-def _in_layers(layout: Layout, passes: Passes, own_s: Floats, waits_s: list[Floats]) -> Iterator[Span]:
+def _in_layers(
+    layout: ParallelLayout, passes: Passes, own_s: Floats, waits_s: list[Floats]
+) -> Iterator[Span]:
     first_s, last_s = layout.by_rank(passes.began[FORWARD, 0]), layout.by_rank(passes.ended[BACKWARD, -1])
     after_s = sum(waits_s, np.zeros_like(own_s))
     for exchange, wait_s in zip(layout.blocking, waits_s, strict=True):
@@ -87,7 +89,7 @@ def _in_layers(layout: Layout, passes: Passes, own_s: Floats, waits_s: list[Floa
         )
 
 
-def _messages(layout: Layout, passes: Passes, all_early_s: Floats) -> Iterator[Span]:
+def _messages(layout: ParallelLayout, passes: Passes, all_early_s: Floats) -> Iterator[Span]:
     """Receives hold up compute. Sends run beside it, and last until the receiver has the data."""
     if layout.spec.pp == 1:
         return

@@ -7,7 +7,7 @@ import numpy as np
 
 from laggard.schema.truth import Truth
 from laggard.sim.arrays import Flags, Floats, Ints, Wander, stream
-from laggard.sim.layout import Layout
+from laggard.sim.layout import ParallelLayout
 from laggard.sim.scenario import Scenario
 
 _TAIL_FREEDOM = 4
@@ -45,8 +45,10 @@ class Work:
         return self.batch_scale[:, None] ** (kind not in ("dp", "world"))
 
 
-class Workload:
-    def __init__(self, scenario: Scenario, layout: Layout, attempt: int, gpu_slowness: Floats) -> None:
+class WorkModel:
+    def __init__(
+        self, scenario: Scenario, layout: ParallelLayout, attempt: int, gpu_slowness: Floats
+    ) -> None:
         spec = self._spec = layout.spec
         self._layout, self._noise = layout, scenario.noise
         self._gpus_per_node = scenario.cluster.gpus_per_node

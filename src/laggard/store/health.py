@@ -9,8 +9,8 @@ from typing import Any
 
 import polars as pl
 
-from laggard.schema.actions import Action, Decision, Entry, Fleet, Measurement, Memory, Node, Overview
 from laggard.schema.findings import Finding, JobSummary
+from laggard.schema.node_health import Action, Decision, Entry, Fleet, Measurement, Memory, Node, Overview
 from laggard.schema.queries import NotFoundError
 from laggard.schema.records import from_plain
 from laggard.store.database import Database

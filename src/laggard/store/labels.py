@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from laggard.schema.actions import Label
+from laggard.schema.node_health import Label
 from laggard.store.database import Database
 
 

@@ -23,7 +23,7 @@ class KnownJob(JobSummary):
 
 
 @dataclass(frozen=True)
-class Steps:
+class StepRange:
     """A range of one attempt's steps, both ends included."""
 
     job: str
@@ -71,7 +71,7 @@ def incident_findings(store: Database, finding: Finding) -> list[Finding]:
     return [from_plain(Finding, row) for row in store.rows(sql, [finding.id, finding.incident])]
 
 
-def stored_steps(store: Database, job: str, attempt: int) -> Steps | None:
+def stored_steps(store: Database, job: str, attempt: int) -> StepRange | None:
     sql = """
         SELECT min(first_step) AS first, max(last_step) AS last FROM (
             SELECT job, attempt, step AS first_step, step AS last_step FROM step_times
@@ -79,10 +79,10 @@ def stored_steps(store: Database, job: str, attempt: int) -> Steps | None:
         ) WHERE job = ? AND attempt = ?
     """
     row = store.rows(sql, [job, attempt])[0]
-    return None if row["first"] is None else Steps(job, attempt, row["first"], row["last"])
+    return None if row["first"] is None else StepRange(job, attempt, row["first"], row["last"])
 
 
-def step_times(store: Database, steps: Steps, most_points: int) -> pl.DataFrame:
+def step_times(store: Database, steps: StepRange, most_points: int) -> pl.DataFrame:
     """`step`, and the median and the longest of the steps that a point stands for, in seconds."""
     sql = f"""
         SELECT min(step) AS step, median(duration_ns) / 1e9 AS seconds, max(duration_ns) / 1e9 AS longest
@@ -92,7 +92,7 @@ def step_times(store: Database, steps: Steps, most_points: int) -> pl.DataFrame:
     return store.query(sql, vars(steps) | {"width": steps.bin_width(most_points)})
 
 
-def node_factors(store: Database, steps: Steps, most_columns: int) -> pl.DataFrame:
+def node_factors(store: Database, steps: StepRange, most_columns: int) -> pl.DataFrame:
     """By node and stretch of steps, the factor of its slowest rank: a mean would hide one GPU among eight.
 
     A rank whose node is unknown stands for itself. `rank` is a node's lowest.

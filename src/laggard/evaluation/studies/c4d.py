@@ -8,7 +8,7 @@ from laggard.evaluation.studies._fleet import assumptions as assumed
 from laggard.evaluation.studies._fleet.assumptions import MINUTE_S, People
 from laggard.evaluation.studies._fleet.faults import draw, read_history
 from laggard.evaluation.studies._fleet.management import Management
-from laggard.evaluation.studies._fleet.operation import Tally, operate
+from laggard.evaluation.studies._fleet.operation import RunTotals, operate
 from laggard.evaluation.studies._report import Column, Experiment, Plot, Row, Study
 from laggard.schema.progress import OnProgress
 
@@ -70,7 +70,7 @@ def run(quick: bool, on_progress: OnProgress, history: Path | None = None) -> St
     return Study("C4D", [experiment])
 
 
-def _row(name: str, runs: list[Tally]) -> Row:
+def _row(name: str, runs: list[RunTotals]) -> Row:
     parts = {part: fmean(tally.share(part) for tally in runs) for part in _PARTS}
     failures = fmean(tally.failures for tally in runs)
     return {"name": name, "failures": failures, **parts, "downtime": sum(parts.values()), "cut": None}

@@ -7,7 +7,7 @@ from laggard.evaluation.studies._fleet.assumptions import HOUR_S
 from laggard.evaluation.studies._fleet.episodes import healthy_mfu, healthy_step_s
 from laggard.evaluation.studies._fleet.faults import draw
 from laggard.evaluation.studies._fleet.management import BURN_IN_S, NODE_SWEEP_S, Management
-from laggard.evaluation.studies._fleet.operation import Tally, operate
+from laggard.evaluation.studies._fleet.operation import RunTotals, operate
 from laggard.evaluation.studies._report import Column, Experiment, Plot, Row, Study
 from laggard.schema.progress import OnProgress
 
@@ -65,7 +65,7 @@ def run(quick: bool, on_progress: OnProgress) -> Study:
     return Study("Guard", [experiment])
 
 
-def _row(name: str, runs: list[Tally]) -> Row:
+def _row(name: str, runs: list[RunTotals]) -> Row:
     goodputs = [tally.goodput for tally in runs]
     days = [day for tally in runs for job in tally.jobs for day in job.days.values() if day[1]]
     running_s, work_s = (sum(part) for part in zip(*days, strict=True))

@@ -5,8 +5,8 @@ import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
-from laggard.schema.actions import Machine, Outcome
 from laggard.schema.errors import LaggardError
+from laggard.schema.node_health import Machine, Outcome
 
 OWNER = "laggard"
 _TIMEOUT_S = 30

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from laggard.health.schedulers.base import OWNER, Scheduler, SchedulerError
-from laggard.schema.actions import Machine
+from laggard.schema.node_health import Machine
 
 TAINT = f"{OWNER}/quarantined"
 _OWNER_KEY, _REASON_KEY = f"{OWNER}/owner", f"{OWNER}/reason"

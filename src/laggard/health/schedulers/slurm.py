@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from laggard.health.schedulers.base import OWNER, Scheduler
-from laggard.schema.actions import Drain, Machine, Outcome
+from laggard.schema.node_health import Drain, Machine, Outcome
 
 _OURS = f"{OWNER}: "
 _JOB_ID = re.compile(r"[0-9]+(_[0-9]+)?")

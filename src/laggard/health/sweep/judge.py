@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from laggard.schema.actions import Measurement, SweepReadings, SweepResult, SweepTest, SweepVerdict
 from laggard.schema.config.policy import Sweeps
+from laggard.schema.node_health import Measurement, SweepReadings, SweepResult, SweepTest, SweepVerdict
 from laggard.schema.wording import listed
 
 # Of two that differ, either may be the odd one.

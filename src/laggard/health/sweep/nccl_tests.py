@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from laggard.schema.actions import Measurement
+from laggard.schema.node_health import Measurement
 
 UNNAMED = "the hosts of "
 """With the file's name, it stands for the nodes of a log that names none."""
@@ -16,7 +16,7 @@ _OUT_OF_BOUNDS = re.compile(r"#\s*Out of bounds values\s*:\s*(\d+)")
 
 
 @dataclass
-class Run:
+class NcclTestRun:
     hosts: list[str] = field(default_factory=list)
     """One for each rank."""
     models: set[str] = field(default_factory=set)
@@ -56,8 +56,8 @@ class Run:
         return Measurement("collective" if len(nodes) > 1 else "copy", setup, nodes, "", self.bus_gbps, error)
 
 
-def runs(text: str) -> Iterator[Run]:
-    run = Run()
+def runs(text: str) -> Iterator[NcclTestRun]:
+    run = NcclTestRun()
     for raw in text.splitlines():
         line = _PREFIX.sub("", raw).strip()
         cells = line.lstrip("#").split()
@@ -66,7 +66,7 @@ def runs(text: str) -> Iterator[Run]:
         named = line.startswith("# Collective test starting:")
         if (run.columns and (rank or header or named)) or (run.hosts and cells[:1] == ["nThread"]):
             yield run
-            run = Run()
+            run = NcclTestRun()
         if rank:
             run.hosts.append(rank[1])
             run.models.add(rank[2])

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
-from laggard.ingest.collector import Collector
-from laggard.ingest.source import Source
+from laggard.ingest.files.input_file import InputFile
+from laggard.ingest.merge.sink import RowSink
 from laggard.schema.tables import TABLES
 
 
@@ -22,20 +22,20 @@ class Claim(IntEnum):
 
 @dataclass(frozen=True)
 class Reader:
-    recognises: Callable[[Source], bool]
-    read: Callable[[list[Source], Collector], None]
+    recognises: Callable[[InputFile], bool]
+    read: Callable[[list[InputFile], RowSink], None]
     """Gets all its files at once, because one often explains another."""
     claim: Claim = Claim.CONTENT
     turn: int = 1
     """Readers that use what others have learned take a later turn."""
 
 
-def read_sources(sources: list[Source], out: Collector) -> None:
+def read_sources(sources: list[InputFile], out: RowSink) -> None:
     modules = (
         importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
     )
     readers: list[Reader] = [module.READER for module in modules if hasattr(module, "READER")]
-    files: dict[Reader, list[Source]] = {reader: [] for reader in sorted(readers, key=lambda r: r.turn)}
+    files: dict[Reader, list[InputFile]] = {reader: [] for reader in sorted(readers, key=lambda r: r.turn)}
     for source in sources:
         with out.guard(source):
             if not (takers := _takers(source, readers)):
@@ -48,14 +48,14 @@ def read_sources(sources: list[Source], out: Collector) -> None:
             reader.read(taken, out)
 
 
-def _takers(source: Source, readers: list[Reader]) -> list[Reader]:
+def _takers(source: InputFile, readers: list[Reader]) -> list[Reader]:
     for claim in Claim:
         if takers := [reader for reader in readers if reader.claim is claim and reader.recognises(source)]:
             return takers
     return []
 
 
-def _why_unknown(source: Source) -> str:
+def _why_unknown(source: InputFile) -> str:
     if not source.size:
         return "it is empty"
     if {".parquet", ".jsonl", ".csv"} & set(source.path.suffixes):

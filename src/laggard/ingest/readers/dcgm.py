@@ -7,10 +7,10 @@ from functools import cache
 
 import polars as pl
 
-from laggard.ingest.collector import RUN_ROWS, Collector
-from laggard.ingest.nodes import known_spelling, node_in_path, pci_slot
+from laggard.ingest.files.input_file import InputFile
+from laggard.ingest.merge.sink import RUN_ROWS, RowSink
 from laggard.ingest.readers import Claim, Reader
-from laggard.ingest.source import Source
+from laggard.ingest.readers.common.node_names import known_spelling, node_in_path, pci_slot
 from laggard.schema.errors import LaggardError
 from laggard.schema.tables import TABLES
 
@@ -87,11 +87,11 @@ def _frame(samples: list[_Sample], node: str | None, time_ns: int) -> pl.DataFra
     return TABLES["gpus"].frame(rows | readings).with_columns(pci_slot=pl.Series(slots, dtype=pl.String))
 
 
-def _read(sources: list[Source], out: Collector) -> None:
+def _read(sources: list[InputFile], out: RowSink) -> None:
     nodes = out.nodes()
     spelling = cache(lambda host: known_spelling(host, nodes))
 
-    def parse(source: Source) -> pl.DataFrame:
+    def parse(source: InputFile) -> pl.DataFrame:
         rows = parse_scrape(source.lines(), node_in_path(source, nodes) or source.path.stem)
         if rows.is_empty():
             raise LaggardError(

@@ -6,10 +6,17 @@ from pathlib import Path
 
 import polars as pl
 
-from laggard.ingest.collector import Collector, Owner, folder_name
-from laggard.ingest.dumps import DEFAULT_GROUP, Counters, Dump, is_pickle, name_parts, read_dump
+from laggard.ingest.files.input_file import InputFile, folder_name
+from laggard.ingest.merge.sink import Owner, RowSink
 from laggard.ingest.readers import Reader
-from laggard.ingest.source import Source
+from laggard.ingest.readers.flight_recorder_dump import (
+    DEFAULT_GROUP,
+    Dump,
+    GroupCounters,
+    is_pickle,
+    name_parts,
+    read_dump,
+)
 
 _JSON_DUMP = re.compile(
     r'"(pg_config|pg_status)"\s*:\s*\{|"entries"\s*:\s*\[\s*\{.*?"(collective_seq_id|frames)"', re.S
@@ -18,15 +25,15 @@ _HOST = re.compile(r"[A-Za-z][\w.\-]*|\d+(\.\d+){3}")
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 """A member of these may finish before another has entered."""
 
-Dumps = list[tuple[Source, Dump]]
+Dumps = list[tuple[InputFile, Dump]]
 
 
-def _recognises(source: Source) -> bool:
+def _recognises(source: InputFile) -> bool:
     text = source.head_text
     return is_pickle(source) or (text.lstrip().startswith("{") and bool(_JSON_DUMP.search(text)))
 
 
-def _read(sources: list[Source], out: Collector) -> None:
+def _read(sources: list[InputFile], out: RowSink) -> None:
     by_owner: dict[Owner, Dumps] = defaultdict(list)
     for source, dump in out.each(sources, read_dump):
         by_owner[out.owner(source)].append((source, dump))
@@ -44,7 +51,7 @@ def _read(sources: list[Source], out: Collector) -> None:
             _emit(some, (f"{job}/{inner if inner.name else folder_name(folder)}", attempt), out)
 
 
-def _emit(files: Dumps, owner: Owner, out: Collector) -> None:
+def _emit(files: Dumps, owner: Owner, out: RowSink) -> None:
     source = files[0][0]
     latest = {dump.rank: dump for _, dump in sorted(files, key=lambda file: file[1].time_ns)}
     dumps = [latest[rank] for rank in sorted(latest)]
@@ -119,7 +126,7 @@ def _place_status(dumps: list[Dump]) -> None:
         if not dump.unpaired:
             used = {group for group, _ in dump.counters}
             unused = dump.members.keys() - used if used else ()
-            dump.counters |= {(group, False): Counters() for group in unused}
+            dump.counters |= {(group, False): GroupCounters() for group in unused}
 
 
 def _add_unseen_peers(dumps: list[Dump], members: dict[str, set[int]]) -> None:
@@ -140,7 +147,7 @@ def _undo_timeouts(dumps: list[Dump], members: dict[str, set[int]]) -> None:
     least: dict[str, int] = {}
     for dump in dumps:
         if DEFAULT_GROUP in members and not dump.unpaired:
-            dump.counters.setdefault((DEFAULT_GROUP, False), Counters())
+            dump.counters.setdefault((DEFAULT_GROUP, False), GroupCounters())
         for (group, _), at in dump.counters.items():
             least[group] = min(least.get(group, at.entered), at.entered)
     for dump in (dump for dump in dumps if dump.on_host):

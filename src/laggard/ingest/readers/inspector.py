@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from laggard.ingest.collector import RUN_ROWS, Collector, Owner
-from laggard.ingest.operations import OPERATIONS, operation_name
+from laggard.ingest.files.input_file import InputFile
+from laggard.ingest.merge.sink import RUN_ROWS, Owner, RowSink
 from laggard.ingest.readers import Reader
-from laggard.ingest.source import Source
+from laggard.ingest.readers.common.op_names import OPERATIONS, operation_name
 from laggard.schema.errors import LaggardError
 from laggard.schema.tables import MAX_RANKS
 from laggard.schema.validation import Problem
@@ -70,8 +70,8 @@ def parse_operations(lines: Iterable[str]) -> tuple[pl.DataFrame, int]:
     return rows.drop("written_us", "length_us"), text.height - rows.height
 
 
-def _read(sources: list[Source], out: Collector) -> None:
-    def parse(source: Source) -> pl.DataFrame:
+def _read(sources: list[InputFile], out: RowSink) -> None:
+    def parse(source: InputFile) -> pl.DataFrame:
         parts = [parse_operations(chunk.split("\n")) for chunk in source.chunks()]
         if not any(rows.height for rows, _ in parts):
             raise LaggardError("it has no whole Inspector line for a collective")
@@ -89,7 +89,7 @@ def _read(sources: list[Source], out: Collector) -> None:
         _emit(sources[0], pl.concat(frames), owner, out)
 
 
-def _emit(source: Source, rows: pl.DataFrame, owner: Owner, out: Collector) -> None:
+def _emit(source: InputFile, rows: pl.DataFrame, owner: Owner, out: RowSink) -> None:
     ranks, are_own = _ranks(rows.select(*_PROCESS, "group", "group_rank", "group_size").unique())
     if not are_own:
         if out.has_steps(owner):

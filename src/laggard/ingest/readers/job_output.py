@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import polars as pl
 
-from laggard.ingest.clocks import dated_ns, note_zone
-from laggard.ingest.collector import Collector, Owner
-from laggard.ingest.dumps import DEFAULT_GROUP
-from laggard.ingest.nodes import pci_slot
-from laggard.ingest.output_scan import MARKS, Exit, Scan, Wait, scan_output
+from laggard.ingest.files.input_file import InputFile
+from laggard.ingest.merge.sink import Owner, RowSink
 from laggard.ingest.readers import Claim, Reader
-from laggard.ingest.restarts import attempt_owner
-from laggard.ingest.source import Source
+from laggard.ingest.readers.common.attempts import attempt_owner
+from laggard.ingest.readers.common.node_names import pci_slot
+from laggard.ingest.readers.common.timestamps import dated_ns, note_zone
+from laggard.ingest.readers.flight_recorder_dump import DEFAULT_GROUP
+from laggard.ingest.readers.job_output_scan import MARKS, Exit, Scan, WatchdogReport, scan_output
 from laggard.schema.tables import MAX_RANKS
 
 # How a rank dies when the trouble is somebody else's.
@@ -27,8 +27,8 @@ _BYSTANDER = re.compile(
 _UNKNOWN_GROUP = "unnamed"
 
 
-def _read(sources: list[Source], out: Collector) -> None:
-    def parse(source: Source) -> dict[int, Scan]:
+def _read(sources: list[InputFile], out: RowSink) -> None:
+    def parse(source: InputFile) -> dict[int, Scan]:
         return {restarts: scan for restarts, scan in scan_output(source).items() if scan != Scan()}
 
     files = list(out.each(sources, parse))
@@ -41,7 +41,7 @@ def _read(sources: list[Source], out: Collector) -> None:
         _emit(files[0][0], scan, owner, out)
 
 
-def _emit(source: Source, scan: Scan, owner: Owner, out: Collector) -> None:
+def _emit(source: InputFile, scan: Scan, owner: Owner, out: RowSink) -> None:
     scan.exits = [each for each in scan.exits if each.rank is not None and each.code is not None]
     waits, crashes = _waits(scan), _crashes(scan)
     timed_out = bool(waits)
@@ -92,7 +92,7 @@ def _emit(source: Source, scan: Scan, owner: Owner, out: Collector) -> None:
         out.note("A traceback does not say which rank it is from; launch with torchrun, whose summary does.")
 
 
-def _end_without_culprit(scan: Scan, out: Collector) -> list[tuple[str, int | None, str]]:
+def _end_without_culprit(scan: Scan, out: RowSink) -> list[tuple[str, int | None, str]]:
     if scan.requeue:
         return [("crashed" if "NODE FAILURE" in scan.requeue else "finished", None, scan.requeue)]
     if not (errors := [error for error in scan.errors if error.fatal]):
@@ -138,7 +138,7 @@ def _death(root: Exit, scan: Scan) -> str | None:
     return f"killed by {name}" if name else f"exited with status {code}"
 
 
-def _waits(scan: Scan) -> list[Wait]:
+def _waits(scan: Scan) -> list[WatchdogReport]:
     """One for each rank and group. The timeout's line names the operation, and the next the group."""
     tagged = {(wait.rank, wait.group_rank, wait.group): wait for wait in scan.waits if wait.group}
     by_process = defaultdict(list)
@@ -168,9 +168,9 @@ def _waits(scan: Scan) -> list[Wait]:
     ]
 
 
-def _members(waits: list[Wait], world_size: int) -> dict[str, set[int]]:
+def _members(waits: list[WatchdogReport], world_size: int) -> dict[str, set[int]]:
     """Those who reported, and those whose places lie between theirs."""
-    by_group: dict[str, list[Wait]] = defaultdict(list)
+    by_group: dict[str, list[WatchdogReport]] = defaultdict(list)
     for wait in waits:
         if wait.group is not None:
             by_group[wait.group].append(wait)
@@ -183,7 +183,7 @@ def _members(waits: list[Wait], world_size: int) -> dict[str, set[int]]:
     return members
 
 
-def _places(scan: Scan, named: set[int], out: Collector) -> dict[int, tuple[str | None, int | None]]:
+def _places(scan: Scan, named: set[int], out: RowSink) -> dict[int, tuple[str | None, int | None]]:
     """Each rank's node and GPU, from the summary, and from NCCL's widest communicator if it is the job."""
     places: dict[int, tuple[str | None, int | None]] = {}
     for member in (member for some in scan.members.values() for member in some if member.bus):

@@ -5,11 +5,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from decimal import Decimal
 
-from laggard.ingest.clocks import dated_ns, note_zone
-from laggard.ingest.collector import Collector
+from laggard.ingest.files.input_file import InputFile
+from laggard.ingest.merge.sink import RowSink
 from laggard.ingest.readers import Claim, Reader
-from laggard.ingest.restarts import attempt_lines, attempt_owner
-from laggard.ingest.source import Source
+from laggard.ingest.readers.common.attempts import attempt_lines, attempt_owner
+from laggard.ingest.readers.common.timestamps import dated_ns, note_zone
 from laggard.schema.errors import LaggardError
 
 _START = re.compile(r"\biteration\s+(?P<step>\d{1,12})\s*/\s*(?P<total>\d{1,12})\s*\|")
@@ -26,12 +26,12 @@ class _Iteration:
     end_ns: int | None
 
 
-def _recognises(source: Source) -> bool:
+def _recognises(source: InputFile) -> bool:
     chunks = source.chunks() if source.head_text else ()
     return any("iteration" in chunk and _START.search(chunk) for chunk in chunks)
 
 
-def _iterations(source: Source) -> list[_Iteration]:
+def _iterations(source: InputFile) -> list[_Iteration]:
     found: list[_Iteration] = []
     start, record, lines_left = None, "", 0
     for restarts, line in attempt_lines(source):
@@ -54,9 +54,9 @@ def _iterations(source: Source) -> list[_Iteration]:
     return found
 
 
-def _read(sources: list[Source], out: Collector) -> None:
+def _read(sources: list[InputFile], out: RowSink) -> None:
     """Logs that aim at the same last iteration are of one job."""
-    runs: dict[tuple[str, int], list[tuple[Source, list[_Iteration]]]] = defaultdict(list)
+    runs: dict[tuple[str, int], list[tuple[InputFile, list[_Iteration]]]] = defaultdict(list)
     for source, iterations in out.each(sources, _iterations):
         runs[out.owner(source)[0], iterations[0].total].append((source, iterations))
     for (job, _), logs in runs.items():

@@ -6,11 +6,11 @@ from itertools import islice
 
 import polars as pl
 
-from laggard.ingest.clocks import dated_ns, note_zone
-from laggard.ingest.collector import Collector
-from laggard.ingest.nodes import node_in_path, pci_slot
+from laggard.ingest.files.input_file import InputFile
+from laggard.ingest.merge.sink import RowSink
 from laggard.ingest.readers import Reader
-from laggard.ingest.source import Source
+from laggard.ingest.readers.common.node_names import node_in_path, pci_slot
+from laggard.ingest.readers.common.timestamps import dated_ns, note_zone
 from laggard.schema.coercion import coerce
 from laggard.schema.errors import LaggardError
 from laggard.schema.tables import TABLES
@@ -92,17 +92,17 @@ def _reading(cells: pl.Series) -> pl.Series:
     return values / 100 if cells.name == "utilization" else values
 
 
-def _recognises(source: Source) -> bool:
+def _recognises(source: InputFile) -> bool:
     top = source.head_text[: 16 * 1024].lower()
     return any(name in top for name in _READINGS) and any(
         _header(line) for line in top.split("\n")[:_TITLE_LINES]
     )
 
 
-def _read(sources: list[Source], out: Collector) -> None:
+def _read(sources: list[InputFile], out: RowSink) -> None:
     nodes = out.nodes()
 
-    def parse(source: Source) -> tuple[pl.DataFrame, int]:
+    def parse(source: InputFile) -> tuple[pl.DataFrame, int]:
         if (node := node_in_path(source, nodes)) is None:
             out.note("nvidia-smi does not say which node it ran on; name each file after its node.")
         return parse_query(source.lines(), node or source.path.name.partition(".")[0])

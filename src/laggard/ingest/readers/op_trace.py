@@ -2,10 +2,10 @@
 
 import polars as pl
 
-from laggard.ingest import tabular
-from laggard.ingest.collector import Collector, Owner
+from laggard.ingest.files import tables
+from laggard.ingest.files.input_file import InputFile
+from laggard.ingest.merge.sink import Owner, RowSink
 from laggard.ingest.readers import Reader
-from laggard.ingest.source import Source
 from laggard.schema.coercion import coerce
 from laggard.schema.errors import LaggardError
 from laggard.schema.validation import Problem, column_name, named_columns
@@ -31,8 +31,8 @@ _DURATION_NS = (pl.col("duration") * 1e9).round().cast(pl.Int64)
 _GROUP_NAMES = {"dp": pl.format("dp{}", "stage"), "pp": pl.format("pp{}", "dp_rank")}
 
 
-def _recognises(source: Source) -> bool:
-    if not tabular.is_parquet(source):
+def _recognises(source: InputFile) -> bool:
+    if not tables.is_parquet(source):
         return all(name in source.head_text[:2048].lower() for name in ("optype", "dp_rank", "start_ts"))
     # Column names end a Parquet file in plain text. Looking there spares parsing each file of a recording.
     with source.path.open("rb") as file:
@@ -41,13 +41,13 @@ def _recognises(source: Source) -> bool:
         file.seek(max(0, source.size - 8 - footer_bytes))
         if b"optype" not in file.read(4096).lower():
             return False
-    names = tabular.scan_parquet([source], _COLUMNS).collect_schema().names()
+    names = tables.scan_parquet([source], _COLUMNS).collect_schema().names()
     return "optype" in map(column_name, names)
 
 
-def _read(sources: list[Source], out: Collector) -> None:
+def _read(sources: list[InputFile], out: RowSink) -> None:
     """Files with different ranks or steps are parts of one trace. Files that overlap are different jobs."""
-    by_owner: dict[Owner, list[tuple[Source, pl.DataFrame]]] = {}
+    by_owner: dict[Owner, list[tuple[InputFile, pl.DataFrame]]] = {}
     for source, sums in out.each(sources, lambda source: _sums(source, out)):
         by_owner.setdefault(out.owner(source), []).append((source, sums))
     for (job, attempt), parts in by_owner.items():
@@ -64,10 +64,10 @@ def _read(sources: list[Source], out: Collector) -> None:
             _emit(parts[0][0], whole, (job, attempt), out)
 
 
-def _sums(source: Source, out: Collector) -> pl.DataFrame:
+def _sums(source: InputFile, out: RowSink) -> pl.DataFrame:
     """The trace, summed for each rank, step and kind of operation."""
     pieces = []
-    for piece in tabular.read_table(source, _COLUMNS):
+    for piece in tables.read_table(source, _COLUMNS):
         for problem, number in piece.unreadable:
             out.complain(problem, f"{source.path}, line {number}")
         operations = _valid(piece, source, out).with_columns(
@@ -92,7 +92,7 @@ def _sums(source: Source, out: Collector) -> pl.DataFrame:
     return sums
 
 
-def _valid(piece: tabular.Piece, source: Source, out: Collector) -> pl.DataFrame:
+def _valid(piece: tables.Piece, source: InputFile, out: RowSink) -> pl.DataFrame:
     raw = named_columns(piece.rows, _COLUMNS)
     if absent := [name for name in _COLUMNS if name not in raw.columns]:
         raise LaggardError(f"a per-operation trace needs the column `{absent[0]}`")
@@ -131,7 +131,7 @@ def _total(spans: pl.Expr) -> pl.Expr:
     return pl.when((spans.len() > 0) & ~spans.has_nulls()).then(spans.sum())
 
 
-def _emit(source: Source, sums: pl.DataFrame, owner: Owner, out: Collector) -> None:
+def _emit(source: InputFile, sums: pl.DataFrame, owner: Owner, out: RowSink) -> None:
     layout = sums.select("rank", "dp_rank", "stage").unique().sort("rank")
     out.emit(source, "ranks", layout.select("rank", role=pl.format("stage {}", "stage")), owner)
 

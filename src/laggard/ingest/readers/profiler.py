@@ -10,11 +10,11 @@ from typing import Any
 
 import polars as pl
 
-from laggard.ingest import fields
-from laggard.ingest.collector import Collector, Owner
-from laggard.ingest.operations import operation_name
+from laggard.ingest.files.input_file import InputFile
+from laggard.ingest.merge.sink import Owner, RowSink
 from laggard.ingest.readers import Reader
-from laggard.ingest.source import Source
+from laggard.ingest.readers.common import json_fields
+from laggard.ingest.readers.common.op_names import operation_name
 from laggard.recorder.kinds import kind_of
 from laggard.schema.errors import LaggardError
 
@@ -48,27 +48,27 @@ class _Trace:
     unnamed_groups: bool = False
 
 
-def _parse(source: Source) -> _Trace:
+def _parse(source: InputFile) -> _Trace:
     # Microseconds with a fraction are kept as text, because a float cannot hold them to the nanosecond.
-    data = fields.mapping(source.json(parse_float=str))
-    info = fields.mapping(data.get("distributedInfo"))
+    data = json_fields.mapping(source.json(parse_float=str))
+    info = json_fields.mapping(data.get("distributedInfo"))
     in_name = re.search(r"rank[_\-]?(\d{1,9})", source.path.name)
-    if (rank := fields.integer(info.get("rank", in_name and in_name[1]))) is None:
+    if (rank := json_fields.integer(info.get("rank", in_name and in_name[1]))) is None:
         raise LaggardError("the trace names no rank; start the profiler after init_process_group")
     named = _HANDLER_NAME.fullmatch(source.path.name)
     host = named["host"] if named and not named["host"].startswith(("rank", "worker")) else None
     trace = _Trace(
-        fields.checked_rank(rank),
-        fields.integer(info.get("world_size")),
-        fields.text(data.get("host_name")) or host,
+        json_fields.checked_rank(rank),
+        json_fields.integer(info.get("world_size")),
+        json_fields.text(data.get("host_name")) or host,
         {},
     )
-    for config in map(fields.mapping, fields.sequence(info.get("pg_config"))):
+    for config in map(json_fields.mapping, json_fields.sequence(info.get("pg_config"))):
         _add_group(trace, config.get("pg_name"), config.get("ranks"), config.get("pg_desc"))
-    base_ns = fields.integer(data.get("baseTimeNanoseconds")) or 0
+    base_ns = json_fields.integer(data.get("baseTimeNanoseconds")) or 0
     events = [
         (event, span)
-        for event in map(fields.mapping, fields.sequence(data.get("traceEvents")))
+        for event in map(json_fields.mapping, json_fields.sequence(data.get("traceEvents")))
         if event.get("ph") == "X" and (span := _span(event, base_ns))
     ]
     for step in _sorted_into_steps(events, trace):
@@ -77,12 +77,15 @@ def _parse(source: Source) -> _Trace:
 
 
 def _add_group(trace: _Trace, name: object, ranks: object, description: object) -> None:
-    if (group := fields.text(name)) and group not in trace.groups:
-        trace.groups[group] = fields.rank_list(ranks) or [trace.rank], kind_of(fields.text(description))
+    if (group := json_fields.text(name)) and group not in trace.groups:
+        trace.groups[group] = (
+            json_fields.rank_list(ranks) or [trace.rank],
+            kind_of(json_fields.text(description)),
+        )
 
 
 def _span(event: Mapping[str, Any], base_ns: int) -> Span | None:
-    start_us, length_us = fields.text(event.get("ts")), fields.text(event.get("dur"))
+    start_us, length_us = json_fields.text(event.get("ts")), json_fields.text(event.get("dur"))
     try:
         start_ns, length_ns = Decimal(start_us) * 1000, Decimal(length_us) * 1000
         if not (abs(start_ns) < 1 << 61 and 0 <= length_ns < 1 << 60):
@@ -96,10 +99,14 @@ def _sorted_into_steps(events: list[tuple[Mapping[str, Any], Span]], trace: _Tra
     """A kernel belongs to the step that launched it, because the GPU runs behind the host."""
     steps, launched_ns = [], {}
     for event, span in events:
-        category = fields.text(event.get("cat")).lower()
+        category = json_fields.text(event.get("cat")).lower()
         if category in ("cuda_runtime", "cuda_driver", "runtime"):
-            launched_ns[fields.integer(fields.mapping(event.get("args")).get("correlation"))] = span[0]
-        elif not category.startswith("gpu") and (named := _STEP.fullmatch(fields.text(event.get("name")))):
+            launched_ns[json_fields.integer(json_fields.mapping(event.get("args")).get("correlation"))] = (
+                span[0]
+            )
+        elif not category.startswith("gpu") and (
+            named := _STEP.fullmatch(json_fields.text(event.get("name")))
+        ):
             steps.append(_Step(int(named[1]), span))
     if not steps:
         raise LaggardError("the trace has no ProfilerStep; give the profiler a schedule, and call its step()")
@@ -107,20 +114,22 @@ def _sorted_into_steps(events: list[tuple[Mapping[str, Any], Span]], trace: _Tra
     steps.sort(key=lambda step: step.span)
     starts = [step.span[0] for step in steps]
     for event, span in events:
-        name, args = fields.text(event.get("name")), fields.mapping(event.get("args"))
-        on_gpu = fields.text(event.get("cat")).lower() == "kernel"
-        at_ns = launched_ns.get(fields.integer(args.get("correlation")), span[0]) if on_gpu else span[0]
+        name, args = json_fields.text(event.get("name")), json_fields.mapping(event.get("args"))
+        on_gpu = json_fields.text(event.get("cat")).lower() == "kernel"
+        at_ns = launched_ns.get(json_fields.integer(args.get("correlation")), span[0]) if on_gpu else span[0]
         if not starts[0] <= at_ns <= steps[-1].span[1]:
             continue
         step = steps[bisect_right(starts, at_ns) - 1]
         if on_gpu and name.startswith(("ncclKernel", "ncclDevKernel")):
             group = args.get("Process Group Name")
             _add_group(trace, group, args.get("Process Group Ranks"), args.get("Process Group Description"))
-            operation = operation_name(fields.text(args.get("Collective name")) or name.partition("(")[0])
-            step.collectives[fields.text(group)].append((span, operation))
+            operation = operation_name(
+                json_fields.text(args.get("Collective name")) or name.partition("(")[0]
+            )
+            step.collectives[json_fields.text(group)].append((span, operation))
         elif on_gpu:
             step.compute.append(span)
-            trace.gpu = fields.integer(args.get("device"))
+            trace.gpu = json_fields.integer(args.get("device"))
         elif name.startswith("gloo:"):
             only_group = next(iter(trace.groups)) if len(trace.groups) == 1 else ""
             step.collectives[only_group].append((span, operation_name(name)))
@@ -160,7 +169,7 @@ def _summarise(step: _Step, trace: _Trace) -> None:
         trace.collectives.append(here | summed)
 
 
-def _read(sources: list[Source], out: Collector) -> None:
+def _read(sources: list[InputFile], out: RowSink) -> None:
     runs: dict[tuple[Owner, int | None], list[_Trace]] = defaultdict(list)
     for source, trace in out.each(sources, _parse):
         runs[out.owner(source), trace.world_size].append(trace)
@@ -170,7 +179,7 @@ def _read(sources: list[Source], out: Collector) -> None:
         _emit(sources[0], traces, (job if alone else f"{job}/{size}-ranks", attempt), out)
 
 
-def _emit(source: Source, traces: list[_Trace], owner: Owner, out: Collector) -> None:
+def _emit(source: InputFile, traces: list[_Trace], owner: Owner, out: RowSink) -> None:
     groups = {name: group for trace in traces for name, group in trace.groups.items()}
     tables = {
         "ranks": [{"rank": trace.rank, "node": trace.node, "gpu": trace.gpu} for trace in traces],

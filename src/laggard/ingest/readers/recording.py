@@ -7,12 +7,12 @@ from itertools import groupby
 
 import polars as pl
 
-from laggard.ingest import tabular
-from laggard.ingest.collector import READ_ERRORS, Collector, by_owner, folder_name
-from laggard.ingest.operations import OPERATIONS
+from laggard.ingest.files import tables
+from laggard.ingest.files.input_file import READ_ERRORS, InputFile, folder_name
+from laggard.ingest.merge.sink import RowSink
 from laggard.ingest.readers import Claim, Reader
-from laggard.ingest.source import Source
-from laggard.schema.tables import TABLES
+from laggard.ingest.readers.common.op_names import OPERATIONS
+from laggard.schema.tables import TABLES, split_by_attempt
 from laggard.schema.validation import Conformed, column_name, conform
 
 FILE_NAME = re.compile(
@@ -24,7 +24,7 @@ _BUNDLE_ROWS = 2_000_000
 _OPERATIONS_SHOWN = 8
 
 
-def _read(sources: list[Source], out: Collector) -> None:
+def _read(sources: list[InputFile], out: RowSink) -> None:
     recording = _Recording(out)
     for (table, kind, _), files in groupby(sorted(sources, key=_sort_key), _sort_key):
         for bundle in _bundles(list(files)):
@@ -40,15 +40,15 @@ def _read(sources: list[Source], out: Collector) -> None:
         out.note(f"Operations that Laggard does not know were timed like any collective: {counts}.")
 
 
-def _sort_key(source: Source) -> tuple[str, str, str]:
+def _sort_key(source: InputFile) -> tuple[str, str, str]:
     name = FILE_NAME.fullmatch(source.path.name)
     assert name
     return name["table"].lower(), name["kind"].lower(), str(source.folder)
 
 
-def _bundles(sources: list[Source]) -> Iterator[list[Source]]:
+def _bundles(sources: list[InputFile]) -> Iterator[list[InputFile]]:
     """Small files in bundles, because each call into polars costs as much as a thousand rows."""
-    bundle: list[Source] = []
+    bundle: list[InputFile] = []
     bundle_bytes = 0
     for source in sources:
         size = source.size * (20 if source.path.suffix.lower() == ".gz" else 1)
@@ -63,20 +63,20 @@ def _bundles(sources: list[Source]) -> Iterator[list[Source]]:
 
 
 class _Recording:
-    def __init__(self, out: Collector) -> None:
+    def __init__(self, out: RowSink) -> None:
         self.out = out
         self.other_operations: Counter[str] = Counter()
 
-    def read_together(self, table: str, kind: str, bundle: list[Source]) -> bool:
+    def read_together(self, table: str, kind: str, bundle: list[InputFile]) -> bool:
         """Takes the files as one if nothing is wrong with any. Otherwise each must say where it is wrong."""
         frames, height = [], 0
         try:
             if kind == "parquet":
-                frames.append(tabular.scan_parquet(bundle, _columns(table)).head(_BUNDLE_ROWS).collect())
+                frames.append(tables.scan_parquet(bundle, _columns(table)).head(_BUNDLE_ROWS).collect())
                 if frames[0].height == _BUNDLE_ROWS:
                     return False
             else:
-                for piece in (p for source in bundle for p in tabular.read_table(source, _columns(table))):
+                for piece in (p for source in bundle for p in tables.read_table(source, _columns(table))):
                     if piece.unreadable or (height := height + piece.rows.height) > _BUNDLE_ROWS:
                         return False
                     frames.append(piece.rows)
@@ -87,8 +87,8 @@ class _Recording:
             self._add(table, conformed.rows, bundle[0])
         return not conformed.problems
 
-    def read_alone(self, table: str, source: Source) -> None:
-        for piece in tabular.read_table(source, _columns(table)):
+    def read_alone(self, table: str, source: InputFile) -> None:
+        for piece in tables.read_table(source, _columns(table)):
             for problem, number in piece.unreadable:
                 self.out.complain(problem, f"{source.path}, line {number}")
             conformed = self._conform(table, piece.rows, source)
@@ -96,15 +96,15 @@ class _Recording:
                 self.out.complain(problem, f"{source.path}, {piece.unit} {piece.numbers[problem.first_row]}")
             self._add(table, conformed.rows, source)
 
-    def _conform(self, table: str, raw: pl.DataFrame, source: Source) -> Conformed:
+    def _conform(self, table: str, raw: pl.DataFrame, source: InputFile) -> Conformed:
         jobs = [column for column in raw.get_columns() if column_name(column.name) == "job"]
         if "job" in TABLES[table].required and all(job.null_count() == raw.height for job in jobs):
             default = self.out.given_job or folder_name(source.folder)
             raw = raw.drop(job.name for job in jobs).with_columns(job=pl.lit(default))
         return conform(table, raw)
 
-    def _add(self, table: str, rows: pl.DataFrame, source: Source) -> None:
-        for (job, attempt), owned in by_owner(rows).items():
+    def _add(self, table: str, rows: pl.DataFrame, source: InputFile) -> None:
+        for (job, attempt), owned in split_by_attempt(rows).items():
             if job is not None:
                 self.out.recorded.setdefault(source.folder, set()).add((job, attempt))
             self.out.add(table, owned)

@@ -2,11 +2,11 @@
 
 import re
 
-from laggard.ingest.clocks import dated_ns, syslog_ns
-from laggard.ingest.collector import Collector
-from laggard.ingest.nodes import known_spelling, node_in_path, pci_slot
+from laggard.ingest.files.input_file import InputFile
+from laggard.ingest.merge.sink import RowSink
 from laggard.ingest.readers import Claim, Reader
-from laggard.ingest.source import Source
+from laggard.ingest.readers.common.node_names import known_spelling, node_in_path, pci_slot
+from laggard.ingest.readers.common.timestamps import dated_ns, syslog_ns
 
 _MARK = "NVRM: Xid ("
 _XID = re.compile(r"NVRM: Xid \((?:PCI:)?(?P<bus>[0-9A-Fa-f:.]{4,20})\): (?P<code>\d{1,5})\b")
@@ -16,10 +16,10 @@ _HOST = re.compile(
 )
 
 
-def _read(sources: list[Source], out: Collector) -> None:
+def _read(sources: list[InputFile], out: RowSink) -> None:
     nodes, job_ns = out.nodes(), out.latest_ns()
 
-    def read_log(source: Source) -> None:
+    def read_log(source: InputFile) -> None:
         path_node = node_in_path(source, nodes)
         rows: dict[str, list[object]] = {"node": [], "gpu": [], "time_ns": [], "xid": []}
         for line in (line for chunk in source.chunks() if _MARK in chunk for line in chunk.split("\n")):

@@ -17,7 +17,7 @@ from laggard.fabric.arrays import Floats
 from laggard.fabric.circuits import dimension_circuits
 from laggard.fabric.rings import IMPOSSIBLE, MAX_NODES
 from laggard.fabric.settings import BYTES_PER_GBIT, Dimension, RailXSettings
-from laggard.planner.workload import Exchange, Workload
+from laggard.planner.workload import GroupTraffic, Workload
 from laggard.schema.errors import LaggardError
 from laggard.schema.settings import Settings
 
@@ -126,7 +126,7 @@ def needs_of(hardware: RailXSettings, job: Workload) -> list[Need]:
     return needs
 
 
-def _need(hardware: RailXSettings, kind: str, exchange: Exchange, local: int, nodes: int) -> Need:
+def _need(hardware: RailXSettings, kind: str, exchange: GroupTraffic, local: int, nodes: int) -> Need:
     """A group has `local` chips in each of `nodes` nodes."""
     port_speed = hardware.link_gbps * BYTES_PER_GBIT
     size = exchange.size_bytes

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
-from laggard.schema.actions import SweepTest
+from laggard.schema.node_health import SweepTest
 from laggard.schema.settings import Settings
 
 Command = tuple[str, ...]

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from laggard.ingest.collector import folder_name
-from laggard.ingest.pieces import Intake
+from laggard.ingest.files.input_file import folder_name
+from laggard.ingest.live.rows import LiveRows
+from laggard.ingest.live.tail import Appended
 from laggard.ingest.readers.inspector import parse_operations
-from laggard.ingest.tailing import Appended
 from laggard.schema.validation import conform
 
 
@@ -28,7 +28,7 @@ class Process:
 
 
 def take_inspector_lines(
-    pieces: Sequence[Appended], processes: dict[str, dict[int, Process]], node: str, intake: Intake
+    pieces: Sequence[Appended], processes: dict[str, dict[int, Process]], node: str, intake: LiveRows
 ) -> None:
     """`processes` is the memory between calls, by file and process id."""
     for piece in pieces:

@@ -12,18 +12,17 @@ from pathlib import Path
 
 import polars as pl
 
-from laggard.ingest.collector import by_owner
-from laggard.ingest.following import read_appended
-from laggard.ingest.kafka.publisher import Publisher
-from laggard.ingest.tailing import Position, Tailer, files_under, warn_once
+from laggard.ingest.live.recordings import read_appended
+from laggard.ingest.live.tail import FilePosition, Tailer, files_under, warn_once
+from laggard.kafka.publisher import Publisher
 from laggard.schema.config.service import ServiceConfig
 from laggard.schema.errors import LaggardError
 from laggard.schema.records import from_plain
-from laggard.schema.tables import Batch
+from laggard.schema.tables import Batch, split_by_attempt
 from laggard.schema.validation import conform
 from laggard.service.agent.inspector import Process, take_inspector_lines
 from laggard.service.agent.samplers import Sampler
-from laggard.service.running import every
+from laggard.service.tasks import every
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +33,8 @@ _SHIP_EVERY_S = 1.0
 @dataclass
 class _State:
     format: int = FORMAT
-    recordings: dict[str, Position] = field(default_factory=dict)
-    inspector: dict[str, Position] = field(default_factory=dict)
+    recordings: dict[str, FilePosition] = field(default_factory=dict)
+    inspector: dict[str, FilePosition] = field(default_factory=dict)
     processes: dict[str, dict[int, Process]] = field(default_factory=dict)
 
 
@@ -93,7 +92,7 @@ class Agent:
             log.warning("rejected %d rows. %s", intake.rejected_rows, " ".join(dict.fromkeys(intake.notes)))
         batches = intake.batches()
         for batch in batches:
-            for job, attempt in by_owner(batch.rows):
+            for job, attempt in split_by_attempt(batch.rows):
                 if job is not None and attempt >= self._tenants.get(job, (0, 0))[0]:
                     self._tenants[job] = attempt, time.monotonic()
         while not self._samples.empty():

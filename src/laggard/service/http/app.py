@@ -8,11 +8,10 @@ from fastapi.responses import JSONResponse
 from laggard.schema.errors import LaggardError
 from laggard.schema.queries import NotFoundError
 from laggard.service.context import Service
-from laggard.service.http import metrics, nodes, plans, results
+from laggard.service.http import dashboard, metrics, nodes, plans, results
 from laggard.service.http.access import ServiceDep, may_read
-from laggard.service.web import routes as web
 
-ROUTERS: list[APIRouter] = [results.router, metrics.router, nodes.router, plans.router, web.router]
+ROUTERS: list[APIRouter] = [results.router, metrics.router, nodes.router, plans.router, dashboard.router]
 
 
 def create_app(service: Service) -> FastAPI:

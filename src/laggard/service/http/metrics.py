@@ -11,11 +11,11 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from laggard.schema.findings import Kind, Verdict
+from laggard.schema.node_health import State
 from laggard.schema.queries import Selection
 from laggard.service.context import Service
-from laggard.service.health_tasks import health_metrics
 from laggard.service.http.access import ServiceDep
-from laggard.store import stream
+from laggard.store import health, stream
 
 router = APIRouter()
 
@@ -90,7 +90,24 @@ def _feed(service: Service) -> Iterator[Metric]:
     yield CounterMetricFamily("laggard_dead_letters", "Messages that could not be read.", status.dead_letters)
 
 
-SOURCES: list[Callable[[Service], Iterable[Metric]]] = [_findings, _jobs, _feed, health_metrics]
+def _health(service: Service) -> Iterator[Metric]:
+    fleet = health.overview(service.store)
+    states = Counter(node.state for node in fleet.nodes)
+    family = GaugeMetricFamily("laggard_nodes", "Nodes, by state.", labels=["state"])
+    for state in get_args(State):
+        family.add_metric([state], states[state])
+    yield family
+    yield GaugeMetricFamily(
+        "laggard_nodes_held", "Nodes that wait for a person.", sum(n.held for n in fleet.nodes)
+    )
+    yield GaugeMetricFamily("laggard_pending_actions", "Actions not yet done.", len(fleet.pending))
+    yield GaugeMetricFamily("laggard_breaker_tripped", "1 until a person resets it.", fleet.breaker.tripped)
+    yield GaugeMetricFamily(
+        "laggard_scheduler_up", "0 if the last query of the scheduler failed.", service.health.scheduler_up
+    )
+
+
+SOURCES: list[Callable[[Service], Iterable[Metric]]] = [_findings, _jobs, _feed, _health]
 
 
 @dataclass

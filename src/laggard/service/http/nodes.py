@@ -5,8 +5,8 @@ from typing import Any
 
 from fastapi import APIRouter, Depends
 
-from laggard.schema.actions import SweepReadings, Word
 from laggard.schema.findings import FORMAT
+from laggard.schema.node_health import Order, SweepReadings
 from laggard.service.http.access import ServiceDep, may_change
 from laggard.store import health
 
@@ -19,8 +19,8 @@ def nodes(service: ServiceDep, node: str | None = None) -> Any:
 
 
 @router.post("/orders", dependencies=[Depends(may_change)])
-def order(service: ServiceDep, word: Word) -> Any:
-    return {"format": FORMAT, "entries": service.health.obey(word)}
+def order(service: ServiceDep, word: Order) -> Any:
+    return {"format": FORMAT, "entries": service.health.apply_order(word)}
 
 
 @router.post("/sweeps", dependencies=[Depends(may_change)])

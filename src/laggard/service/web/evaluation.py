@@ -7,7 +7,7 @@ from typing import Any
 from laggard.service.web import charts
 from laggard.service.web.charts import Figure
 from laggard.service.web.markup import render
-from laggard.service.web.source import Source
+from laggard.service.web.view_data import ViewData
 from laggard.store.evaluations import latest_evaluation
 
 # Detectors differ in dash and symbol as well as in colour.
@@ -17,7 +17,7 @@ _COLOURS = ("--peers", "--series-3", "--series-4", "--series-5", "--muted")
 _TICKS_PERCENT = (0, 1, 5, 10, 25, 50, 100)
 
 
-def evaluation(source: Source) -> str:
+def evaluation(source: ViewData) -> str:
     result = latest_evaluation(source.store)
     # The first is the one to compare the rest with, so no other shares its colour.
     colours = chain(["--culprit"], cycle(_COLOURS))

@@ -5,17 +5,17 @@ import shlex
 from collections import Counter
 from typing import get_args
 
-from laggard.schema.actions import Node, State
-from laggard.service.web.incidents import by_cost, incidents_of
+from laggard.schema.node_health import Node, State
+from laggard.service.web.incident_list import by_cost, incidents_of
 from laggard.service.web.markup import render
-from laggard.service.web.source import Source
+from laggard.service.web.view_data import ViewData
 from laggard.store import health, views
 
 _ROWS = 200
 _JOB_ROWS = 20
 
 
-def fleet(source: Source) -> str:
+def fleet(source: ViewData) -> str:
     known = health.overview(source.store)
     nodes = sorted(known.nodes, key=_natural_order)
     counts = Counter(node.state for node in nodes)
@@ -36,7 +36,7 @@ def fleet(source: Source) -> str:
     )
 
 
-def node(source: Source, name: str) -> str:
+def node(source: ViewData, name: str) -> str:
     known = health.overview(source.store, name)
     incidents = by_cost(incidents_of(source, views.brief_findings(source.store, node=name)))
     attempts = views.attempts_on(source.store, name)

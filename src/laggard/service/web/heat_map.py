@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from laggard.service.web import charts
 from laggard.service.web.charts import Figure
-from laggard.service.web.incidents import Incident
+from laggard.service.web.incident_list import IncidentView
 from laggard.store import Store, views
-from laggard.store.views import Steps
+from laggard.store.views import StepRange
 
 _COLUMNS = 80
 _ALL_NAMED_UP_TO = 40
@@ -30,7 +30,7 @@ class NodeMap:
 
 @dataclass(frozen=True)
 class _Grid:
-    steps: Steps
+    steps: StepRange
     names: list[str]
     """In rank order."""
     factors: NDArray[np.float64]
@@ -39,7 +39,7 @@ class _Grid:
     """The steps between the columns."""
 
 
-def node_maps(store: Store, steps: Steps, incidents: Sequence[Incident]) -> list[NodeMap]:
+def node_maps(store: Store, steps: StepRange, incidents: Sequence[IncidentView]) -> list[NodeMap]:
     cells = views.node_factors(store, steps, _COLUMNS)
     if cells.is_empty():
         return []
@@ -72,7 +72,7 @@ def node_maps(store: Store, steps: Steps, incidents: Sequence[Incident]) -> list
     ]
 
 
-def _grid(steps: Steps, cells: pl.DataFrame) -> _Grid:
+def _grid(steps: StepRange, cells: pl.DataFrame) -> _Grid:
     nodes = cells.group_by("name").agg(pl.min("rank")).sort("rank", "name").with_row_index("row")
     columns = cells.group_by("stretch").agg(pl.min("first_step"), pl.max("last_step")).sort("stretch")
     placed = cells.join(nodes, on="name").join(columns.with_row_index("column"), on="stretch")

@@ -8,11 +8,11 @@ from laggard.schema.queries import NotFoundError
 from laggard.service.web import charts
 from laggard.service.web.charts import Figure
 from laggard.service.web.heat_map import node_maps
-from laggard.service.web.incidents import Incident, by_cost, incidents_of
+from laggard.service.web.incident_list import IncidentView, by_cost, incidents_of
 from laggard.service.web.markup import render
-from laggard.service.web.source import Source
+from laggard.service.web.view_data import ViewData
 from laggard.store import views
-from laggard.store.views import Steps
+from laggard.store.views import StepRange
 
 # The heat map reads a row per rank and ten steps: 3 million for a page at 16,384 GPUs.
 _PAGE_STEPS = 2000
@@ -24,7 +24,7 @@ _LANE_PX = 26
 _TALLEST_OVER_USUAL = 1.6
 
 
-def job(source: Source, name: str, attempt: int = 0, until: int | None = None) -> str:
+def job(source: ViewData, name: str, attempt: int = 0, until: int | None = None) -> str:
     known = source.jobs.get((name, attempt))
     if known is None:
         raise NotFoundError(f"nothing is stored of a job {name!r}, attempt {attempt}")
@@ -49,7 +49,7 @@ def job(source: Source, name: str, attempt: int = 0, until: int | None = None) -
     )
 
 
-def steps_around(source: Source, finding: Finding) -> tuple[Steps | None, int | None]:
+def steps_around(source: ViewData, finding: Finding) -> tuple[StepRange | None, int | None]:
     """The page of steps in which a finding began, and its `until`, which the latest page does without."""
     whole = views.stored_steps(source.store, finding.job, finding.attempt)
     if whole is None:
@@ -61,7 +61,7 @@ def steps_around(source: Source, finding: Finding) -> tuple[Steps | None, int | 
 
 
 def step_chart(
-    source: Source, steps: Steps, incidents: Sequence[Incident], numbered: bool = True
+    source: ViewData, steps: StepRange, incidents: Sequence[IncidentView], numbered: bool = True
 ) -> Figure | None:
     """Incidents are bars in lanes above the line. Their numbers are their places in `incidents`."""
     points = views.step_times(source.store, steps, _POINTS)
@@ -104,12 +104,12 @@ def step_chart(
     )
 
 
-def _page(whole: Steps, until: int | None) -> Steps:
+def _page(whole: StepRange, until: int | None) -> StepRange:
     last = whole.last if until is None else min(max(until, whole.first + _PAGE_STEPS - 1), whole.last)
     return replace(whole, first=max(whole.first, last - _PAGE_STEPS + 1), last=last)
 
 
-def _span(incident: Incident, steps: Steps) -> tuple[int, int] | None:
+def _span(incident: IncidentView, steps: StepRange) -> tuple[int, int] | None:
     starts = [finding.first_step for finding in incident.findings if finding.first_step is not None]
     if not starts:
         return None
@@ -135,7 +135,7 @@ def _off_the_scale(x: list[int], seconds: list[float], top: float) -> Figure:
     }
 
 
-def _bar(incident: Incident, span: tuple[int, int], lane: int) -> Figure:
+def _bar(incident: IncidentView, span: tuple[int, int], lane: int) -> Figure:
     colour = "--culprit" if incident.culprits and incident.lead.status != "withdrawn" else "--muted"
     return charts.line("", span, [lane + 0.3] * 2, colour, width=3) | {
         "mode": "lines+markers",

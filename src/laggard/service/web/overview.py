@@ -1,9 +1,9 @@
 """The first page: what needs a person, what costs most, and how each job is."""
 
 from laggard.schema.incidents import VERDICTS, input_problems
-from laggard.service.web.incidents import by_cost, incidents_of
+from laggard.service.web.incident_list import by_cost, incidents_of
 from laggard.service.web.markup import render
-from laggard.service.web.source import Source
+from laggard.service.web.view_data import ViewData
 from laggard.store import views
 from laggard.store.health import load_fleet
 
@@ -13,7 +13,7 @@ _PAST_ROWS = 25
 _JOB_ROWS = 100
 
 
-def overview(source: Source) -> str:
+def overview(source: ViewData) -> str:
     store = source.store
     running = [job for job in source.jobs.values() if source.is_current(job)]
     incidents = incidents_of(source, views.brief_findings(store, current=[job.job for job in running]))

@@ -10,7 +10,7 @@ from functools import cache
 from importlib.resources import files
 
 from laggard.service.web.markup import render
-from laggard.service.web.source import Source
+from laggard.service.web.view_data import ViewData
 from laggard.service.web.views import draw
 
 _TABS = {"overview": "Incidents", "fleet": "Fleet", "fabric": "Fabric", "evaluation": "Evaluation"}
@@ -28,7 +28,7 @@ def dashboard() -> str:
     return _page("'self'", "'self'", report=None)
 
 
-def report(source: Source, emulated: bool = False) -> str:
+def report(source: ViewData, emulated: bool = False) -> str:
     views = _reachable_views(source)
     plotly = plotly_script()
     contents = {
@@ -54,7 +54,7 @@ def _page(plotly_source: str, may_ask: str, report: dict[str, object] | None) ->
     return render("page", tabs=_TABS, script=script, style=style, policy=policy, report=report)
 
 
-def _reachable_views(source: Source) -> dict[str, str]:
+def _reachable_views(source: ViewData) -> dict[str, str]:
     """Follows links from the tabs, nearest first, while there is room."""
     views: dict[str, str] = {}
     waiting, room = deque(_TABS), _REPORT_VIEWS_BYTES

@@ -6,23 +6,23 @@ from urllib.parse import parse_qsl
 
 from laggard.schema.errors import LaggardError
 from laggard.schema.queries import NotFoundError
-from laggard.service.web import evaluation, evidence, fleet, job, links, overview
+from laggard.service.web import evaluation, fabric, fleet, incident, job, overview
 from laggard.service.web.markup import render
-from laggard.service.web.source import Source
+from laggard.service.web.view_data import ViewData
 
 _VIEWS: dict[str, Callable[..., str]] = {
     "overview": overview.overview,
-    "incident": evidence.incident,
+    "incident": incident.incident,
     "job": job.job,
     "fleet": fleet.fleet,
     "node": fleet.node,
-    "fabric": links.fabric,
+    "fabric": fabric.fabric,
     "evaluation": evaluation.evaluation,
 }
 _NUMBERS = ("attempt", "until")
 
 
-def draw(source: Source, address: str) -> str:
+def draw(source: ViewData, address: str) -> str:
     """An address that leads nowhere gives a view that says so."""
     try:
         view, parameters = _parse(address)

@@ -11,28 +11,28 @@ import numpy as np
 from laggard.evaluation.studies._fleet import assumptions as assumed
 from laggard.evaluation.studies._fleet.assumptions import NODES_PER_JOB
 from laggard.evaluation.studies._fleet.episodes import Episodes, Sighting
-from laggard.evaluation.studies._fleet.faults import Fault, Run
-from laggard.evaluation.studies._fleet.jobs import Job, Trouble
+from laggard.evaluation.studies._fleet.faults import FaultSchedule, ScheduledFault
+from laggard.evaluation.studies._fleet.jobs import StudyJob, Trouble
 from laggard.evaluation.studies._fleet.management import Management
 from laggard.schema.findings import Action, Finding
 
 
-class Cluster:
+class StudyCluster:
     def __init__(
-        self, run: Run, management: Management, episodes: Episodes, hand_over: Callable[[str], None]
+        self, run: FaultSchedule, management: Management, episodes: Episodes, hand_over: Callable[[str], None]
     ) -> None:
         """`hand_over` is how a person gives a node to the lifecycle."""
         self._management, self._episodes, self._hand_over = management, episodes, hand_over
         self.now_s = 0.0
         self.nodes = [f"n{number}" for number in range(run.jobs * NODES_PER_JOB + assumed.SPARES)]
         self.jobs = [
-            Job(f"job{at}", self.nodes[at * NODES_PER_JOB :][:NODES_PER_JOB]) for at in range(run.jobs)
+            StudyJob(f"job{at}", self.nodes[at * NODES_PER_JOB :][:NODES_PER_JOB]) for at in range(run.jobs)
         ]
         self.pool = self.nodes[run.jobs * NODES_PER_JOB :]
         """The nodes of no job, longest idle first."""
-        self.faults: dict[str, list[Fault]] = defaultdict(list)
+        self.faults: dict[str, list[ScheduledFault]] = defaultdict(list)
         self.failures, self.incidents, self.human_s = 0, 0, 0.0
-        self._caught: Counter[Fault] = Counter()
+        self._caught: Counter[ScheduledFault] = Counter()
         self._chance = {fault: np.random.default_rng(fault.seed) for fault in run.faults}
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._order = count()
@@ -52,13 +52,13 @@ class Cluster:
         while self._events and self._events[0][0] <= self.now_s:
             heapq.heappop(self._events)[2]()
 
-    def shows_in_sweep(self, fault: Fault, seconds: float) -> bool:
+    def shows_in_sweep(self, fault: ScheduledFault, seconds: float) -> bool:
         return fault.nature != "flaky" or self._chance[fault].exponential(assumed.FLAKY_IN_SWEEP_S) < seconds
 
     def repair(self, node: str, rung: int = len(assumed.REPAIRS_S)) -> None:
         self.faults[node] = [fault for fault in self.faults[node] if fault.cured_by > rung]
 
-    def restart(self, job: Job) -> float:
+    def restart(self, job: StudyJob) -> float:
         """Returns the time that this costs a job that was running."""
         if job.phase in ("queue", "restart"):
             return 0
@@ -81,7 +81,7 @@ class Cluster:
                 job.phase = "restart"
                 self.after(assumed.RESTART_S, partial(self._start, job))
 
-    def _start(self, job: Job) -> None:
+    def _start(self, job: StudyJob) -> None:
         job.phase, job.attempt, job.checkpoint_s = "running", job.attempt + 1, self.now_s
         for node in job.nodes:
             for fault in self.faults[node]:
@@ -92,7 +92,7 @@ class Cluster:
                 else:
                     self._feel(job, node, fault, from_the_start=not fault.case.stops_job)
 
-    def _arrive(self, fault: Fault) -> None:
+    def _arrive(self, fault: ScheduledFault) -> None:
         job = self.jobs[fault.place // NODES_PER_JOB]
         node = job.nodes[fault.place % NODES_PER_JOB]
         if fault.nature == "passing":
@@ -101,7 +101,7 @@ class Cluster:
             self.faults[node].append(fault)
         self._feel(job, node, fault)
 
-    def _while(self, job: Job, seconds: float, event: Callable[..., None], *arguments: object) -> None:
+    def _while(self, job: StudyJob, seconds: float, event: Callable[..., None], *arguments: object) -> None:
         """Later, unless the job has been restarted by then."""
         attempt = job.attempt
 
@@ -111,7 +111,7 @@ class Cluster:
 
         self.after(seconds, if_still_there)
 
-    def _feel(self, job: Job, node: str, fault: Fault, from_the_start: bool = False) -> None:
+    def _feel(self, job: StudyJob, node: str, fault: ScheduledFault, from_the_start: bool = False) -> None:
         if job.phase != "running":
             return
         people, sight = self._management.people, self._management.sight
@@ -128,11 +128,11 @@ class Cluster:
             # A restart does not make a person forget that the job is slow.
             self.after(people.notices_after_s + people.slowdown_s, partial(self._noticed, job, node, fault))
 
-    def _noticed(self, job: Job, node: str, fault: Fault) -> None:
+    def _noticed(self, job: StudyJob, node: str, fault: ScheduledFault) -> None:
         if fault in job.troubles:
             self._diagnosed(job, node, fault, self._management.people.slowdown_s)
 
-    def _fail(self, job: Job, node: str, fault: Fault) -> None:
+    def _fail(self, job: StudyJob, node: str, fault: ScheduledFault) -> None:
         job.stop("detection")
         self.failures, self.incidents = self.failures + 1, self.incidents + 1
         people, crashed = self._management.people, fault.case.spec["kind"] == "crash"
@@ -144,7 +144,7 @@ class Cluster:
         self._while(job, silent_s, lambda job: setattr(job, "phase", "diagnosis"))
         self._while(job, silent_s + human_s, self._diagnosed, node, fault, human_s)
 
-    def _diagnosed(self, job: Job, node: str, fault: Fault, human_s: float) -> None:
+    def _diagnosed(self, job: StudyJob, node: str, fault: ScheduledFault, human_s: float) -> None:
         self.human_s += human_s
         if fault.nature != "software":
             self._caught[fault] += 1
@@ -156,7 +156,7 @@ class Cluster:
         self.restart(job)
 
 
-def _true_finding(fault: Fault, slowdown: float) -> Finding:
+def _true_finding(fault: ScheduledFault, slowdown: float) -> Finding:
     node = f"node{fault.case.node}"
     pays = (1 - 1 / slowdown) * assumed.DAY_S > assumed.RESTART_S
     action: Action = "restart_now" if pays else "watch"

@@ -9,10 +9,10 @@ from typing import Any
 import polars as pl
 
 from laggard.evaluation.studies._fleet import assumptions as assumed
-from laggard.evaluation.studies._fleet.faults import Case
+from laggard.evaluation.studies._fleet.faults import FaultCase
 from laggard.pipeline import Pipeline, load_model
-from laggard.schema.actions import Measurement, SweepTest
 from laggard.schema.findings import Finding
+from laggard.schema.node_health import Measurement, SweepTest
 from laggard.sim import Emulation, Scenario
 from laggard.sim.scenario import FaultSpec
 
@@ -39,7 +39,7 @@ class Episodes:
         self._model = load_model(None)
         self.slowdown, self.sightings, self.sweep = cache(_slowdown), cache(self._sightings), cache(_sweep)
 
-    def _sightings(self, case: Case, from_the_start: bool) -> list[Sighting]:
+    def _sightings(self, case: FaultCase, from_the_start: bool) -> list[Sighting]:
         """The fault is alone in its job. Watching ends when a finding calls for action."""
         steps_before = 0 if from_the_start else _STEPS_BEFORE[case.stops_job]
         emulation, pipeline = (
@@ -58,7 +58,7 @@ class Episodes:
         sightings = []
         for after_s in _LOOKS_S[case.stops_job]:
             _feed(emulation, pipeline, max(began_s + after_s - emulation.now_s, 0))
-            latest |= {finding.id: finding for finding in pipeline.drain().findings}
+            latest |= {finding.id: finding for finding in pipeline.flush().findings}
             found = [one for one in latest.values() if one.status == "open" and one.action != "none"]
             found = [one for one in found if one.nodes or one.action != "watch"]
             sightings.append(Sighting(after_s, found))
@@ -79,12 +79,12 @@ def healthy_mfu() -> float:
     return flop / (healthy_step_s() * job["tp"] * job["pp"] * assumed.PEAK_TFLOPS * 1e12)
 
 
-def _slowdown(case: Case) -> float:
+def _slowdown(case: FaultCase) -> float:
     """The emulated job's step time with the fault, over that without it."""
     return max(_pace(_job(case.seed, _placed(case) | {"start": 0})) / _pace(_job(case.seed)), 1)
 
 
-def _sweep(cases: tuple[Case, ...], seconds: float, seed: int) -> list[Measurement]:
+def _sweep(cases: tuple[FaultCase, ...], seconds: float, seed: int) -> list[Measurement]:
     """Of a node with these faults, and two sound partners."""
     emulation = Emulation(Scenario.of({"seed": seed, "cluster": {"nodes": 3}}))
     for case in cases:
@@ -117,7 +117,7 @@ def _measurements(test: SweepTest, rows: Sequence[tuple[Any, ...]]) -> list[Meas
     ]
 
 
-def _placed(case: Case) -> dict[str, Any]:
+def _placed(case: FaultCase) -> dict[str, Any]:
     return case.spec | {"node": case.node}
 
 

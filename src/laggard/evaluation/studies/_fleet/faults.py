@@ -34,7 +34,7 @@ _LONGEST_HISTORY_DAYS = 3650
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
+class FaultCase:
     """What the emulator is given: a fault, the seed of the job around it, and its node in that job."""
 
     spec: Spec
@@ -47,12 +47,12 @@ class Case:
 
 
 @dataclass(frozen=True, eq=False)
-class Fault:
+class ScheduledFault:
     time_s: float
     place: int
     """It strikes whichever node then has this place, counted over all jobs."""
     nature: Nature
-    case: Case
+    case: FaultCase
     seed: int
     cured_by: int
     """The first repair that cures it."""
@@ -60,8 +60,8 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Run:
-    faults: list[Fault]
+class FaultSchedule:
+    faults: list[ScheduledFault]
     days: float
     jobs: int = assumed.JOBS
 
@@ -71,7 +71,7 @@ class _Maker:
 
     def __init__(self, seed: int, cases_per_kind: int) -> None:
         self.rng, self._cases_per_kind = np.random.default_rng(seed), cases_per_kind
-        self._cases: dict[tuple[str, int], Case] = {}
+        self._cases: dict[tuple[str, int], FaultCase] = {}
 
     def times_s(self, per_day: float, days: float) -> list[float]:
         return list(self.rng.uniform(0, days * DAY_S, self.rng.poisson(per_day * days)).tolist())
@@ -79,7 +79,7 @@ class _Maker:
     def pick(self, specs: Sequence[Spec]) -> Spec:
         return specs[int(self.rng.integers(len(specs)))]
 
-    def fault(self, time_s: float, nature: Nature, spec: Spec, place: int | None = None) -> Fault:
+    def fault(self, time_s: float, nature: Nature, spec: Spec, place: int | None = None) -> ScheduledFault:
         rng = self.rng
         place = int(rng.integers(assumed.JOBS * NODES_PER_JOB)) if place is None else place
         seed, cured_by = (
@@ -87,12 +87,12 @@ class _Maker:
             int(rng.choice(len(assumed.CURED_BY), p=assumed.CURED_BY)),
         )
         key = repr(spec), seed % self._cases_per_kind
-        case = self._cases.setdefault(key, Case(spec, seed, place % NODES_PER_JOB))
+        case = self._cases.setdefault(key, FaultCase(spec, seed, place % NODES_PER_JOB))
         lasts_s = rng.exponential(assumed.PASSING_S) if nature == "passing" else math.inf
-        return Fault(time_s, place, nature, case, seed, cured_by, lasts_s)
+        return ScheduledFault(time_s, place, nature, case, seed, cured_by, lasts_s)
 
 
-def draw(seed: int, days: float, cases_per_kind: int, slowdowns: bool) -> Run:
+def draw(seed: int, days: float, cases_per_kind: int, slowdowns: bool) -> FaultSchedule:
     make, nodes = _Maker(seed, cases_per_kind), assumed.JOBS * NODES_PER_JOB
     faults = []
     for time_s in make.times_s(assumed.FAILURES * nodes / 1000, days):
@@ -107,10 +107,10 @@ def draw(seed: int, days: float, cases_per_kind: int, slowdowns: bool) -> Run:
             faults.append(make.fault(time_s, "lasting", _slowdown(make.rng)))
         for time_s in make.times_s(assumed.PASSING_SLOWDOWNS * nodes / 1000, days):
             faults.append(make.fault(time_s, "passing", {"kind": "cpu", "factor": assumed.PASSING_FACTOR}))
-    return Run(faults, days)
+    return FaultSchedule(faults, days)
 
 
-def read_history(path: Path, most_days: float, cases_per_kind: int) -> Run:
+def read_history(path: Path, most_days: float, cases_per_kind: int) -> FaultSchedule:
     """A JSON list of events with `node_id`, `event_time` in days, `event_type` and `fault_type.Class`."""
     try:
         events = json.loads(path.read_text(encoding="utf-8-sig"))
@@ -131,7 +131,7 @@ def read_history(path: Path, most_days: float, cases_per_kind: int) -> Run:
     places = dict(zip(names, make.rng.permutation(jobs * NODES_PER_JOB).tolist(), strict=False))
     days = min(math.floor(max(starts)[0]) + 1, most_days)
     faults = [make.fault(day * DAY_S, "broken", _of_class(part), places[node]) for day, node, part in starts]
-    return Run([fault for fault in faults if fault.time_s < days * DAY_S], days, jobs)
+    return FaultSchedule([fault for fault in faults if fault.time_s < days * DAY_S], days, jobs)
 
 
 def _of_class(part: str) -> Spec:

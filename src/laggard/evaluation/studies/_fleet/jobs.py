@@ -6,7 +6,7 @@ from typing import Literal
 
 from laggard.evaluation.studies._fleet.assumptions import CHECKPOINT_S, DAY_S
 from laggard.evaluation.studies._fleet.episodes import Sighting
-from laggard.evaluation.studies._fleet.faults import Fault
+from laggard.evaluation.studies._fleet.faults import ScheduledFault
 
 Phase = Literal["running", "detection", "diagnosis", "queue", "restart"]
 
@@ -22,12 +22,12 @@ class Trouble:
 
 
 @dataclass
-class Job:
+class StudyJob:
     name: str
     nodes: list[str]
     phase: Phase = "queue"
     attempt: int = -1
-    troubles: dict[Fault, Trouble] = field(default_factory=dict)
+    troubles: dict[ScheduledFault, Trouble] = field(default_factory=dict)
     time_s: float = 0
     work_s: float = 0
     """At full speed. A checkpoint is written at each multiple of `CHECKPOINT_S`."""

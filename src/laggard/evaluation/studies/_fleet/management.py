@@ -6,8 +6,8 @@ from typing import Literal
 from laggard.evaluation.studies._fleet import assumptions as assumed
 from laggard.evaluation.studies._fleet.episodes import SWEPT_NODE
 from laggard.health.sweep.judge import judge
-from laggard.schema.actions import Measurement, SweepReadings, SweepResult
 from laggard.schema.config.policy import PolicyConfig, Sweeps
+from laggard.schema.node_health import Measurement, SweepReadings, SweepResult
 
 BURN_IN_S, NODE_SWEEP_S = 5 * assumed.MINUTE_S, 20 * assumed.MINUTE_S
 # A burn-in asks whether the node works. It fails one only below half speed.

@@ -8,27 +8,27 @@ from typing import Literal
 
 from laggard.evaluation.studies._fleet import assumptions as assumed
 from laggard.evaluation.studies._fleet.assumptions import DAY_S, NODES_PER_JOB
-from laggard.evaluation.studies._fleet.cluster import Cluster
+from laggard.evaluation.studies._fleet.cluster import StudyCluster
 from laggard.evaluation.studies._fleet.episodes import Episodes
-from laggard.evaluation.studies._fleet.faults import Run
-from laggard.evaluation.studies._fleet.jobs import Job
+from laggard.evaluation.studies._fleet.faults import FaultSchedule
+from laggard.evaluation.studies._fleet.jobs import StudyJob
 from laggard.evaluation.studies._fleet.management import Management
-from laggard.health import operators, outcomes
+from laggard.health import orders, outcomes
 from laggard.health.evidence import is_worth_acting_on
 from laggard.health.policy import decide
-from laggard.schema.actions import (
+from laggard.schema.findings import Finding, JobSummary, timestamp
+from laggard.schema.node_health import (
     Action,
     Decision,
     Entry,
     Fleet,
     Machine,
     Observation,
+    Order,
     Outcome,
     SweepResult,
     SweepVerdict,
-    Word,
 )
-from laggard.schema.findings import Finding, JobSummary, timestamp
 from laggard.schema.progress import OnProgress
 
 _EPOCH_S = 1_767_225_600
@@ -43,8 +43,8 @@ _MACHINES = {
 
 
 @dataclass
-class Tally:
-    jobs: list[Job]
+class RunTotals:
+    jobs: list[StudyJob]
     seconds: float
     failures: int
     incidents: int
@@ -64,10 +64,10 @@ class Tally:
 
 
 class Operation:
-    def __init__(self, run: Run, management: Management, episodes: Episodes) -> None:
+    def __init__(self, run: FaultSchedule, management: Management, episodes: Episodes) -> None:
         self._management, self._policy, self._episodes = management, management.policy(), episodes
         self._end_s = run.days * DAY_S
-        self._cluster = Cluster(run, management, episodes, partial(self._say, "adopt"))
+        self._cluster = StudyCluster(run, management, episodes, partial(self._say, "adopt"))
         self._fleet = Fleet()
         self._drained: set[str] = set()
         self._started: set[str] = set()
@@ -78,7 +78,7 @@ class Operation:
     def _now_s(self) -> float:
         return _EPOCH_S + self._cluster.now_s
 
-    def run(self) -> Tally:
+    def run(self) -> RunTotals:
         cluster, until_s = self._cluster, 0.0
         while cluster.now_s < self._end_s:
             cluster.advance(min(until_s, self._end_s))
@@ -96,7 +96,7 @@ class Operation:
             )
             until_s = cluster.now_s + min([tick_s, *(math.ceil(wait_s) for wait_s in waits_s if wait_s > 0)])
         counts = cluster.failures, cluster.incidents, cluster.human_s, self._evictions, self._wrong_evictions
-        return Tally(cluster.jobs, self._end_s, *counts, self._wrong_gpu_s)
+        return RunTotals(cluster.jobs, self._end_s, *counts, self._wrong_gpu_s)
 
     def _borrowed(self) -> set[str]:
         return {
@@ -127,7 +127,7 @@ class Operation:
             spares=len(set(cluster.pool) - self._drained - borrowed),
         )
 
-    def _findings(self, job: Job) -> Iterator[Finding]:
+    def _findings(self, job: StudyJob) -> Iterator[Finding]:
         """The detectors' last word on a fault stands for as long as the job feels it."""
         for fault, trouble in job.troubles.items():
             past = [one for one in trouble.sightings if trouble.began_s + one.after_s <= self._cluster.now_s]
@@ -176,7 +176,9 @@ class Operation:
 
     def _say(self, verb: Literal["adopt", "reset"], node: str) -> None:
         self._apply(
-            operators.obey(self._fleet, Word(verb, "person", "emulated", node), self._policy, self._now_s)
+            orders.apply_order(
+                self._fleet, Order(verb, "person", "emulated", node), self._policy, self._now_s
+            )
         )
 
     def _act(self) -> None:
@@ -227,10 +229,10 @@ def _stamp(unix_s: float) -> str | None:
 
 
 def operate(
-    runs: Sequence[Run], ways: Sequence[Management], on_progress: OnProgress
-) -> dict[str, list[Tally]]:
+    runs: Sequence[FaultSchedule], ways: Sequence[Management], on_progress: OnProgress
+) -> dict[str, list[RunTotals]]:
     """For each way to manage the cluster, one tally for each run."""
-    tallies: dict[str, list[Tally]] = {way.name: [] for way in ways}
+    tallies: dict[str, list[RunTotals]] = {way.name: [] for way in ways}
     for number, run in enumerate(runs):
         episodes = Episodes()
         for index, way in enumerate(ways):

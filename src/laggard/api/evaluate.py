@@ -1,0 +1,112 @@
+"""Scores detectors against ground truth."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from laggard.detectors.model import load_model
+from laggard.detectors.window import Detector
+from laggard.evaluation import suite
+from laggard.evaluation.cases import recorded_cases, suite_cases
+from laggard.evaluation.metrics import summarise
+from laggard.evaluation.parallel import over_cases
+from laggard.evaluation.registry import built_in_names, entrant
+from laggard.evaluation.trial import score_case
+from laggard.schema.config import load_config
+from laggard.schema.errors import LaggardError
+from laggard.schema.progress import OnProgress, no_progress
+from laggard.store import Store
+from laggard.store.evaluations import write_evaluation
+
+AnyPath = str | PathLike[str]
+AnyDetector = str | Callable[[], Detector]
+_NESTED = ("curve", "recall_by_fault", "recall_by_severity")
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    summary: dict[str, Any]
+    """The object that `laggard evaluate --json` prints."""
+    nodes: pl.DataFrame
+    """One row per detector, run and node, with its truth and its scores."""
+
+    @property
+    def detectors(self) -> pl.DataFrame:
+        """One row of figures per detector."""
+        rows = [{k: v for k, v in each.items() if k not in _NESTED} for each in self.summary["detectors"]]
+        return pl.DataFrame(rows, infer_schema_length=None)
+
+    @property
+    def curves(self) -> pl.DataFrame:
+        """`detector`, `fpr` and `fnr`, as the threshold moves."""
+        return self._rows("curve")
+
+    @property
+    def recall_by_fault(self) -> pl.DataFrame:
+        return self._rows("recall_by_fault")
+
+    @property
+    def recall_by_severity(self) -> pl.DataFrame:
+        return self._rows("recall_by_severity")
+
+    def _rows(self, key: str) -> pl.DataFrame:
+        return pl.DataFrame(
+            [{"detector": each["name"], **row} for each in self.summary["detectors"] for row in each[key]]
+        )
+
+    def __repr__(self) -> str:
+        return f"Evaluation(detectors={len(self.summary['detectors'])}, runs={self.summary['runs']})"
+
+
+def evaluate(
+    paths: AnyPath | Iterable[AnyPath] = (),
+    *,
+    detectors: AnyDetector | Iterable[AnyDetector] | None = None,
+    part: str = "test",
+    jobs: int | None = None,
+    db: AnyPath | None = None,
+    config: AnyPath | None = None,
+    model: AnyPath | None = None,
+    on_progress: OnProgress = no_progress,
+) -> Evaluation:
+    """Scores detectors on the recordings in `paths`, or else on the first `jobs` of a `part` of the suite.
+
+    A detector is a built-in name, `module:Class`, or a class. By default all the built-in ones are scored.
+    """
+    folders = [Path(paths)] if isinstance(paths, str | PathLike) else [Path(path) for path in paths]
+    given = (
+        [detectors] if isinstance(detectors, str) or callable(detectors) else detectors or built_in_names()
+    )
+    settings, weights = load_config(config), load_model(model)
+    entrants = list({each.name: each for each in (entrant(one, settings, weights) for one in given)}.values())
+    cases = recorded_cases(folders) if folders else suite_cases(part, jobs)
+    with ExitStack() as stack:
+        # Opened first, so that a locked database is not found out after minutes of work.
+        store = None if db is None else stack.enter_context(Store.open(db))
+        nodes = pl.concat(
+            over_cases(partial(score_case, entrants=entrants, config=settings), cases, "Scoring", on_progress)
+        )
+        if nodes.is_empty():
+            raise LaggardError("the recordings hold no ranks to score")
+        parts = {each.name: nodes.filter(detector=each.name) for each in entrants}
+        default_fpr = summarise(parts["default"], None)["fpr"] if "default" in parts else None
+        one = parts[entrants[0].name]
+        summary = {
+            "format": 1,
+            "suite": None if folders else f"{suite.VERSION}/{part}",
+            "emulated": None if folders else True,
+            "model": weights.name,
+            "runs": one.select("recording", "job", "attempt").n_unique(),
+            "healthy_nodes": one.filter(~pl.col("unhealthy")).height,
+            "unhealthy_nodes": one.filter("unhealthy").height,
+            "detectors": [summarise(rows, default_fpr) for rows in parts.values()],
+        }
+        if store:
+            write_evaluation(store, summary, nodes)
+    return Evaluation(summary, nodes)

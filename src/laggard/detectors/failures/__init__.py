@@ -1,0 +1,1 @@
+"""Stalls, hangs and crashes."""

@@ -1,0 +1,1 @@
+"""GPU and NIC counters, and the faults that they show."""

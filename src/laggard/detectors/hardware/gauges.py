@@ -1,0 +1,156 @@
+"""The latest state of each GPU and NIC, with values that mean "no value" and frozen gauges left out."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from laggard.detectors.signals.layout import Layout, gpu_name, nic_name
+from laggard.detectors.stats.arrays import Floats, Ints, floats, grown, median, medians_by
+
+TEMPERATURE, CLOCK, POWER, UTILIZATION = range(4)
+THROTTLE, ECC, XID = range(4, 7)
+TX_BYTES, ERRORS, LINK_UP = range(3)
+THERMAL_BITS, POWER_CAP_BIT, POWER_BRAKE_BIT, SLOWDOWN_BIT = 0x60, 0x4, 0x80, 0x8
+
+# Exporters write "no value" as a huge number.
+_GPU_RANGES = {
+    "temperature_c": (1, 150),
+    "sm_clock_mhz": (1, 10_000),
+    "power_w": (1, 10_000),
+    "utilization": (0, 1),
+    "throttle_reasons": (0, 0xFFFF),
+    "ecc_errors": (0, 0x7FFFFFEF),
+    "xid": (0, 0xFFFF),
+}
+_NIC_RANGES = {"tx_bytes": (0, 0x7FFFFFFFFFFFF000), "errors": (0, 0x7FFFFFEF), "link_up": (0, 1)}
+_FROZEN_SAMPLES = 5
+_SMOOTHING = 0.5
+# A sound link logs an error now and then.
+_STRAY_ERRORS = 3
+
+# Illegal accesses, page faults and aborted channels: the program did it, and the GPU is fine.
+APPLICATION_XIDS = (13, 31, 43, 45, 68)
+
+
+@dataclass
+class Readings:
+    """Samples as arrays, sorted by step and time."""
+
+    step: Ints
+    device: Ints
+    time_ns: Ints
+    values: Floats
+
+    def __getitem__(self, part: slice | Ints) -> "Readings":
+        return Readings(self.step[part], self.device[part], self.time_ns[part], self.values[:, part])
+
+
+@dataclass
+class Gauges:
+    """Arrays of counters by devices, for one table."""
+
+    table: str
+    index: dict[str, int] = field(default_factory=dict)
+    nodes: list[str] = field(default_factory=list)
+    time_ns: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    latest: Floats = field(default_factory=lambda: np.zeros((0, 0)))
+    smooth: Floats = field(default_factory=lambda: np.zeros((0, 0)))
+    rose_at: Floats = field(default_factory=lambda: np.zeros((0, 0)))
+    """The step in which each counter last rose, or an Xid last appeared."""
+    repeats: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    sampled_at: Floats = field(default_factory=lambda: np.zeros(0))
+    role: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    """Each GPU's role in the job, plus one; 0 where it has none. A busier stage draws more power."""
+    middle: Floats = field(default_factory=lambda: np.zeros((THROTTLE, 0)))
+    """By role, the median temperature, clock, power and utilisation."""
+    deviations: Floats = field(default_factory=lambda: np.zeros((THROTTLE, 0)))
+    """From those, when each device was sampled: degrees over, then shares under."""
+    earlier: Floats = field(default_factory=lambda: np.zeros((THROTTLE + 1, 0)))
+    """The deviations of the sample before, and its step."""
+
+    def readings(self, rows: pl.DataFrame, layout: Layout) -> Readings:
+        ranges = _GPU_RANGES if self.table == "gpus" else _NIC_RANGES
+        part = "gpu" if self.table == "gpus" else "nic"
+        devices = rows.select("node", part).unique().sort("node", part)
+        ids = [self._id(node, number) for node, number in devices.iter_rows()]
+        rows = rows.join(
+            devices.with_columns(device=pl.Series(ids, dtype=pl.Int64)), on=["node", part], nulls_equal=True
+        ).sort("step", "time_ns", "device")
+        values = np.stack([floats(rows[name]) for name in ranges])
+        low, high = np.array(list(ranges.values()), float).T[..., None]
+        values[(values < low) | (values > high)] = np.nan
+
+        size = len(self.index)
+        if self.table == "gpus":
+            self.role = np.array([layout.gpu_roles.get(name, -1) + 1 for name in self.index], np.int64)
+        self.latest, self.smooth, self.rose_at = (
+            grown(array if array.size else np.zeros((len(ranges), 0)), size, np.nan)
+            for array in (self.latest, self.smooth, self.rose_at)
+        )
+        self.time_ns, self.repeats = grown(self.time_ns, size, -1), grown(self.repeats, size, 0)
+        self.sampled_at = grown(self.sampled_at, size, np.nan)
+        step = rows["step"].fill_null(0).to_numpy()
+        return Readings(step, rows["device"].to_numpy(), rows["time_ns"].to_numpy(), values)
+
+    def _id(self, node: str, part: int | str | None) -> int:
+        name = nic_name(node, str(part)) if self.table == "nics" else gpu_name(node, part)
+        if name not in self.index:
+            self.index[name] = len(self.nodes)
+            self.nodes.append(node)
+        return self.index[name]
+
+    def take(self, readings: Readings, step: int) -> None:
+        if self.table == "gpus":
+            self.deviations, self.earlier = (
+                grown(a, len(self.index), np.nan) for a in (self.deviations, self.earlier)
+            )
+            self.earlier[:THROTTLE, readings.device] = self.deviations[:, readings.device]
+            self.earlier[THROTTLE, readings.device] = self.sampled_at[readings.device]
+        waiting = np.arange(readings.device.size)
+        while waiting.size:
+            first = np.unique(readings.device[waiting], return_index=True)[1]
+            self._take_one_each(readings[waiting[first]], step)
+            waiting = np.delete(waiting, first)
+        if self.table == "gpus" and readings.device.size:
+            latest = self.live(self.latest)[:THROTTLE]
+            self.middle = np.array([medians_by(row, self.role) for row in latest])
+            now, middle = latest[:, readings.device], self.middle[:, self.role[readings.device]]
+            self.deviations[:, readings.device] = 1 - now / np.where(middle > 0, middle, np.nan)
+            self.deviations[TEMPERATURE, readings.device] = (now - middle)[TEMPERATURE]
+
+    def _take_one_each(self, readings: Readings, step: int) -> None:
+        fresh = np.flatnonzero(readings.time_ns != self.time_ns[readings.device])
+        device, new = readings.device[fresh], readings.values[:, fresh]
+        old, smooth, known = self.latest[:, device], self.smooth[:, device], np.isfinite(new)
+        rose = new > old
+        if self.table == "gpus":
+            # The gauge keeps the last code for hours, so only a new code is an event.
+            rose[XID] = (new[XID] > 0) & (new[XID] != old[XID])
+            same = ((new == old) | ~known)[:THROTTLE].all(axis=0) & known[POWER]
+            self.repeats[device] = np.where(same, self.repeats[device] + 1, 0)
+        else:
+            rose[ERRORS] = new[ERRORS] - old[ERRORS] > _STRAY_ERRORS
+        self.rose_at[:, device] = np.where(rose, step, self.rose_at[:, device])
+        self.latest[:, device] = np.where(known, new, old)
+        blended = np.where(np.isfinite(smooth), smooth + _SMOOTHING * (new - smooth), new)
+        self.smooth[:, device] = np.where(known, blended, smooth)
+        self.time_ns[device], self.sampled_at[device] = readings.time_ns[fresh], step
+
+    def frozen(self) -> Ints:
+        """Power never reads the same for long on a busy GPU. Where it does on most, the source rounds it."""
+        stuck = self.repeats >= _FROZEN_SAMPLES
+        moving = (self.repeats == 0) & np.isfinite(self.sampled_at)
+        return np.flatnonzero(stuck & (stuck.sum() <= moving.sum()))
+
+    def live(self, values: Floats) -> Floats:
+        values = values.copy()
+        values[:, self.frozen()] = np.nan
+        return values
+
+    def typical(self) -> Floats:
+        return np.array([median(row) for row in self.live(self.smooth)])
+
+    def names(self, devices: Ints) -> list[str]:
+        every = list(self.index)
+        return [every[device] for device in devices]

@@ -1,0 +1,1 @@
+"""Reduces a window's rows to the values per step and rank that the detectors read."""

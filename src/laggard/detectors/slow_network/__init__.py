@@ -1,0 +1,1 @@
+"""Slow connections, NICs, links and switches."""

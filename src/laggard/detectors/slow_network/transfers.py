@@ -1,0 +1,235 @@
+"""Communication slow, from `transfers`: follows each connection's time per byte."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from laggard.detectors.context import Context
+from laggard.detectors.hardware.monitor import HardwareMonitor
+from laggard.detectors.slow_network.delay_matrix import DelayMatrix
+from laggard.detectors.slow_network.episode import NetworkEpisode, Place, still_open, wire_limits
+from laggard.detectors.stats.arrays import (
+    Floats,
+    Ints,
+    Mask,
+    column_means,
+    floats,
+    grown,
+    medians_by,
+    no_floats,
+    no_ints,
+    step_slices,
+)
+from laggard.detectors.stats.tracker import Candidate, Tracker
+from laggard.schema.findings import Evidence, Finding
+from laggard.schema.wording import counted
+
+_KEY = ["src_rank", "dst_rank", "connection"]
+_MIN_CLASS_SIZE = 4
+# With more of the connections slow from the start than this, it is how the fabric is, and no one fault.
+_USUAL_SHARE = 0.05
+_LOCATED_PER_STEP = 32
+_NAMED = 8
+_PLAINLY_SLOW = float(np.log(1.25))
+
+
+@dataclass
+class TransferSample:
+    """One step's transfers, summed by connection."""
+
+    unit: Ints
+    bytes: Floats
+    duration_ns: Floats
+    path: Ints
+
+
+@dataclass
+class SlowTransferDetector:
+    known: pl.DataFrame = field(
+        default_factory=lambda: pl.DataFrame(
+            schema={"src_rank": pl.Int64, "dst_rank": pl.Int64, "connection": pl.String, "unit": pl.Int64}
+        )
+    )
+    paths: dict[str, int] = field(default_factory=lambda: {"": 0})
+    path: Ints = field(default_factory=no_ints)
+    bytes: Floats = field(default_factory=no_floats)
+    duration_ns: Floats = field(default_factory=no_floats)
+    """These three are from each connection's latest step."""
+    usual: Ints = field(default_factory=no_ints)
+    """1 for connections that have always been slow, as collisions and long paths make them."""
+    tracker: Tracker = field(default_factory=Tracker)
+    episodes: list[NetworkEpisode] = field(default_factory=list)
+
+    def reduce(self, transfers: pl.DataFrame, steps: Ints) -> list[TransferSample]:
+        sums = (
+            transfers.lazy()
+            .filter(pl.col("bytes") > 0, pl.col("duration_ns") > 0)
+            .with_columns(pl.col("connection", "path").fill_null(""))
+            .group_by("step", *_KEY)
+            .agg(pl.col("bytes", "duration_ns").sum(), pl.col("path").max())
+            .collect()
+        )
+        new = (
+            sums.join(self.known, on=_KEY, how="anti")
+            .group_by(_KEY)
+            .agg(pl.col("step").min())
+            .sort("step", *_KEY)
+        )
+        numbered = new.select(*_KEY, unit=pl.int_range(pl.len()) + self.known.height)
+        self.known = pl.concat([self.known, numbered], rechunk=True)
+        size = self.known.height
+        self.path, self.usual = grown(self.path, size, 0), grown(self.usual, size, 0)
+        self.bytes, self.duration_ns = grown(self.bytes, size, np.nan), grown(self.duration_ns, size, np.nan)
+
+        names = sums["path"].unique().sort()
+        ids = np.array([self.paths.setdefault(name, len(self.paths)) for name in names], np.int64)
+        sums = sums.join(self.known, on=_KEY).sort("step")
+        path = ids[sums["path"].cast(pl.Enum(names)).to_physical().to_numpy()]
+        unit, moved, duration_ns = sums["unit"].to_numpy(), floats(sums["bytes"]), floats(sums["duration_ns"])
+        parts = step_slices(sums["step"].to_numpy(), steps)
+        return [TransferSample(unit[part], moved[part], duration_ns[part], path[part]) for part in parts]
+
+    def update(self, context: Context, moved: TransferSample, hardware: HardwareMonitor) -> None:
+        if not moved.unit.size:
+            return
+        self.path[moved.unit], self.bytes[moved.unit] = moved.path, moved.bytes
+        self.duration_ns[moved.unit] = moved.duration_ns
+        values = np.full(self.known.height, np.nan)
+        values[moved.unit] = np.log(moved.duration_ns / moved.bytes)
+        src, dst = self.known["src_rank"].to_numpy(), self.known["dst_rank"].to_numpy()
+        host = context.layout.host
+        like = self._like_ones(values, host[src] != host[dst])
+
+        peers = np.where(self.usual > 0, np.nan, like)
+        found = self.tracker.update(
+            context.step, values, peers, host[src], wire_limits(context, pinned_down=True)
+        )
+        found.sort(key=lambda candidate: (candidate.chronic, -candidate.shape.excess))
+        opened = self._explain(context, found, like, hardware) if found else False
+        self.episodes = still_open(context, self.episodes, self.tracker)
+        if opened or context.refresh:
+            self.report(context, hardware)
+
+    def report(self, context: Context, hardware: HardwareMonitor) -> None:
+        for episode in self.episodes:
+            if not episode.place.ranks and episode.lead.unit in self.tracker.watched:
+                # Counters come seldom, and other connections may have shown it since.
+                base = np.full(self.known.height, episode.lead.base) if episode.lead.chronic else None
+                self._locate(context, episode, base, hardware)
+            episode.report(context, self.tracker, float(self.duration_ns[episode.lead.unit]))
+
+    def _like_ones(self, values: Floats, remote: Mask) -> Floats:
+        """The median time per byte of connections of the same reach and about the same size."""
+        size = np.nan_to_num(np.log(self.bytes) / np.log(4)).astype(np.int64)
+        labels = 2 * size + remote
+        enough = np.bincount(labels, np.isfinite(values))[labels] >= _MIN_CLASS_SIZE
+        return np.where(enough, medians_by(values, labels)[labels], np.nan)
+
+    def _explain(
+        self, context: Context, found: list[Candidate], like: Floats, hardware: HardwareMonitor
+    ) -> bool:
+        located, usual_before = 0, int(self.usual.sum())
+        for candidate in found:
+            if candidate.unit in self.tracker.watched or (candidate.chronic and self.usual[candidate.unit]):
+                continue
+            if any(candidate.unit in episode.units for episode in self.episodes):
+                self.tracker.watch(candidate)
+            elif located < _LOCATED_PER_STEP:
+                located += 1
+                self._open(context, candidate, like, hardware)
+            elif candidate.chronic:
+                self.usual[candidate.unit] = 1
+        if self.usual.sum() > usual_before:
+            self._report_usual(context)
+        return located > 0
+
+    def _open(self, context: Context, lead: Candidate, like: Floats, hardware: HardwareMonitor) -> None:
+        name = "/".join(map(str, self.known.row(lead.unit)[:3]))
+        episode = NetworkEpisode.begin(context, name, self.tracker, lead, Place(""))
+        matrix = self._locate(context, episode, like if lead.chronic else None, hardware)
+        limits = wire_limits(context, pinned_down=False)
+        if not episode.place.ranks and np.expm1(lead.shape.height) < (
+            limits.min_chronic if lead.chronic else limits.min_change
+        ):
+            # A small difference that points at no device is how networks are.
+            self.tracker.dismiss(lead)
+            return
+        if lead.chronic and not episode.place.ranks:
+            # Flows that share a link get equal parts of it. Some of them may be another job's.
+            factor = np.exp(lead.shape.height)
+            collide = abs(factor / round(factor) - 1) <= 0.05 and len(episode.units) <= round(factor)
+            common = matrix.slow.sum() > max(
+                len(episode.units), _USUAL_SHARE * np.isfinite(matrix.excess).sum()
+            )
+            if collide or common:
+                self.usual[episode.units] = 1
+                return
+        self.tracker.watch(lead)
+        layout = context.layout
+        for other in self.episodes:
+            if episode.place.ranks and layout.places(other.place.ranks) == layout.places(episode.place.ranks):
+                other.units += episode.units
+                return
+        self.episodes.append(episode)
+
+    def _locate(
+        self, context: Context, episode: NetworkEpisode, base: Floats | None, hardware: HardwareMonitor
+    ) -> DelayMatrix:
+        history, lead = self.tracker.history, episode.lead
+        if base is None:
+            base = history.bases(lead.shape.length)
+            for unit, watch in self.tracker.watched.items():
+                base[unit] = watch.base
+        excess = column_means(history.table(slice(None), lead.shape.length)) - base
+        slow = excess >= max(
+            min(excess[lead.unit] / 2, _PLAINLY_SLOW), np.log1p(context.config.min_nic_excess) / 2
+        )
+        for other in self.episodes:
+            if other is not episode:
+                excess[other.units], slow[other.units] = np.nan, False
+        src, dst = self.known["src_rank"].to_numpy(), self.known["dst_rank"].to_numpy()
+        matrix = DelayMatrix(context.layout, src, dst, self.path, list(self.paths), excess, slow)
+        if slow[lead.unit]:
+            episode.place, covered = matrix.locate(lead.unit, hardware.nic_faults(episode.first_step - 1))
+            episode.units = sorted({*episode.units, *np.flatnonzero(covered).tolist()})
+        elif not episode.place.subject:
+            episode.place = Place(f"Transfers from rank {src[lead.unit]} to rank {dst[lead.unit]}")
+        return matrix
+
+    def _report_usual(self, context: Context) -> None:
+        layout, pairs = (
+            context.layout,
+            self.known.filter(self.usual > 0).sort(_KEY)["src_rank", "dst_rank"].rows(),
+        )
+        named = [f"{layout.nic_name(src)} to {layout.nic_name(dst)}" for src, dst in pairs[:_NAMED]]
+        finding = Finding(
+            kind="network_slow",
+            cause="congestion",
+            suspects=layout.places(rank for pair in pairs for rank in pair) if len(pairs) == 1 else [],
+            summary=f"{counted(int(self.usual.sum()), 'connection')} of"
+            f" {np.isfinite(self.bytes).sum():,} have been slower than like ones from the start,"
+            " as happens when flows share links. No node is at fault.",
+            evidence=Evidence(
+                facts=named, advice="`laggard plan` shows what better paths or placement would gain."
+            ),
+        )
+        before = context.ledger.open.get("wire/usual")
+        first_step = (
+            before.first_step
+            if before
+            else self.tracker.history.step_at(min(self.tracker.history.length, 64))
+        )
+        context.post("wire/usual", finding, first_step, None)
+
+    def traffic(self, context: Context) -> pl.DataFrame:
+        ranks = context.layout.ranks
+        src, dst = self.known["src_rank"], self.known["dst_rank"]
+        return self.known.with_columns(
+            src=ranks["node"].gather(src),
+            src_nic=ranks["nic"].gather(src),
+            dst=ranks["node"].gather(dst),
+            dst_nic=ranks["nic"].gather(dst),
+            bytes=pl.Series(self.bytes, nan_to_null=True),
+            path=pl.Series(list(self.paths)).gather(self.path).replace("", None),
+        ).filter(pl.col("src") != pl.col("dst"), pl.col("bytes").is_not_null())

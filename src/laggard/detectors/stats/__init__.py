@@ -1,0 +1,1 @@
+"""Statistics over arrays of steps by ranks, with no knowledge of findings."""

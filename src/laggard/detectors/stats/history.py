@@ -1,0 +1,146 @@
+"""The recent log times of many units, with running sums over windows of several lengths."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from laggard.detectors.stats.arrays import MAD_TO_SIGMA, Floats, Ints, Mask, column_medians, grown, median
+
+DEPTH = 64
+WINDOWS = np.array([8, 10, 16, 32, DEPTH])
+
+# Two channels. The fine one cuts each value at three sigmas, so pauses do not drown a small lasting shift.
+# The coarse one cuts at a factor of two, so it still sees large and intermittent faults.
+FINE, COARSE, _COUNT = 0, 1, 2
+_FINE_SIGMAS = 3.0
+_COARSE_REACH = float(np.log(2))
+
+# Values are kept as 16-bit integers: the state stays small, and running sums never drift.
+_SCALE = 2048
+_MISSING = np.iinfo(np.int16).min
+_MIN_NOISE = 0.002
+_NOISE_STEPS = 32
+# A unit's centre is set again at these ages, so that an unlabelled warm-up leaves no mark.
+_RECENTRE_AT = (4, 8, 16, 32)
+# The past fades this slowly: a creeping fault is not learned as normal, and a day's drift is.
+_PAST_STEPS = 4096
+
+
+@dataclass
+class History:
+    length: int = 0
+    steps: Ints = field(default_factory=lambda: np.zeros(DEPTH, np.int64))
+    raw: Ints = field(default_factory=lambda: np.zeros((DEPTH, 0), np.int16))
+    cut: Ints = field(default_factory=lambda: np.zeros((DEPTH, 3, 0), np.int16))
+    """What is learned from: the two channels, and a count of 1 or 0."""
+    sums: Ints = field(default_factory=lambda: np.zeros((len(WINDOWS), 3, 0), np.int32))
+    older: Floats = field(default_factory=lambda: np.zeros((3, 0), np.float32))
+    """The sums of what has left the ring."""
+    centre: Floats = field(default_factory=lambda: np.zeros(0))
+    seen: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    recent_noise: list[float] = field(default_factory=list)
+    noise: float = _MIN_NOISE
+    """One step's standard deviation, for the typical unit."""
+
+    def append(self, step: int, values: Floats, ignored: Mask) -> None:
+        self._grow(values.size)
+        slot, known = self.length % DEPTH, np.isfinite(values)
+        values = np.clip(values, -15, 15)
+        self.steps[slot] = step
+        self.raw[slot] = np.where(known, np.rint(values * _SCALE), _MISSING)
+        learned = known & ~ignored
+        self._measure_noise(np.abs(values - self.centre)[learned & (self.seen > 0)])
+        self.centre = np.where(learned & (self.seen == 0), values, self.centre)
+        self.seen += learned
+
+        new = self._channels(values, learned, self.centre)
+        self.older += self.cut[slot]
+        self.older[:, self.older[_COUNT] > _PAST_STEPS] *= np.float32(1 - 1 / _PAST_STEPS)
+        self.sums += new
+        self.sums -= self.cut[(self.length - WINDOWS) % DEPTH]
+        self.cut[slot] = new
+        self.length += 1
+
+        rate = learned / np.clip(self.seen, 1, _PAST_STEPS)
+        self.centre += rate * (new[FINE] / _SCALE - self.centre)
+        if self.seen[learned].min(initial=DEPTH) <= _RECENTRE_AT[-1]:
+            young = np.isin(self.seen, _RECENTRE_AT) & learned & (self.older[_COUNT] == 0)
+            if young.any():
+                self._recentre(np.flatnonzero(young))
+
+    def means(self) -> tuple[Floats, Floats, Floats, Floats]:
+        """By window, channel and unit: the window's mean and count, and those of everything before it."""
+        inside = self.sums.astype(np.float32)
+        before = inside[-1] + self.older - inside
+        count, past_count = inside[:, _COUNT:], before[:, _COUNT:]
+        level = inside[:, :_COUNT] / (np.maximum(count, 1) * _SCALE)
+        return level, count, before[:, :_COUNT] / (np.maximum(past_count, 1) * _SCALE), past_count
+
+    def table(self, units: Ints | slice, latest: int = DEPTH) -> Floats:
+        """The latest steps (oldest first) by units."""
+        raw = self.raw[:, units][self._slots(latest)]
+        return np.where(raw == _MISSING, np.nan, raw / _SCALE)
+
+    def series(self, unit: int, latest: int = DEPTH) -> Floats:
+        return self.table(slice(unit, unit + 1), latest)[:, 0]
+
+    def step_at(self, back: int) -> int:
+        """The step number `back` updates ago; 1 is the latest."""
+        return int(self.steps[(self.length - back) % DEPTH])
+
+    def bases(self, before: int, units: Ints | slice = slice(None)) -> Floats:
+        """The units' usual levels, leaving out the latest `before` steps."""
+        latest = self.cut[..., units][self._slots(before)].sum(axis=0)
+        total = self.sums[-1][:, units] + self.older[:, units] - latest
+        return np.where(
+            total[_COUNT] >= 1, total[FINE] / np.maximum(total[_COUNT], 1) / _SCALE, self.centre[units]
+        )
+
+    def base(self, unit: int, before: int) -> float:
+        return float(self.bases(before, slice(unit, unit + 1))[0])
+
+    def unlearn(self, unit: int, latest: int | None) -> None:
+        if latest is None:
+            self.older[:, unit] = self.seen[unit] = 0
+        else:
+            self.centre[unit] = self.base(unit, latest)
+        self.cut[self._slots(latest or DEPTH), :, unit] = 0
+        self._sum_again(np.array([unit]))
+
+    def restart(self, unit: int, calm_steps: int) -> None:
+        """Hides an episode that has ended, so that it is not found a second time."""
+        self.raw[self._slots(DEPTH)[:-calm_steps], unit] = _MISSING
+
+    def _slots(self, latest: int) -> Ints:
+        return np.arange(self.length - min(latest, self.length, DEPTH), self.length) % DEPTH
+
+    def _channels(self, values: Floats, learned: Mask, centre: Floats) -> Ints:
+        reaches = (min(_FINE_SIGMAS * self.noise, _COARSE_REACH), _COARSE_REACH)
+        cuts = [np.where(learned, np.clip(values, centre - reach, centre + reach), 0) for reach in reaches]
+        return np.stack([np.rint(cuts[FINE] * _SCALE), np.rint(cuts[COARSE] * _SCALE), learned], -2).astype(
+            np.int16
+        )
+
+    def _measure_noise(self, deviations: Floats) -> None:
+        if deviations.size:
+            self.recent_noise = [*self.recent_noise[1 - _NOISE_STEPS :], MAD_TO_SIGMA * median(deviations)]
+            self.noise = max(median(np.array(self.recent_noise)), _MIN_NOISE)
+
+    def _recentre(self, units: Ints) -> None:
+        slots = self._slots(DEPTH)
+        learned = self.cut[:, _COUNT, units][slots] > 0
+        values = np.where(learned, self.table(units), np.nan)
+        self.centre[units] = column_medians(values)
+        self.cut[np.ix_(slots, np.arange(3), units)] = self._channels(values, learned, self.centre[units])
+        self._sum_again(units)
+
+    def _sum_again(self, units: Ints) -> None:
+        slots = self._slots(DEPTH)[::-1]
+        totals = np.cumsum(self.cut[..., units][slots], axis=0, dtype=np.int32)
+        self.sums[..., units] = totals[np.minimum(WINDOWS, slots.size) - 1]
+
+    def _grow(self, size: int) -> None:
+        if size > self.seen.size:
+            self.raw = grown(self.raw, size, _MISSING)
+            self.cut, self.sums, self.older = (grown(a, size, 0) for a in (self.cut, self.sums, self.older))
+            self.centre, self.seen = grown(self.centre, size, 0), grown(self.seen, size, 0)

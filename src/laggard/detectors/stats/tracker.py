@@ -1,0 +1,274 @@
+"""Builds up evidence, step by step, that a unit (a rank, a connection or a group) is slow.
+
+Each step gives one log time per unit. Its mean over windows of several lengths is compared with the unit's
+own past (a change), and with its peers (a fault that was there from the start). How far such means stray is
+measured on the job's other hosts, window by window, so correlated noise and bursts raise the bar.
+"""
+
+from dataclasses import dataclass, field
+from statistics import NormalDist
+
+import numpy as np
+
+from laggard.detectors.stats.arrays import MAD_TO_SIGMA, Floats, Ints, Mask, grown, mean, median, spread
+from laggard.detectors.stats.history import COARSE, FINE, WINDOWS, History
+from laggard.detectors.stats.shape import Shape, slowdown_shape
+
+_MIN_PAST_STEPS = np.maximum(WINDOWS // 4, 6)[:, None, None]
+_NOISE_MEMORY_STEPS = 256
+# Healthy GPUs of one model: a standard deviation of 2%, and none much more than 6% over the median.
+_HEALTHY_SIGMA = 0.02
+_HEALTHY_MOST = 0.06
+_HEALTHY_FLEET, _MORE_PER_DOUBLING = 512, 0.004
+# For a normal variable, E[x^3] / E[x^2] over the upper half, in standard deviations.
+_NORMAL_JUMP = 1.6
+_SCREEN_SIGMAS = 3.0
+_REST_STEPS = 12
+# Evidence this far from the bar is looked at only every few steps.
+_NEAR_MARGIN, _BRIEF_REST_STEPS = 0.7, 3
+_CALM_STEPS = 12
+_CALM_STEPS_INTERMITTENT = 40
+
+
+@dataclass(frozen=True)
+class Limits:
+    min_change: float
+    min_chronic: float
+    min_steps: int
+    false_alarm_rate: float
+    min_margin: float = 1.0
+    """Offer candidates from this share of the threshold."""
+    most_slow_hosts: float = 1 / 3
+    """The share of hosts that can be slow at once without that being taken for noise."""
+    leader: int | None = None
+    """The unit that is expected to do the job's chores: checkpoints, logging, evaluation."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    unit: int
+    chronic: bool
+    margin: float
+    """The statistic over its threshold."""
+    base: float
+    """The level that the unit would have if it were well."""
+    noise: float
+    shape: Shape
+
+    @property
+    def confidence(self) -> float:
+        """A score that rises with the margin. It is not a calibrated probability."""
+        return min(0.999, NormalDist().cdf(4 * self.margin - 2.5))
+
+
+@dataclass
+class Watch:
+    """A unit known to be slow. Nothing is learned from it until it is back."""
+
+    base: float
+    line: float
+    smoothing: int
+    calm_needed: int
+    last_slow_step: int
+    calm: int = 0
+
+
+@dataclass
+class Tracker:
+    history: History = field(default_factory=History)
+    moments: Floats = field(default_factory=lambda: np.zeros((3, len(WINDOWS), 2, 0), np.float32))
+    """Fading sums of 1, u^2 and u^3, for the upper half of each window's standardised change u."""
+    watched: dict[int, Watch] = field(default_factory=dict)
+    resting: dict[int, int] = field(default_factory=dict)
+
+    def update(self, step: int, values: Floats, peers: Floats, host: Ints, limits: Limits) -> list[Candidate]:
+        """`peers` is the level of each unit's peers; NaN where they cannot be compared."""
+        if not np.isfinite(values).any():
+            return []
+        self.moments = grown(self.moments, values.size, 0)
+        ignored = np.zeros(values.size, bool)
+        ignored[list(self.watched)] = True
+        history = self.history
+        history.append(step, values, ignored)
+
+        level, count, past, past_count = history.means()
+        usable = (count >= limits.min_steps) & (count * 2 > WINDOWS[:, None, None])
+        comparable = usable & (past_count >= _MIN_PAST_STEPS)
+        change = level - past
+        weight = np.sqrt(count * past_count / np.maximum(count + past_count, 1)) * comparable
+        score = change * weight
+        over = (level[:, COARSE] - peers.astype(np.float32)) * usable[:, 0]
+
+        self._learn(score, comparable)
+
+        changed = (change >= np.log1p(limits.min_change)) & (score >= _SCREEN_SIGMAS * history.noise)
+        chronic = over >= np.log1p(limits.min_chronic)
+        units = np.flatnonzero(changed.any(axis=(0, 1)) | chronic.any(axis=0))
+        self.resting = {unit: until for unit, until in self.resting.items() if until > history.length}
+        found: list[Candidate] = []
+        if units.size:
+            others = (
+                self._reference_units(units, score[0].max(axis=0), host, limits)
+                & ~ignored
+                & np.isfinite(values)
+            )
+            sigma, jump, sigmas = self._null(others, host, int(np.isfinite(values).sum()), limits)
+            bar = sigmas * sigma + sigmas**2 * jump / 6
+            change_margins = (score[..., units] / bar[..., None] * changed[..., units]).max(axis=0).T
+            chronic_margin = self._chronic_margins(units, over, count[:, 0], bar, sigmas, others, limits)
+            for unit, by_change, by_peers in zip(units, change_margins.tolist(), chronic_margin, strict=True):
+                if max(*by_change, by_peers) >= limits.min_margin and unit not in self.resting:
+                    found += self._examine(int(unit), by_change, by_peers, peers[unit], limits)
+                    if max(*by_change, by_peers) < _NEAR_MARGIN:
+                        self.resting[int(unit)] = history.length + _BRIEF_REST_STEPS
+        return found
+
+    def _learn(self, score: Floats, comparable: Mask) -> None:
+        upper = np.maximum(score, 0)
+        squared = upper * upper
+        self.moments *= np.float32(1 - 1 / _NOISE_MEMORY_STEPS)
+        self.moments[0] += comparable
+        self.moments[1] += squared
+        self.moments[2] += squared * upper
+
+    def _reference_units(self, units: Ints, latest_score: Floats, host: Ints, limits: Limits) -> Mask:
+        """The units that show what is normal: all but the hosts that are slow right now."""
+        high = units[latest_score[units] >= _SCREEN_SIGMAS * self.history.noise]
+        hosts = list(dict.fromkeys(host[high[np.argsort(-latest_score[high], kind="stable")]].tolist()))
+        reporting = np.bincount(host, self.history.seen) > 0
+        normal = np.ones(reporting.size, bool)
+        normal[hosts[: max(1, int(reporting.sum() * limits.most_slow_hosts))]] = False
+        return normal[host]
+
+    def _null(self, others: Mask, host: Ints, units: int, limits: Limits) -> tuple[Floats, Floats, Floats]:
+        """For each window and channel: the noise, the size of its jumps, and how many sigmas to ask for."""
+        total, squares, cubes = (self.moments @ others.astype(np.float32)).astype(np.float64)
+        sigma = np.maximum(np.sqrt(2 * squares / np.maximum(total, 1)), self.history.noise)
+        # Noise that wanders only grows with the window, and the long windows have had least time to show it.
+        sigma = np.maximum.accumulate(sigma, axis=0)
+        jump = np.maximum(cubes / np.maximum(squares, 1e-12) - _NORMAL_JUMP * sigma, 0)
+        # Windows overlap and ranks of a host move together, so a young or small job has seen little noise.
+        alike = np.sqrt(np.count_nonzero(np.bincount(host[others])) / max(others.sum(), 1))
+        freedom = 8 + alike * np.maximum(total / WINDOWS[:, None], others.sum()) / 2
+        sigmas = -NormalDist().inv_cdf(limits.false_alarm_rate / units)
+        return sigma, jump, sigmas * (1 + sigmas**2 / (4 * freedom))
+
+    def _chronic_margins(
+        self,
+        units: Ints,
+        over: Floats,
+        count: Floats,
+        bar: Floats,
+        sigmas: Floats,
+        others: Mask,
+        limits: Limits,
+    ) -> Floats:
+        margins = np.zeros(units.size)
+        floor = np.log1p(limits.min_chronic)
+        others = others & np.isfinite(over[0])
+        for window in np.flatnonzero((over[:, units] >= floor).any(axis=1)):
+            # A host that is slow from the start shows no change, so it is still among the witnesses.
+            levels = over[window, others & (count[window] >= limits.min_steps)]
+            scatter = _lower_spread(levels) if levels.size >= 8 else 0.0
+            needed = sigmas[window, COARSE]
+            stray = np.maximum(
+                bar[window, COARSE] / np.sqrt(np.maximum(count[window, units], 1)),
+                needed * np.sqrt(max(scatter**2 - (1.25 * _HEALTHY_SIGMA) ** 2, 0)),
+            )
+            # Among many GPUs the slowest healthy one is slower.
+            most = _HEALTHY_MOST + _MORE_PER_DOUBLING * np.log2(max(levels.size / _HEALTHY_FLEET, 1))
+            threshold = np.minimum(np.hypot(needed * _HEALTHY_SIGMA, stray), most + stray)
+            slowest = -NormalDist().inv_cdf(0.05 / max(levels.size, 1)) * min(scatter, _HEALTHY_SIGMA)
+            margin = over[window, units] / np.maximum(threshold, max(floor, slowest))
+            margins = np.fmax(margins, np.where(over[window, units] >= floor, margin, 0))
+        return margins
+
+    def _examine(
+        self, unit: int, by_change: list[float], by_peers: float, peers: float, limits: Limits
+    ) -> list[Candidate]:
+        """`by_change` has a margin for each channel."""
+        series = self.history.series(unit)
+        known = series[np.isfinite(series)]
+        own_noise = MAD_TO_SIGMA * median(np.abs(np.diff(known))) / np.sqrt(2)
+        noise = max(self.history.noise, own_noise if known.size >= 16 else 0)
+        # A unit that is always noisier than the rest is held to its own noise.
+        handicap = min(1.0, 1.5 * self.history.noise / noise) if _two_sided(known, noise) else 1.0
+        found = []
+        for chronic, margin in ((False, max(by_change) * handicap), (True, by_peers)):
+            if margin < limits.min_margin:
+                continue
+            base = float(peers) if chronic else float(self.history.centre[unit])
+            shape = slowdown_shape(series - base, self.history.noise, limits.min_steps, unit == limits.leader)
+            if shape and not chronic and shape.length < series.size:
+                base = self.history.base(unit, before=shape.length)
+                shape = slowdown_shape(
+                    series - base, self.history.noise, limits.min_steps, unit == limits.leader
+                )
+            floor = np.log1p(limits.min_chronic if chronic else limits.min_change)
+            if not shape or min(shape.height, shape.excess) < 0.9 * floor:
+                continue
+            # One checkpoint or pause lifts a coarse mean, and says nothing of a small steady excess.
+            if not shape.intermittent and chronic:
+                margin *= min(1.0, (shape.height + noise / 4) / shape.excess)
+            elif not shape.intermittent and shape.height < _SCREEN_SIGMAS * self.history.noise:
+                margin = by_change[FINE] * handicap
+            if margin >= limits.min_margin:
+                found.append(Candidate(unit, chronic, float(margin), base, noise, shape))
+        return found
+
+    def watch(self, candidate: Candidate) -> None:
+        shape, noise = candidate.shape, self.history.noise
+        height = shape.height
+        line = min(height / 2, max(1.5 * noise, 0.02) if not shape.intermittent else height)
+        self.watched[candidate.unit] = Watch(
+            base=candidate.base,
+            line=max(line, min(_HEALTHY_MOST, 0.8 * height)) if candidate.chronic else line,
+            smoothing=1 if shape.intermittent else int(np.clip((4 * noise / height) ** 2, 1, 32)),
+            calm_needed=_CALM_STEPS_INTERMITTENT if shape.intermittent else _CALM_STEPS,
+            last_slow_step=self.history.step_at(1),
+        )
+        self.forget(candidate.unit, None if candidate.chronic else shape.length)
+
+    def dismiss(self, candidate: Candidate) -> None:
+        """Not now: the unit is offered again later, when it may have grown worse or found company."""
+        self.resting[candidate.unit] = self.history.length + _REST_STEPS
+
+    def forget(self, unit: int, latest: int | None = None) -> None:
+        """Drops what was learned from the unit's `latest` steps, or from all of them."""
+        self.history.unlearn(unit, latest)
+        self.moments[..., unit] = 0
+
+    def recovered(self, step: int) -> dict[int, int]:
+        """Ends the watch on units that are back to normal, and gives the last slow step of each."""
+        back = {}
+        if not self.watched or self.history.step_at(1) != step:
+            return {}
+        latest = self.history.table(np.array(list(self.watched)), 1)[0].tolist()
+        for (unit, watch), level in zip(self.watched.items(), latest, strict=True):
+            if level != level:
+                continue
+            if watch.smoothing > 1:
+                level = mean(self.history.series(unit, watch.smoothing))
+            if level - watch.base < watch.line:
+                watch.calm += 1
+            else:
+                watch.calm = max(0, watch.calm - watch.calm_needed // 3)
+                if watch.calm == 0:
+                    watch.last_slow_step = step
+            if watch.calm >= watch.calm_needed + watch.smoothing:
+                back[unit] = watch.last_slow_step
+        for unit in back:
+            self.history.restart(unit, self.watched.pop(unit).calm_needed)
+        return back
+
+
+def _lower_spread(levels: Floats) -> float:
+    """The scatter of the healthy ones: the slowest third is left out if it stands apart."""
+    ordered = np.sort(levels)
+    core = ordered[: ordered.size * 2 // 3]
+    return min(spread(ordered), 1.6 * spread(core)) if ordered.size < 32 else spread(ordered)
+
+
+def _two_sided(values: Floats, noise: float) -> bool:
+    """Whether the older half of the series is noisy too, so that the noise is no part of the fault."""
+    return spread(values[: values.size // 2]) > noise / 2

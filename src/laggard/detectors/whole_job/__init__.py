@@ -1,0 +1,1 @@
+"""What slows a job, or hides it from view, with no rank to blame."""

@@ -1,0 +1,96 @@
+"""Notices telemetry that is missing or unusable, so that blind never passes for healthy."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from laggard.detectors import wording
+from laggard.detectors.context import Context
+from laggard.detectors.signals.own_time import OwnTime
+from laggard.detectors.signals.step_sample import StepSample
+from laggard.detectors.stats.arrays import Ints, grown, no_ints
+from laggard.schema.findings import Evidence, Finding
+
+# A few rows in a row are easily lost.
+_MISSED_STEPS = 5
+# A rank that is killed takes its last unwritten second with it.
+_MISSED_NS = 3e9
+
+
+@dataclass
+class DataGapDetector:
+    count: int = 0
+    last_seen: Ints = field(default_factory=no_ints)
+    """For each rank, the count of steps when it last reported; 0 if it never has."""
+    usual_gap: Ints = field(default_factory=no_ints)
+    steps: list[int] = field(default_factory=list)
+    silent: list[int] = field(default_factory=list)
+    silent_key: str | None = None
+    blank_steps: int = 0
+    blank_since: int = 0
+
+    @property
+    def blind(self) -> bool:
+        return self.blank_steps >= _MISSED_STEPS or 2 * len(self.silent) >= max((self.last_seen > 0).sum(), 1)
+
+    def update(self, context: Context, sample: StepSample, own: OwnTime) -> None:
+        timed = sample.duration > 0 or np.isfinite(own.actual).any()
+        if not timed and not sample.listed:
+            return
+        self.count += 1
+        self.steps = [*self.steps[-_MISSED_STEPS + 1 :], sample.step]
+        if timed and self.blank_steps:
+            context.ledger.resolve(f"blank/{self.blank_since}", sample.step - 1, context.now_ns)
+        if not timed and not self.blank_steps:
+            self.blank_since = sample.step
+        self.blank_steps = 0 if timed else self.blank_steps + 1
+        if self.blank_steps == _MISSED_STEPS:
+            self._report_blank(context)
+        if sample.reported.any():
+            self._follow_ranks(context, sample)
+
+    def finish(self, context: Context) -> None:
+        if self.blank_steps == self.count > 0:
+            self._report_blank(context)
+
+    def _report_blank(self, context: Context) -> None:
+        finding = Finding(
+            kind="data_gap",
+            summary="Steps are reported, but with no usable timing, so nothing can be judged.",
+            evidence=Evidence(
+                advice="Give each row of `steps` a `duration_ns`, or a `start_ns` and an `end_ns`."
+            ),
+        )
+        context.post(f"blank/{self.blank_since}", finding, self.blank_since, None)
+
+    def _follow_ranks(self, context: Context, sample: StepSample) -> None:
+        reported = sample.reported > 0
+        self.last_seen, self.usual_gap = (
+            grown(self.last_seen, reported.size, 0),
+            grown(self.usual_gap, reported.size, 1),
+        )
+        again = reported & (self.last_seen > 0)
+        self.usual_gap[again] = np.minimum(self.count - self.last_seen[again], 4 * self.usual_gap[again] + 16)
+        self.last_seen[reported] = self.count
+        missed = self.count - self.last_seen
+        patience = np.maximum(np.fmax(_MISSED_STEPS, _MISSED_NS / sample.duration), 3 * self.usual_gap)
+        silent = np.flatnonzero((self.last_seen > 0) & (missed >= patience)).tolist()
+        if silent == self.silent:
+            return
+        self.silent = silent
+        if not silent:
+            context.ledger.resolve(self.silent_key or "", sample.step - 1, context.now_ns)
+            self.silent_key = None
+            return
+        self.silent_key = self.silent_key or f"silent/{sample.step}"
+        before = context.ledger.open.get(self.silent_key)
+        first_step = self.steps[0] if before is None or before.first_step is None else before.first_step
+        places = context.layout.places(silent)
+        where = f" on {wording.some(places)}" if context.layout.nodes_of(silent) else ""
+        finding = Finding(
+            kind="data_gap",
+            suspects=places[: wording.LISTED],
+            summary=f"No telemetry from {wording.rank_list(silent)}{where}, while the job keeps stepping.",
+            evidence=Evidence(advice="Check the agent and the recorder's folder there."),
+        )
+        context.post(self.silent_key, finding, first_step, context.recent.start_of(first_step))

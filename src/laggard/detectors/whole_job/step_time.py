@@ -1,0 +1,191 @@
+"""The job's step time: its baseline, its change points, and slowdowns that no finding explains."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from laggard.detectors import wording
+from laggard.detectors.context import Context, Loss
+from laggard.detectors.signals.step_sample import StepSample
+from laggard.detectors.stats.arrays import MAD_TO_SIGMA, median
+from laggard.schema.findings import Evidence, Finding, Series
+
+_KEPT_STEPS = 128
+_MIN_BASELINE_STEPS = 5
+# Longer than an evaluation pass, and than the trackers need to name a culprit.
+_CONFIRM_STEPS = 16
+_SIGMAS = 6.0
+_MIN_NOISE = 0.002
+
+
+@dataclass
+class Shift:
+    key: str
+    first_step: int
+    started_ns: int | None
+    before_ns: float
+    more_tokens: float
+    loss: Loss
+    explained: bool = False
+
+
+@dataclass
+class StepTimeDetector:
+    """River's Page-Hinkley test watches the log step time, and each alarm is then checked against medians."""
+
+    steps: list[int] = field(default_factory=list)
+    log_ns: list[float] = field(default_factory=list)
+    tokens: list[float] = field(default_factory=list)
+    """All three since the last change point."""
+    latest_ns: list[float] = field(default_factory=list)
+    total: int = 0
+    fed: list[float] = field(default_factory=list)
+    """What the River detector has been given, from which it is rebuilt."""
+    alarmed_for: int = 0
+    shift: Shift | None = None
+    _detector: Any = field(default=None, init=False, repr=False)
+
+    @property
+    def step_ns(self) -> float:
+        return median(np.array(self.latest_ns))
+
+    def update(self, context: Context, sample: StepSample) -> None:
+        if not sample.duration > 0:
+            return
+        self.total += 1
+        self.latest_ns = [*self.latest_ns[1 - _CONFIRM_STEPS :], sample.duration]
+        self.steps = [*self.steps[1 - _KEPT_STEPS :], sample.step]
+        self.log_ns = [*self.log_ns[1 - _KEPT_STEPS :], float(np.log(sample.duration))]
+        self.tokens = [*self.tokens[1 - _KEPT_STEPS :], median(sample.tokens)]
+        if self._drifted(median(np.array(self.log_ns[-3:]))):
+            self.alarmed_for = 3 * _CONFIRM_STEPS
+        if self.alarmed_for:
+            self.alarmed_for -= 1
+            self._confirm(context, _MIN_BASELINE_STEPS, _CONFIRM_STEPS)
+        if self.shift and (context.refresh or self.shift.loss.total_ns == 0):
+            self._report(context)
+
+    def finish(self, context: Context) -> None:
+        if self.total < _CONFIRM_STEPS + _MIN_BASELINE_STEPS:
+            # An excerpt of a log has no more steps to offer.
+            self._confirm(context, 3, 2)
+        if self.shift:
+            self._report(context)
+
+    def _drifted(self, value: float) -> bool:
+        if len(self.fed) >= 4 * _KEPT_STEPS:
+            self.fed, self._detector = self.fed[-_KEPT_STEPS:], None
+        if self._detector is None:
+            from river.drift import PageHinkley
+
+            self._detector = PageHinkley(min_instances=_MIN_BASELINE_STEPS, delta=0.01, threshold=0.1)
+            for earlier in self.fed:
+                self._detector.update(earlier)
+        self.fed.append(value)
+        self._detector.update(value)
+        return bool(self._detector.drift_detected)
+
+    def _confirm(self, context: Context, min_before: int, min_after: int) -> None:
+        values = np.array(self.log_ns)
+        if values.size < min_before + min_after:
+            return
+        noise = max(MAD_TO_SIGMA * median(np.abs(np.diff(values))) / np.sqrt(2), _MIN_NOISE)
+        if values.size < _CONFIRM_STEPS:
+            noise = max(
+                MAD_TO_SIGMA * median(np.abs(values[:min_before] - median(values[:min_before]))), _MIN_NOISE
+            )
+        # The split is sought on the signs of the values, so that checkpoints do not draw it.
+        middle = (median(values[:min_before]) + median(values[-min_after:])) / 2
+        sums = np.cumsum(np.sign(values - middle) - np.sign(values - middle).mean())
+        split = int(np.argmax(np.abs(sums))) + 1
+        if split < min_before or values.size - split < min_after:
+            return
+        before, after = median(values[:split]), median(values[split:])
+        error = noise * np.sqrt(1 / split + 1 / (values.size - split))
+        nearer_after = np.abs(values - after) < np.abs(values - before)
+        lasting = (
+            nearer_after[split:].mean() >= 0.7 and nearer_after[:split].mean() <= 0.35 and nearer_after[-1]
+        )
+        if abs(after - before) < max(np.log1p(context.config.min_job_change), _SIGMAS * error) or not lasting:
+            return
+        if after > before and self.shift is None:
+            first_step, tokens = self.steps[split], np.array(self.tokens)
+            started_ns, more_tokens = (
+                context.recent.start_of(first_step),
+                median(tokens[split:]) / median(tokens[:split]),
+            )
+            self.shift = Shift(
+                f"pace/{first_step}",
+                first_step,
+                started_ns,
+                float(np.exp(before)),
+                more_tokens,
+                Loss(first_step - 1),
+            )
+        self.steps, self.log_ns, self.tokens = self.steps[split:], self.log_ns[split:], self.tokens[split:]
+        self.alarmed_for = 0
+
+    def _report(self, context: Context) -> None:
+        shift, ledger = self.shift, context.ledger
+        assert shift is not None
+        now_ns = float(np.exp(median(np.array(self.log_ns[-_CONFIRM_STEPS:]))))
+        if len(self.log_ns) < 3:
+            now_ns = float(np.exp(self.log_ns[-1]))
+        factor = now_ns / shift.before_ns
+        if factor < 1 + context.config.min_job_change / 2:
+            slow = [
+                step
+                for step, value in zip(self.steps, self.log_ns, strict=True)
+                if value > np.log(now_ns) + 0.02
+            ]
+            ledger.resolve(shift.key, max(slow, default=self.steps[0] - 1), context.now_ns)
+            self.shift = None
+            return
+        shift.loss.add(context.step, now_ns - shift.before_ns)
+        if shift.explained or _explained(context, shift.first_step, factor):
+            shift.explained = True
+            ledger.withdraw(shift.key, context.now_ns)
+            return
+        context.post(shift.key, self._finding(context, shift, now_ns), shift.first_step, shift.started_ns)
+
+    def _finding(self, context: Context, shift: Shift, now_ns: float) -> Finding:
+        factor, recent = now_ns / shift.before_ns, context.recent
+        change = f"Steps went from {wording.duration(shift.before_ns)} to {wording.duration(now_ns)}"
+        batch_grew = shift.more_tokens - 1 >= (factor - 1) / 2
+        if batch_grew:
+            summary = f"{change}, as each now holds {shift.more_tokens:.2f}x the tokens."
+            advice = "Nothing to do if the batch was meant to grow."
+        elif np.isfinite(recent.own).any():
+            summary = f"{change}, and no rank stands out."
+            advice = "Look for what all ranks share: the code, the data, the file system or the network."
+        else:
+            summary = f"{change}. Step times alone cannot show which rank, if any, is behind it."
+            advice = "Record each rank's own time or its collectives, with laggard.recorder for one."
+        slots = recent.slots()
+        seconds: list[float | None] = [round(float(value) / 1e9, 4) for value in recent.step_ns[slots]]
+        before: list[float | None] = [round(shift.before_ns / 1e9, 4)] * slots.size
+        return Finding(
+            kind="job_slow",
+            cause="workload" if batch_grew else "unknown",
+            job_slowdown=factor,
+            gpu_hours_lost=None
+            if batch_grew or not context.layout.size
+            else context.gpu_hours(shift.loss.total_ns),
+            action="none" if batch_grew else "watch",
+            summary=summary,
+            evidence=Evidence(
+                series=Series("step time", "s", recent.steps[slots].tolist(), seconds, before), advice=advice
+            ),
+        )
+
+
+def _explained(context: Context, first_step: int, factor: float) -> bool:
+    """By a finding that began with the shift, or that is large enough: a price is only an estimate."""
+    for finding in context.ledger.open.values():
+        is_fault = finding.kind in ("rank_slow", "network_slow") and finding.action != "none"
+        apart = abs((finding.first_step or 0) - first_step)
+        large = factor - 1 <= 3 * ((finding.job_slowdown or 1) - 1)
+        if (is_fault and (large or apart <= 4)) or (large and apart <= 32 and finding.kind != "job_slow"):
+            return True
+    return False

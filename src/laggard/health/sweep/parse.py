@@ -1,0 +1,64 @@
+"""Finds measurements in a sweep's output or in nccl-tests logs, whatever else is printed around them."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from laggard.health.sweep import nccl_tests
+from laggard.health.sweep.probe import FORMAT
+from laggard.schema.errors import LaggardError
+from laggard.schema.node_health import Measurement, SweepReadings
+from laggard.schema.records import from_plain
+
+_OBJECT = re.compile(r'\{\s*"format"')
+_LARGEST_FILE_BYTES = 1 << 28
+
+
+def read_files(paths: Iterable[Path]) -> SweepReadings:
+    """A folder stands for the files under it."""
+    total, paths = SweepReadings(), list(paths)
+    files = (file for path in paths for file in (sorted(path.rglob("*")) if path.is_dir() else [path]))
+    for file in dict.fromkeys(file for file in files if not file.is_dir()):
+        small = file.stat().st_size <= _LARGEST_FILE_BYTES
+        part = parse_measurements(file.read_text(errors="replace") if small else "", str(file))
+        total.measurements += part.measurements
+        total.unfinished += part.unfinished
+        total.notes += part.notes
+    if not total.measurements and not total.unfinished:
+        raise LaggardError(f"{', '.join(map(str, paths))}: no sweep results and no finished nccl-tests run")
+    return total
+
+
+def parse_measurements(text: str, source: str) -> SweepReadings:
+    found = SweepReadings()
+    for start in _OBJECT.finditer(text):
+        try:
+            document, _ = json.JSONDecoder().raw_decode(text, start.start())
+        except (ValueError, RecursionError):
+            continue
+        if "measurements" in document:
+            found.measurements += _checked(document, source)
+    for run in nccl_tests.runs(text):
+        if run.finished and run.size:
+            found.measurements.append(run.measurement(Path(source).name))
+        else:
+            found.unfinished += run.hosts
+            found.notes.append(f"{source}: a run of nccl-tests did not finish")
+    if not found.measurements and not found.notes:
+        found.notes.append(f"{source}: skipped, as it holds no sweep results")
+    return found
+
+
+def _checked(document: dict[str, Any], source: str) -> list[Measurement]:
+    if document["format"] != FORMAT:
+        raise LaggardError(
+            f"{source}: sweep format {document['format']!r}; this Laggard reads format {FORMAT}"
+        )
+    try:
+        return [from_plain(Measurement, row) for row in document["measurements"]]
+    except (ValueError, TypeError):
+        raise LaggardError(
+            f"{source}: a measurement needs test, setup, nodes, device and a value from 0"
+        ) from None

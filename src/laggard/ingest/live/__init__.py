@@ -1,0 +1,1 @@
+"""Follows files while they are being written."""

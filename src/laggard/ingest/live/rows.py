@@ -1,0 +1,88 @@
+"""Valid rows from a piece of live data: a Kafka message, or the new end of a growing file."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import polars as pl
+
+from laggard.ingest.files.input_file import BLOCK_BYTES, InputFile
+from laggard.ingest.files.tables import read_table
+from laggard.schema.tables import TABLES, Batch, split_by_attempt
+from laggard.schema.validation import Conformed, conform
+
+_TURNS = {"ranks": -3, "groups": -2, "events": -1, "steps": 1}
+
+
+@dataclass(frozen=True, eq=False)
+class TextInMemory(InputFile):
+    data: bytes
+
+    @classmethod
+    def of(cls, name: str, data: bytes) -> "TextInMemory":
+        return cls(Path(name), Path(), len(data), data)
+
+    def blocks(self, size: int = BLOCK_BYTES) -> Iterator[bytes]:
+        return (self.data[at : at + size] for at in range(0, len(self.data), size))
+
+
+def conform_json_lines(table: str, data: bytes, job: str) -> Conformed:
+    """Rows that need a job and name none get `job`."""
+    if data.startswith(b"PAR1"):
+        data = b"\n" + data  # It must not be taken for a file on disk.
+    pieces = list(read_table(TextInMemory.of("piece.jsonl", data), [*TABLES[table].columns, "format"]))
+    unreadable = [problem for piece in pieces for problem, _ in piece.unreadable]
+    raw = pl.concat([piece.rows for piece in pieces], how="diagonal") if pieces else TABLES[table].frame()
+    conformed = conform_for_job(table, raw, job)
+    return Conformed(conformed.rows, unreadable + conformed.problems)
+
+
+def conform_for_job(table: str, raw: pl.DataFrame, job: str) -> Conformed:
+    if "job" not in TABLES[table].required:
+        return conform(table, raw)
+    conformed = conform(table, raw, optional=["job"])
+    rows = conformed.rows
+    return Conformed(rows.with_columns(rows["job"].fill_null(job)), conformed.problems)
+
+
+@dataclass
+class LiveRows:
+    """What some pieces gave."""
+
+    rejected_rows: int = 0
+    notes: list[str] = field(default_factory=list)
+    _batches: list[Batch] = field(default_factory=list)
+
+    def add(self, table: str, conformed: Conformed) -> None:
+        if conformed.rows.height:
+            self._batches.append(Batch(table, conformed.rows))
+        self.rejected_rows += conformed.rejected
+        # A note is the same for every row with its defect, so that a long stream keeps few.
+        self.notes += [
+            f"Rows of `{table}` were {'rejected' if problem.rejected else 'kept in part'}: {problem.reason}."
+            for problem in conformed.problems
+        ]
+
+    def batches(self) -> list[Batch]:
+        """The layout first, and last what closes steps and ends jobs."""
+        return list(ends_last(sorted(self._batches, key=lambda batch: _TURNS.get(batch.table, 0))))
+
+
+def ends_last(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Holds back `finished` and `crashed` events until rows of another attempt come, or none do.
+
+    A worker frees the state of a job that has ended and is quiet, and a sender may be held up for any time.
+    """
+    held: list[Batch] = []
+    for batch in batches:
+        if held and split_by_attempt(batch.rows).keys().isdisjoint(split_by_attempt(held[0].rows)):
+            yield from held
+            held = []
+        if batch.table == "events":
+            starts = batch.rows["event"] == "started"
+            if not starts.all():
+                held.append(Batch("events", batch.rows.filter(~starts)))
+            batch = Batch("events", batch.rows.filter(starts))
+        if batch.rows.height:
+            yield batch
+    yield from held

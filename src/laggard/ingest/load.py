@@ -1,0 +1,111 @@
+"""Reads everything under some paths, and gives it back as one ordered stream."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from os import PathLike
+from pathlib import Path
+
+import polars as pl
+
+from laggard.ingest.files.discovery import find_sources
+from laggard.ingest.hosts import Hosts, load_hosts
+from laggard.ingest.merge.order import AttemptRows
+from laggard.ingest.merge.sink import RowSink
+from laggard.ingest.merge.spool import Spool
+from laggard.ingest.readers import read_sources
+from laggard.schema.errors import LaggardError
+from laggard.schema.findings import InputReport
+from laggard.schema.progress import OnProgress, no_progress
+from laggard.schema.tables import TABLES, Batch
+
+_REASONS_SHOWN = 5
+
+
+class Logs:
+    def __init__(self, attempts: Iterable[AttemptRows], report: InputReport) -> None:
+        self.report = report
+        self._attempts = sorted(attempts, key=lambda each: (each.job is None, each.job, each.attempt))
+
+    def batches(self) -> Iterator[Batch]:
+        """Attempt by attempt: its layout, then ranges of whole steps, each with its `steps` rows last.
+
+        Rows without a step come in time order, before the first range that ends after them. Samples from
+        nodes that run no job come last, with a null job.
+        """
+        for attempt in self._attempts:
+            yield from attempt.batches()
+
+
+@contextmanager
+def read_logs(
+    paths: Iterable[str | PathLike[str]],
+    job: str | None = None,
+    hosts: str | PathLike[str] | None = None,
+    nodelist: str | None = None,
+    on_progress: OnProgress = no_progress,
+) -> Iterator[Logs]:
+    """Raises LaggardError if nothing is usable. `job`, `hosts` and `nodelist` fill in what files lack."""
+    given = [Path(path) for path in paths]
+    hosts_file = None if hosts is None else Path(hosts)
+    named_hosts = load_hosts(hosts_file, nodelist)
+    with closing(Spool()) as spool:
+        out = RowSink(spool, job, on_progress, named_hosts)
+        read_sources(find_sources(given, out.skip, hosts_file), out)
+        out.flush()
+        for attempt in out.attempts.values():
+            _settle_ranks(attempt, named_hosts, out)
+        _share_node_samples(out)
+        report = out.report()
+        if not report.rows:
+            raise LaggardError(_nothing_usable(given, report))
+        yield Logs(out.attempts.values(), report)
+
+
+def _settle_ranks(attempt: AttemptRows, hosts: Hosts | None, out: RowSink) -> None:
+    """Leaves one row per rank. Several sources may each know a part; recordings are read first."""
+    if attempt.job is None:
+        return
+    owner = attempt.job, attempt.attempt
+    placed = set(attempt.table("ranks").drop_nulls("node")["rank"])
+    if hosts is not None and (seen := out.seen_ranks.get(owner, set())) - placed:
+        sizes = attempt.table("events")["world_size"].drop_nulls().to_list()
+        named = hosts.place(
+            sorted(seen - placed | {max(seen)}), max(sizes, default=out.world_sizes.get(owner))
+        )
+        named = named.filter(~pl.col("rank").is_in(placed)).with_columns(
+            job=pl.lit(owner[0]), attempt=owner[1]
+        )
+        attempt.add("ranks", TABLES["ranks"].frame(named))
+    ranks = attempt.table("ranks")
+    if ranks["rank"].is_duplicated().any():
+        ranks = ranks.group_by("job", "attempt", "rank").agg(
+            pl.col("node", "gpu").first(ignore_nulls=True),
+            pl.col("gpu_uuid", "nic", "role").last(ignore_nulls=True),
+        )
+    attempt.layout["ranks"] = [ranks.sort("rank")]
+    if ranks["node"].has_nulls():
+        out.note(
+            f"The logs of {attempt.job} do not say which node runs each rank; give --hosts or --nodelist."
+        )
+
+
+def _share_node_samples(out: RowSink) -> None:
+    """Gives GPU and NIC samples that name no job to every attempt on their node."""
+    tenants = pl.concat([TABLES["ranks"].frame(), *(each.table("ranks") for each in out.attempts.values())])
+    tenants = tenants.select("node", "job", "attempt").drop_nulls().unique(maintain_order=True)
+    for jobless in [out.attempts.pop(owner) for owner in list(out.attempts) if owner[0] is None]:
+        for batch in jobless.batches():
+            shared = batch.rows.drop("job", "attempt").join(tenants, "node", "left", maintain_order="left")
+            out.hold(
+                batch.table, TABLES[batch.table].frame(shared.with_columns(pl.col("attempt").fill_null(0)))
+            )
+    out.flush()
+
+
+def _nothing_usable(paths: list[Path], report: InputReport) -> str:
+    reasons = [f"{file.path}: {file.reason}" for file in report.skipped_files] + report.notes
+    shown = reasons[:_REASONS_SHOWN] or ["there are no files, or they hold no rows"]
+    if len(reasons) > len(shown):
+        shown.append(f"and {len(reasons) - len(shown)} more")
+    where = str(paths[0]) if len(paths) == 1 else f"the {len(paths)} paths given"
+    return f"nothing usable in {where}:\n" + "\n".join(f"  {reason}" for reason in shown)

@@ -1,0 +1,1 @@
+"""Gathers what the readers give, and replays it in step order."""

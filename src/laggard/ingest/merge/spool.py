@@ -1,0 +1,154 @@
+"""An external sort: runs of rows, each in key order, that are read back by ranges of the key.
+
+Runs lie column by column in one temporary file, which stays in memory while it is small. So any slice of a
+run costs one read per column, and nothing is left on disk if the process dies.
+"""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from laggard.schema.errors import LaggardError
+
+MEMORY_BYTES = 32 << 20
+_FENCE_ROWS = 256
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True, slots=True)
+class _Array:
+    """Integers on file, as their excess over `base` in the narrowest type that holds it."""
+
+    base: int
+    dtype: np.dtype[Any] | None = None
+    """None if every value is `base`."""
+    offset: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class SortedRun:
+    height: int
+    key: str
+    values: Mapping[str, _Array]
+    nulls: Mapping[str, _Array]
+    stride: int
+    fences: Ints
+    """The key of the last row of every `stride` rows."""
+
+    @property
+    def fence_rows(self) -> Ints:
+        return np.diff(np.minimum(np.arange(len(self.fences) + 1) * self.stride, self.height))
+
+
+class Spool:
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(MEMORY_BYTES)  # noqa: SIM115
+        self._end = 0
+        self._words = pl.Categories.random()
+        self._word_type = pl.Categorical(self._words)
+        # polars forgets the words once no column uses them.
+        self._anchor = pl.Series([""], dtype=self._word_type)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def write(self, rows: pl.DataFrame, key: str) -> SortedRun:
+        """Stores rows, of which there must be some, and none with a null key."""
+        keys = rows[key].to_numpy()
+        order = _sorting(keys)
+        present = [column.name for column in rows.get_columns() if column.null_count() < rows.height]
+        coded = rows.select(present).with_columns(pl.col(pl.String).cast(self._word_type).to_physical())
+        values, nulls = {}, {}
+        for column in coded.get_columns():
+            if column.has_nulls():
+                nulls[column.name] = self._put(column.is_null().to_numpy(), order)
+                column = column.fill_null(column.min())
+            array = column.to_numpy()
+            values[column.name] = self._put(array.view(np.int64) if column.dtype.is_float() else array, order)
+        stride = min(_FENCE_ROWS, rows.height // _FENCE_ROWS + 1)
+        last_rows = np.minimum(np.arange(stride, rows.height + stride, stride), rows.height) - 1
+        return SortedRun(
+            rows.height, key, values, nulls, stride, keys[last_rows if order is None else order[last_rows]]
+        )
+
+    def rows_up_to(self, run: SortedRun, key: int) -> int:
+        """How many rows of the run have at most this key."""
+        start = int(np.searchsorted(run.fences, key, "right")) * run.stride
+        if start >= run.height:
+            return run.height
+        keys = np.empty(min(run.stride, run.height - start), np.int64)
+        self._get(run.values[run.key], start, keys)
+        return start + int(np.searchsorted(keys, key, "right"))
+
+    def read(
+        self, slices: list[tuple[SortedRun, int, int]], types: Mapping[str, pl.DataType]
+    ) -> pl.DataFrame:
+        """Rows `start` to `stop` of each run, one after another. Columns with no value are left out."""
+        names = {name for run, _, _ in slices for name in run.values}
+        return pl.DataFrame([self._column(slices, name, types[name]) for name in types if name in names])
+
+    def _column(self, slices: list[tuple[SortedRun, int, int]], name: str, dtype: pl.DataType) -> pl.Series:
+        height = sum(stop - start for _, start, stop in slices)
+        values, nulls = np.empty(height, np.int64), np.zeros(height, np.uint8)
+        at = 0
+        for run, start, stop in slices:
+            part = slice(at, at := at + stop - start)
+            self._get(run.values.get(name, _Array(0)), start, values[part])
+            if name in run.nulls or name not in run.values:
+                self._get(run.nulls.get(name, _Array(1)), start, nulls[part])
+        column = pl.Series(name, values.view(np.float64) if dtype.is_float() else values)
+        if nulls.any():
+            column = column.set(pl.Series(nulls.view(np.bool_)), None)
+        if dtype == pl.String:
+            return column.cast(pl.UInt32).cat.to(self._word_type).cast(dtype)
+        return column.cast(dtype)
+
+    def _put(self, array: NDArray[Any], order: Ints | None) -> _Array:
+        low, high = int(array.min()), int(array.max())
+        if low == high:
+            return _Array(low)
+        dtype = np.min_scalar_type(high - low)
+        if dtype.itemsize >= array.itemsize:
+            low, packed = 0, np.ascontiguousarray(array)
+        else:
+            packed = np.subtract(array, low, out=np.empty(len(array), dtype), casting="unsafe")
+        if order is not None:
+            packed = packed.take(order)
+        stored = _Array(low, packed.dtype, self._end)
+        try:
+            self._file.seek(self._end)
+            self._end += self._file.write(packed.data.cast("B"))
+        except OSError as error:
+            raise SpoolError(
+                f"cannot write to {tempfile.gettempdir()}: {error.strerror}; set TMPDIR to a folder with room"
+            ) from error
+        return stored
+
+    def _get(self, stored: _Array, start: int, out: NDArray[Any]) -> None:
+        if stored.dtype is None:
+            out[:] = stored.base
+            return
+        self._file.seek(stored.offset + start * stored.dtype.itemsize)
+        packed = np.frombuffer(self._file.read(len(out) * stored.dtype.itemsize), stored.dtype)
+        np.add(packed, out.dtype.type(stored.base), out=out)
+
+
+def _sorting(keys: Ints) -> Ints | None:
+    """The stable order of the keys, or None if they are in it."""
+    if (keys[:-1] <= keys[1:]).all():
+        return None
+    low = keys.min()
+    # NumPy sorts 16-bit keys by radix, and the steps of one run seldom need more.
+    return np.argsort(
+        (keys - low).astype(np.uint16) if int(keys.max()) - int(low) < 1 << 16 else keys, kind="stable"
+    )
+
+
+class SpoolError(LaggardError):
+    """The temporary folder failed, through no fault of the file being read."""

@@ -1,0 +1,153 @@
+"""One rank's Flight Recorder dump, reduced to where it stands in each group."""
+
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from laggard.ingest.files.input_file import InputFile
+from laggard.ingest.readers.common import json_fields
+from laggard.ingest.readers.common.op_names import operation_name
+from laggard.ingest.readers.common.safe_pickle import load_plain
+from laggard.schema.errors import LaggardError
+
+DEFAULT_GROUP = "0"
+_KNOWN_MAJOR_VERSION = 2
+_OPERATIONS_KEPT = 64
+
+
+@dataclass
+class GroupCounters:
+    """A rank's place among one group's collectives, or among its sends and receives."""
+
+    entered: int = 0
+    finished: int = 0
+    operations: dict[int, str] = field(default_factory=dict)
+    """By sequence number, near `finished`."""
+
+
+@dataclass
+class Dump:
+    rank: int
+    members: dict[str, tuple[int, ...]]
+    counters: dict[tuple[str, bool], GroupCounters] = field(default_factory=dict)
+    """By group and p2p flag, from the entries."""
+    status: dict[str, GroupCounters] = field(default_factory=dict)
+    """For groups with no entries. These do not say whether they count collectives, or sends and receives."""
+    unpaired: int = 0
+    """How many counters could not be tied to a group."""
+    last_group: str | None = None
+    time_ns: int = 0
+    on_host: bool = False
+    """gloo has no device events: an entry is only ever retired, and a timeout retires it too."""
+
+
+def is_pickle(source: InputFile) -> bool:
+    return re.match(rb"\x80[\x02-\x05]", source.head) is not None
+
+
+def name_parts(source: InputFile) -> tuple[int, list[str]]:
+    """The rank in a dump's name, and the other words, of which one may be the host."""
+    stem = re.sub(r"(\.(json|pkl|pickle|gz|bin|dump|txt))+$", "", source.path.name, flags=re.IGNORECASE)
+    for pattern in (r"rank[_\-]?(\d+)", r"(?:^|_)(\d+)(?=_|$)", r"(\d+)$"):
+        if found := list(re.finditer(pattern, stem, re.IGNORECASE)):
+            rest = stem[: found[-1].start()] + stem[found[-1].end() :]
+            return json_fields.checked_rank(int(found[-1][1])), rest.strip("_-.").split("_")
+    raise LaggardError("a dump's name must end in its rank, as in trace_12")
+
+
+def read_dump(source: InputFile) -> Dump:
+    data = json_fields.mapping(load_plain(source.whole()) if is_pickle(source) else source.json())
+    if not data.keys() & {"entries", "pg_config", "pg_status"}:
+        raise LaggardError("it is not a Flight Recorder dump")
+    version = json_fields.text(data.get("version"))
+    if (json_fields.integer(version.partition(".")[0]) or 0) > _KNOWN_MAJOR_VERSION:
+        raise LaggardError(
+            f"it is a dump of version {version[:20]}, and Laggard reads {_KNOWN_MAJOR_VERSION}.x"
+        )
+    listed = {
+        json_fields.text(name): _members(json_fields.mapping(config).get("ranks"))
+        for name, config in json_fields.mapping(data.get("pg_config")).items()
+    }
+    dump = Dump(name_parts(source)[0], {name: ranks for name, ranks in listed.items() if name and ranks})
+    if dump.members and not any(dump.rank in ranks for ranks in dump.members.values()):
+        raise LaggardError(f"its name says rank {dump.rank}, which is in none of its groups")
+    names = _read_entries(json_fields.sequence(data.get("entries")), dump)
+    _read_status(data.get("pg_status"), names, dump)
+    return dump
+
+
+def _members(listed: Any) -> tuple[int, ...]:
+    return _parsed_members(listed) if isinstance(listed, str) else tuple(json_fields.rank_list(listed))
+
+
+@lru_cache(maxsize=256)
+def _parsed_members(listed: str) -> tuple[int, ...]:
+    """Every dump lists the whole job again; they share one copy."""
+    return tuple(json_fields.rank_list(listed))
+
+
+def _read_entries(entries: list[Any], dump: Dump) -> dict[int, str]:
+    """Fills in the counters, and returns the names of the groups by their local ids."""
+    names: dict[int, str] = {}
+    seen: dict[tuple[str, bool], dict[int, str]] = {}
+    done: dict[tuple[str, bool], set[int]] = {}
+    for entry in map(json_fields.mapping, entries):
+        group = json_fields.text(next(iter(json_fields.sequence(entry.get("process_group"))), None))
+        p2p = entry.get("is_p2p") is True
+        collective_seq = json_fields.integer(entry.get("collective_seq_id", entry.get("seq_id")))
+        seq = json_fields.integer(entry.get("p2p_seq_id")) if p2p else collective_seq
+        if not group or seq is None:
+            continue
+        if (local_id := json_fields.integer(entry.get("pg_id"))) is not None:
+            names[local_id] = group
+        written = json_fields.text(entry.get("profiling_name"))
+        on_host = written.startswith("gloo")
+        # Coalesced operations share a number, and only the entry that ends them is ever completed.
+        seen.setdefault((group, p2p), {}).setdefault(seq, written)
+        if entry.get("retired") is True if on_host else entry.get("state") == "completed":
+            done.setdefault((group, p2p), set()).add(seq)
+        if p2p and collective_seq:
+            dump.counters[group, False] = GroupCounters(collective_seq, collective_seq)
+        dump.on_host, dump.last_group = on_host, group
+        dump.time_ns = max(dump.time_ns, json_fields.integer(entry.get("time_created_ns")) or 0)
+    for key, operations in seen.items():
+        finished = done.get(key, set())
+        # A device runs a group's collectives in order; sends and receives overtake each other.
+        floor = -1 if key[1] or dump.on_host else max(finished, default=-1)
+        waiting = [seq for seq in operations if seq > floor and seq not in finished]
+        last = min(waiting) - 1 if waiting else max(operations)
+        near = {
+            seq: operation_name(name)
+            for seq, name in operations.items()
+            if abs(seq - last) < _OPERATIONS_KEPT
+        }
+        dump.counters[key] = GroupCounters(max(operations), last, near)
+    return names
+
+
+def _read_status(status: Any, names: dict[int, str], dump: Dump) -> None:
+    by_id = {
+        json_fields.integer(key): json_fields.mapping(value)
+        for key, value in json_fields.mapping(status).items()
+    }
+    ids = sorted(key for key in by_id if key is not None)
+    names = {**_paired(ids, list(dump.members), names), **names}
+    for local_id in ids:
+        if (group := names.get(local_id)) is None:
+            dump.unpaired += 1
+        elif (group, False) not in dump.counters and (group, True) not in dump.counters:
+            entered, finished = (
+                max(0, json_fields.integer(by_id[local_id].get(f"last_{which}_collective")) or 0)
+                for which in ("enqueued", "completed")
+            )
+            dump.status[group] = GroupCounters(entered, finished)
+
+
+def _paired(ids: list[int], groups: list[str], known: dict[int, str]) -> dict[int, str]:
+    """Ids and numbered names both rise in the order that groups were made, so equal lists pair up."""
+    if len(ids) == len(groups) and all(json_fields.integer(name) is not None for name in groups):
+        pairs = dict(zip(ids, sorted(groups, key=int), strict=True))
+        if all(pairs.get(local_id, name) == name for local_id, name in known.items()):
+            return pairs
+    return {} if DEFAULT_GROUP in known.values() else {0: DEFAULT_GROUP}

@@ -1,0 +1,51 @@
+"""Messages of the telemetry topic that are not judged where they arrive."""
+
+from laggard.kafka.broker import Topics
+from laggard.kafka.sender import Sender, home_partition, room
+from laggard.kafka.telemetry import Record
+
+_END_OF_INPUT = ("control", b"conclude")
+_PASSED_ON = ("control", b"passed on")
+_LABELS = ("table", "encoding", "format")
+_LABEL_BYTES = 256
+
+
+def send_end_of_input(sender: Sender, topics: Topics) -> None:
+    """Asks the owner of each partition to judge its jobs as if the input ended here."""
+    for partition in range(topics.telemetry.partitions):
+        sender.send(topics.telemetry, partition, None, b"", dict([_END_OF_INPUT]))
+
+
+def is_end_of_input(record: Record) -> bool:
+    return record.key is None and _END_OF_INPUT in record.headers
+
+
+def is_misrouted(topics: Topics, record: Record) -> bool:
+    """A message is passed on only once, so workers that disagree on its home cannot bounce it for ever."""
+    elsewhere = record.key and home_partition(record.key, topics.telemetry.partitions) != record.partition
+    return bool(elsewhere) and _PASSED_ON not in record.headers
+
+
+def reroute(sender: Sender, topics: Topics, record: Record) -> None:
+    """Passes on a message that a client with another hash, such as librdkafka's, put in another partition."""
+    topic = topics.telemetry
+    sender.send(
+        topic,
+        home_partition(record.key, topic.partitions),
+        record.key,
+        record.value,
+        _labels(record) | dict([_PASSED_ON]),
+    )
+
+
+def send_dead_letter(sender: Sender, topics: Topics, record: Record, reason: str) -> None:
+    """The value is cut to fit; `origin` says where the whole message is."""
+    key = record.key and record.key[:_LABEL_BYTES]
+    origin = f"{record.topic}/{record.partition}/{record.offset}"
+    headers = _labels(record) | {"reason": reason.encode(errors="replace"), "origin": origin.encode()}
+    size = room(topics.dead, b"".join([key or b"", *headers.values()]))
+    sender.send(topics.dead, 0, key, (record.value or b"")[:size], headers)
+
+
+def _labels(record: Record) -> dict[str, bytes]:
+    return {name: (value or b"")[:_LABEL_BYTES] for name, value in record.headers if name in _LABELS}

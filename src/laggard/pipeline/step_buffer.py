@@ -1,0 +1,206 @@
+"""Buffers one job attempt's rows, and hands them on as windows of closed steps."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from laggard.detectors.signals.layout import Layout
+from laggard.detectors.stats.arrays import Mask, grown
+from laggard.detectors.window import Window
+from laggard.pipeline.assign_steps import place_in_steps
+from laggard.pipeline.time_slices import TimeSlicer
+from laggard.pipeline.watermark import LastSteps, closed_before
+from laggard.schema.config.detection import DetectionConfig
+from laggard.schema.tables import TABLES
+
+_COUNTERS = ("gpus", "nics")
+_STEPPED = ("steps", "collectives", "transfers")
+_RANK_COLUMNS = {"transfers": ("src_rank", "dst_rank"), "gpus": (), "nics": ()}
+# A window's arrays are steps by ranks. This keeps each at a few megabytes.
+_WINDOW_CELLS = 1 << 19
+# A job is taken to have no `steps` table once it has sent this much, or this often, without one.
+_CROWDED_ROWS = 1_500_000
+_STEPLESS_DRAINS = 300
+_STEPLESS_LAG = 3
+_KEPT_SAMPLES = 8
+
+_EMPTY = {name: table.frame() for name, table in TABLES.items()}
+_EMPTY |= {name: _EMPTY[name].with_columns(step=pl.lit(None, pl.Int64)) for name in _COUNTERS}
+# A send and a receive between one pair can share a number.
+_KEYS = {name: [*table.key[2:], *(["op"] if name == "collectives" else [])] for name, table in TABLES.items()}
+
+
+@dataclass
+class StepBuffer:
+    job: str
+    attempt: int
+    buffers: dict[str, list[pl.DataFrame]] = field(default_factory=dict)
+    last_steps: LastSteps = field(default_factory=LastSteps)
+    closed: int | None = None
+    """Every step below this one is closed."""
+    late_rows: int = 0
+    known_ranks: Mask = field(default_factory=lambda: np.zeros(0, bool))
+    world_size: int = 0
+    stepless: TimeSlicer | None = None
+    stepless_drains: int = 0
+    numbered: bool = True
+    placements_changed: bool = False
+    _layout: Layout | None = field(default=None, init=False)
+
+    def add(self, table: str, rows: pl.DataFrame) -> None:
+        if table in _COUNTERS:
+            rows = rows.with_columns(step=pl.lit(None, pl.Int64))
+        elif table in ("steps", "collectives") and rows["duration_ns"].null_count():
+            rows = rows.with_columns(pl.col("duration_ns").fill_null(pl.col("end_ns") - pl.col("start_ns")))
+        if table == "steps" and not self.numbered:
+            self.late_rows += rows.height
+            return
+        if table in _STEPPED and self.closed is not None:
+            late = (rows["step"] < self.closed).fill_null(False)
+            if late.any():
+                self.late_rows += int(late.sum())
+                rows = rows.filter(~late)
+        if rows.is_empty():
+            return
+        for column in _RANK_COLUMNS.get(table, ("rank",)):
+            ranks = rows[column].drop_nulls().to_numpy()
+            self.known_ranks = grown(self.known_ranks, int(ranks.max(initial=-1)) + 1, False)
+            self.known_ranks[ranks] = True
+        if table == "steps":
+            self.last_steps.add(rows)
+            self.stepless = None
+        elif table == "events":
+            self.world_size = max(self.world_size, int(rows["world_size"].fill_null(0).to_numpy().max()))
+        elif table in ("ranks", "groups"):
+            self._layout = None
+            self.placements_changed |= table == "ranks"
+        self.buffers.setdefault(table, []).append(rows)
+
+    def pending(self, table: str) -> pl.DataFrame:
+        frames = self.buffers.get(table)
+        if not frames:
+            return _EMPTY[table]
+        if len(frames) > 1:
+            frames[:] = [pl.concat(frames, rechunk=len(frames) > 16)]
+        return frames[0]
+
+    @property
+    def crowded(self) -> bool:
+        return sum(frame.height for frames in self.buffers.values() for frame in frames) > _CROWDED_ROWS
+
+    def rank_count(self) -> int:
+        return max(int(self.known_ranks.sum()), self.world_size)
+
+    def layout(self) -> Layout:
+        if self._layout is None or self._layout.size != self.known_ranks.size:
+            for table, key in (("ranks", ["rank"]), ("groups", ["group", "rank"])):
+                # Sources know different things about one rank, and each adds what it knows.
+                merged = self.pending(table).group_by(key).agg(pl.all().max()).sort(key)
+                self.buffers[table] = [merged.select(_EMPTY[table].columns)]
+            self._layout = Layout(self.pending("ranks"), self.pending("groups"), self.known_ranks.size)
+        return self._layout
+
+    def windows(
+        self, config: DetectionConfig, everything: bool, most_steps: int | None = None
+    ) -> Iterator[Window]:
+        """The windows that have closed. With `everything`, the input has ended and all steps close."""
+        if not self.last_steps.positions.size:
+            bound = self._stand_in_for_steps(everything)
+        elif everything:
+            bound = None
+        else:
+            bound = closed_before(
+                self.last_steps, self.pending("steps"), self.closed, self.rank_count(), config
+            )
+        closing = {}
+        if everything or (bound is not None and (self.closed is None or bound > self.closed)):
+            closing = {table: self._take(table, bound) for table in _STEPPED}
+            self._place_timed_rows(closing, everything)
+            self.closed = bound
+        if self.crowded:
+            self._thin_counters()
+        yield from self._cut(closing, most_steps or max(1, _WINDOW_CELLS // max(self.known_ranks.size, 1)))
+
+    def _take(self, table: str, bound: int | None) -> pl.DataFrame:
+        rows = self.pending(table)
+        closing = rows["step"].is_not_null() if bound is None else (rows["step"] < bound).fill_null(False)
+        self.buffers[table] = [rows.filter(~closing)]
+        return rows.filter(closing)
+
+    def _place_timed_rows(self, closing: dict[str, pl.DataFrame], everything: bool) -> None:
+        steps = closing["steps"]
+        for table in ("collectives", "transfers", *_COUNTERS):
+            rows, taken = self.pending(table), closing.get(table, _EMPTY[table])
+            if rows["step"].null_count():
+                timed = rows["step"].is_null()
+                placed, later = place_in_steps(table, rows.filter(timed), steps, self.layout())
+                if everything and table in _COUNTERS:
+                    # What no step can date still says something about the hardware.
+                    last = pl.lit(steps["step"].max() if steps.height else (self.closed or 1) - 1, pl.Int64)
+                    placed, later = pl.concat([placed, later.with_columns(step=last)]), later.clear()
+                self.buffers[table], taken = [rows.filter(~timed), later], pl.concat([taken, placed])
+            closing[table] = taken
+
+    def _stand_in_for_steps(self, everything: bool) -> int | None:
+        collectives, transfers = self.pending("collectives"), self.pending("transfers")
+        self.stepless_drains += 1
+        due = everything or self.crowded or self.stepless_drains > _STEPLESS_DRAINS
+        if not (due or self.stepless) or not (collectives.height or transfers.height):
+            return None
+        self.stepless = self.stepless or TimeSlicer()
+        if not self.numbered or not (collectives["step"].count() or transfers["step"].count()):
+            self.numbered = False
+            collectives, transfers = self.stepless.slice(collectives, transfers)
+            self.buffers["collectives"], self.buffers["transfers"] = [collectives], [transfers]
+        newest = int(pl.concat([collectives["step"], transfers["step"]]).drop_nulls().to_numpy().max())
+        bound = newest + 1 if everything else newest - _STEPLESS_LAG
+        closing = pl.col("step").is_between(self.closed or -(1 << 62), bound - 1)
+        steps = self.stepless.steps(collectives.filter(closing), transfers.filter(closing), self.numbered)
+        self.buffers["steps"] = [steps]
+        return bound
+
+    def _thin_counters(self) -> None:
+        """While no step closes, as in a long hang, only each device's latest samples are worth keeping."""
+        for table, part in zip(_COUNTERS, ("gpu", "nic"), strict=True):
+            rows = self.pending(table)
+            if rows.height > _CROWDED_ROWS / 3:
+                age = pl.col("time_ns").rank("dense", descending=True).over("node", part)
+                self.buffers[table] = [rows.filter(age <= _KEPT_SAMPLES)]
+
+    def _cut(self, closing: dict[str, pl.DataFrame], most_steps: int) -> Iterator[Window]:
+        closing = {table: _distinct(table, rows) for table, rows in closing.items() if rows.height}
+        arrived = {table: self.pending(table) for table in ("events", "progress")}
+        self.buffers["events"], self.buffers["progress"] = [], []
+        if not closing:
+            if any(rows.height for rows in arrived.values()):
+                yield self._window(None, None, arrived)
+            return
+        steps = pl.concat([rows["step"].unique() for rows in closing.values()]).unique().sort()
+        if steps.len() > most_steps:
+            closing = {table: rows.sort("step") for table, rows in closing.items()}
+        for start in range(0, steps.len(), most_steps):
+            first, last = steps[start], steps[min(start + most_steps, steps.len()) - 1]
+            tables = closing
+            if steps.len() > most_steps:
+                tables = {table: _between(rows, first, last) for table, rows in closing.items()}
+            yield self._window(first, last, tables | arrived)
+            arrived = {}
+
+    def _window(self, first: int | None, last: int | None, tables: dict[str, pl.DataFrame]) -> Window:
+        self.layout()
+        frames = _EMPTY | {"ranks": self.pending("ranks"), "groups": self.pending("groups")} | tables
+        return Window(job=self.job, attempt=self.attempt, first_step=first, last_step=last, **frames)
+
+
+def _between(rows: pl.DataFrame, first: int, last: int) -> pl.DataFrame:
+    start, end = rows["step"].search_sorted(first, "left"), rows["step"].search_sorted(last, "right")
+    return rows.slice(start, end - start)
+
+
+def _distinct(table: str, rows: pl.DataFrame) -> pl.DataFrame:
+    # Repeats are rare, and equal hashes are far cheaper to rule out than equal keys.
+    key = [name for name in _KEYS[table] if rows[name].null_count() < rows.height]
+    hashes = np.sort(rows.select(key).hash_rows().to_numpy())
+    return rows.unique(key) if (hashes[1:] == hashes[:-1]).any() else rows

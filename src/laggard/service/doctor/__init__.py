@@ -1,0 +1,1 @@
+"""`laggard doctor`: checks an installation."""

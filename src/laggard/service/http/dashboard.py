@@ -1,0 +1,56 @@
+"""The dashboard's routes. Only `/` is public: the others serve the page's own script, and `report --url`."""
+
+import gzip
+from functools import cache
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import HTMLResponse
+
+from laggard.schema.findings import FORMAT
+from laggard.service.context import Service
+from laggard.service.http.access import ServiceDep
+from laggard.service.web import page
+from laggard.service.web.markup import render
+from laggard.service.web.view_data import ViewData
+from laggard.service.web.views import draw
+
+router = APIRouter()
+
+
+@router.get("/")
+def dashboard() -> Response:
+    return HTMLResponse(page.dashboard())
+
+
+@router.get("/web/plotly.js")
+def plotly(request: Request) -> Response:
+    """Compressed, because the way to a cluster is often a slow tunnel."""
+    headers = {"Cache-Control": "private, max-age=86400", "Vary": "Accept-Encoding"}
+    if "gzip" in request.headers.get("Accept-Encoding", ""):
+        return Response(_compressed_plotly(), 200, headers | {"Content-Encoding": "gzip"}, "text/javascript")
+    return Response(page.plotly_script(), 200, headers, "text/javascript")
+
+
+@router.get("/web/view")
+def view(service: ServiceDep, address: str) -> Any:
+    source = _source(service)
+    return {
+        "view": draw(source, address),
+        "notice": render("notice", feed=source.feed),
+        "fed": bool(source.feed),
+    }
+
+
+@router.get("/web/report")
+def report(service: ServiceDep) -> Any:
+    return {"format": FORMAT, "html": page.report(_source(service))}
+
+
+def _source(service: Service) -> ViewData:
+    return ViewData(service.store, service.config.service, service.status if service.examine else None)
+
+
+@cache
+def _compressed_plotly() -> bytes:
+    return gzip.compress(page.plotly_script().encode(), compresslevel=4)

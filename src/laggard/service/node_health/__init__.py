@@ -1,0 +1,1 @@
+"""Runs the health policy inside the server."""

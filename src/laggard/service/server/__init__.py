@@ -1,0 +1,1 @@
+"""`laggard serve`: stores results, answers requests and runs the health loop."""

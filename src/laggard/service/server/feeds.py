@@ -1,0 +1,29 @@
+"""The two ways in which a server gets telemetry."""
+
+from pathlib import Path
+
+from laggard.kafka.broker import Broker
+from laggard.pipeline import load_model
+from laggard.service.context import Service
+from laggard.service.doctor.collect import examine_files, examine_topic
+from laggard.service.server.folder_feed import FolderFeed
+from laggard.service.server.kafka_feed import collector_task
+from laggard.service.tasks import Task
+from laggard.service.worker.consumer import worker_task
+
+
+def kafka_feed(
+    service: Service, addresses: str, topic: str, model: Path | None, until_idle_s: float | None
+) -> list[Task]:
+    broker, loaded = Broker(addresses, topic, service.config.kafka), load_model(model)
+    topics = broker.topics()
+    service.examine = lambda nodelist: examine_topic(broker, nodelist, service.store)
+    return [
+        worker_task(broker, topics, service.config, loaded),
+        collector_task(broker, topics, service, until_idle_s),
+    ]
+
+
+def folder_feed(service: Service, folder: Path, model: Path | None, until_idle_s: float | None) -> list[Task]:
+    service.examine = lambda nodelist: examine_files([folder], nodelist)
+    return [FolderFeed(folder, service, load_model(model), until_idle_s).run]

@@ -1,0 +1,152 @@
+"""The server's side of Kafka: stores what the workers publish, and measures how far behind they are."""
+
+import logging
+import threading
+import time
+from collections import deque
+from contextlib import closing, suppress
+from typing import Any
+
+from kafka import TopicPartition
+from kafka.errors import KafkaError
+
+from laggard.ingest.files.input_file import READ_ERRORS
+from laggard.kafka.broker import Broker, Topics, held_offsets
+from laggard.kafka.results import NewerFormatError, Received
+from laggard.kafka.routing import send_end_of_input
+from laggard.kafka.sender import Sender
+from laggard.kafka.telemetry import Record
+from laggard.schema.results import Results
+from laggard.service.context import Service
+from laggard.service.data_gaps import gap_finding
+from laggard.service.reconnect import PROBE_TIMEOUT_MS, reconnecting
+from laggard.service.server.silence import check_silence
+from laggard.service.tasks import Task
+from laggard.store import stream
+
+log = logging.getLogger(__name__)
+
+_LOOK_EVERY_S = 0.5
+_LOOKS_KEPT = 1000
+
+
+def collector_task(broker: Broker, topics: Topics, service: Service, until_idle_s: float | None) -> Task:
+    def session(topics: Topics, stop: threading.Event) -> None:
+        consumer = broker.consumer(fetch_max_wait_ms=100)
+        try:
+            ResultsConsumer(broker, topics, consumer, service).run(stop, until_idle_s)
+        finally:
+            service.status.reachable = service.status.caught_up = False
+            with suppress(KafkaError):
+                consumer.close(timeout_ms=PROBE_TIMEOUT_MS)
+
+    return reconnecting(broker, topics, session)
+
+
+class ResultsConsumer:
+    def __init__(self, broker: Broker, topics: Topics, consumer: Any, service: Service) -> None:
+        self._broker, self._topics, self._consumer, self._service = broker, topics, consumer, service
+        self._stored = dict.fromkeys(topics.results.all_partitions() + topics.telemetry.all_partitions(), 0)
+        """The offset before which everything is in the database: results as they are, telemetry as judged."""
+        self._dead_letters: dict[int, int] = {}
+        for topic in (topics.results, topics.telemetry):
+            for number, position in stream.positions(service.store, topic.id).items():
+                self._stored[topic.partition(number)] = position.next_offset
+                if topic is topics.telemetry:
+                    self._dead_letters[number] = position.dead_letters
+        self._looks: deque[tuple[float, dict[TopicPartition, int]]] = deque(maxlen=_LOOKS_KEPT)
+        """When we asked where the topics end, and the answer, until the database has got that far."""
+        self._listening_since_s = self._busy_at_s = self._answered_at_s = time.time()
+
+    def run(self, stop: threading.Event, until_idle_s: float | None) -> None:
+        results = self._topics.results.all_partitions()
+        self._consumer.assign(results)
+        for part in results:
+            self._consumer.seek(part, self._stored[part])
+        looked_at, concluding = 0.0, False
+        while not stop.is_set():
+            if polled := self._consumer.poll(100):
+                self._store(polled)
+            if time.monotonic() - looked_at < _LOOK_EVERY_S:
+                continue
+            done = self._look()
+            looked_at = time.monotonic()
+            if done and concluding:
+                stop.set()
+            elif done and until_idle_s is not None and time.time() - self._busy_at_s >= until_idle_s:
+                with closing(Sender(self._broker)) as sender:
+                    send_end_of_input(sender, self._topics)
+                    sender.flush()
+                concluding = True
+
+    def _store(self, polled: dict[TopicPartition, list[Record]]) -> None:
+        """Results and offsets go in one transaction, so a crash neither loses nor repeats any."""
+        store, topics, received = self._service.store, self._topics, Received()
+        for part, records in polled.items():
+            if records[0].offset > self._stored[part] > 0:
+                received.results.extend(self._lost(part, records[0].offset))
+            for record in records:
+                try:
+                    received.add(record)
+                except NewerFormatError:
+                    raise
+                except (*READ_ERRORS, ValueError) as error:
+                    log.warning("%s, offset %d, is no result: %s", record.topic, record.offset, error)
+        latest = {one.partition: one for one in received.progress if one.topic_id == topics.telemetry.id}
+        read = [stream.Position(part.partition, records[-1].offset + 1) for part, records in polled.items()]
+        judged = [
+            stream.Position(number, one.next_offset, one.dead_letters) for number, one in latest.items()
+        ]
+        with store.transaction():
+            store.write(received.results)
+            store.write_stream_inputs(
+                {f"{one.topic_id}/{number}": one.input for number, one in latest.items()}
+            )
+            stream.write_heard(store, {job for one in received.progress for job in one.heard}, time.time())
+            stream.write_positions(store, topics.results.id, read)
+            stream.write_positions(store, topics.telemetry.id, judged)
+        self._stored |= {topics.results.partition(one.partition): one.next_offset for one in read}
+        self._stored |= {topics.telemetry.partition(one.partition): one.next_offset for one in judged}
+        self._dead_letters |= {one.partition: one.dead_letters for one in judged}
+        self._busy_at_s = time.time()
+
+    def _lost(self, part: TopicPartition, next_found: int) -> Results:
+        start = self._stored[part]
+        summary = f"Results are missing: {part.topic} no longer has offsets {start:,} to {next_found - 1:,}."
+        log.warning("%s", summary)
+        advice = "The server was down for longer than the topic's retention."
+        finding = gap_finding("", 0, f"lost {self._topics.results.id} {start}", summary, advice)
+        finding.status = "resolved"
+        return Results(findings=[finding])
+
+    def _look(self) -> bool:
+        """Updates the status, and checks for silence. Returns whether there is nothing left to do."""
+        status, asked_at_s = self._service.status, time.time()
+        try:
+            held = held_offsets(self._consumer, list(self._stored), PROBE_TIMEOUT_MS)
+        except KafkaError as error:
+            if status.reachable:
+                log.warning("%s does not answer (%s); waiting for it", self._broker, error)
+            status.reachable = status.caught_up = False
+            self._looks.clear()
+            if time.time() - self._answered_at_s > self._broker.config.retry_s:
+                raise  # The topics may be gone, and a new session makes them again.
+            return False
+        if not status.reachable:
+            log.info("%s answers again", self._broker)
+            self._listening_since_s = self._busy_at_s = time.time()
+        self._answered_at_s = time.time()
+        ends = {part: offsets.stop for part, offsets in held.items()}
+        self._looks.append((asked_at_s, ends))
+        reached = {part: max(offset, held[part].start) for part, offset in self._stored.items()}
+        judged_until_s = None
+        while self._looks and all(reached[part] >= end for part, end in self._looks[0][1].items()):
+            judged_until_s, _ = self._looks.popleft()
+        if judged_until_s is not None:
+            check_silence(self._service, self._listening_since_s, judged_until_s)
+        status.reachable = True
+        # A busy stream is never read to its very end, so a look or two behind counts as keeping up.
+        status.caught_up = not self._looks or (judged_until_s is not None and asked_at_s - judged_until_s < 5)
+        status.lag_messages = sum(max(0, end - reached[part]) for part, end in ends.items())
+        status.dead_letters = sum(self._dead_letters.values())
+        return not self._looks

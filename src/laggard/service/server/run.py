@@ -1,0 +1,74 @@
+"""`laggard serve`: the one process that has the database open."""
+
+import logging
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from laggard.schema.errors import LaggardError
+from laggard.service.context import Service
+from laggard.service.http.app import create_app
+from laggard.service.node_health.notifier import Notifier
+from laggard.service.tasks import Task, every, run_together
+
+log = logging.getLogger(__name__)
+
+_NOTIFY_EVERY_S = 1
+
+
+def _expiry(service: Service) -> Task:
+    return every(3600, lambda: service.store.expire(service.config.service.keep_summaries_days))
+
+
+def health_task(service: Service) -> Task:
+    loop = service.health
+
+    def task(stop: threading.Event) -> None:
+        every(service.config.policy.tick_s, lambda: loop.tick(service.status.caught_up))(stop)
+        # A server that stops when idle may have stored its findings since the last tick.
+        loop.tick(service.status.caught_up)
+
+    return task
+
+
+def webhook_task(service: Service) -> Task:
+    return every(_NOTIFY_EVERY_S, Notifier(service.store, service.config.policy).tick)
+
+
+TASKS: list[Callable[[Service], Task]] = [_expiry, health_task, webhook_task]
+"""What every server runs beside its feed, each in a thread of its own."""
+
+
+def serve(service: Service, listener: socket.socket, feed: list[Task], stop: threading.Event) -> None:
+    """Runs until `stop` is set, or a task fails."""
+    tasks = [*feed, *(make(service) for make in TASKS)]
+    with answering(service, listener) as url:
+        log.info("serving %s at %s", service.store.path, url)
+        run_together(tasks, stop)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise LaggardError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+
+
+@contextmanager
+def answering(service: Service, listener: socket.socket) -> Iterator[str]:
+    """Answers HTTP requests while the block runs, and gives the URL."""
+    host, port = listener.getsockname()[:2]
+    settings = uvicorn.Config(
+        create_app(service), log_config=None, access_log=False, timeout_graceful_shutdown=5
+    )
+    server = uvicorn.Server(settings)
+    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    thread.start()
+    try:
+        yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    finally:
+        server.should_exit = True
+        thread.join()

@@ -1,0 +1,62 @@
+"""Says when a whole job has fallen silent: the one verdict that needs a real clock."""
+
+from datetime import UTC, datetime
+
+from laggard.schema.findings import Finding, timestamp
+from laggard.schema.queries import Selection
+from laggard.schema.results import Results
+from laggard.service.context import Service
+from laggard.service.data_gaps import gap_finding
+from laggard.store import stream
+
+# It stands where a finding names its model, and tells these findings from the detectors' own.
+_MODEL = "server"
+_ADVICE = (
+    "This is no sign of a hang: a hung job still sends heartbeats. "
+    "See whether the job is still in the queue, then run `laggard doctor`."
+)
+
+
+def check_silence(service: Service, listening_since_s: float, judged_until_s: float) -> None:
+    """Both times are on the server's clock.
+
+    Since the first, telemetry could arrive without a break. All that arrived before the second is judged and
+    stored. So neither an outage nor lag counts as silence.
+    """
+    store, limits = service.store, service.config.service
+    with store.transaction():
+        open_gaps = {
+            (finding.job, finding.attempt): finding
+            for finding in store.findings(Selection(open=True))
+            if finding.model == _MODEL
+        }
+        changes = []
+        for job in stream.live_jobs(store):
+            gap = open_gaps.get((job.job, job.attempt))
+            allowed_s = max(limits.job_silence_s, limits.job_silence_steps * (job.step_seconds or 0))
+            if gap and gap.id == _gap(job, judged_until_s).id:
+                del open_gaps[job.job, job.attempt]
+                stream.mark_unknown(store, job)
+            elif judged_until_s - max(job.heard_s, listening_since_s) > allowed_s:
+                changes.append(_gap(job, judged_until_s))
+                stream.mark_unknown(store, job)
+        for gap in open_gaps.values():
+            gap.status, gap.revision, gap.updated_at = "resolved", gap.revision + 1, _utc(judged_until_s)
+            changes.append(gap)
+        store.write(Results(findings=changes))
+        stream.forget_heard(store, judged_until_s - limits.abandon_after_s)
+
+
+def _gap(job: stream.LiveJob, now_s: float) -> Finding:
+    since = datetime.fromtimestamp(job.heard_s, UTC)
+    summary = (
+        f"The whole job has been silent since {since:%Y-%m-%d %H:%M:%S} UTC, without saying that it ended."
+    )
+    finding = gap_finding(job.job, job.attempt, f"silent {job.heard_s}", summary, _ADVICE)
+    finding.model, finding.started_at = _MODEL, _utc(job.heard_s)
+    finding.detected_at = finding.updated_at = _utc(now_s)
+    return finding
+
+
+def _utc(unix_s: float) -> str | None:
+    return timestamp(round(unix_s * 1e9))

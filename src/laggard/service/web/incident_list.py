@@ -1,0 +1,105 @@
+"""Incidents as the views list them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from laggard.schema import wording
+from laggard.schema.findings import Finding
+from laggard.schema.incidents import by_incident, standing, why
+from laggard.service.web.markup import link
+from laggard.service.web.view_data import ViewData
+from laggard.store.views import KnownJob
+
+_BADGES = {
+    "restart_now": ("urgent", "Act now"),
+    "at_checkpoint": ("soon", "Act at a checkpoint"),
+    "watch": ("watch", "Watch"),
+    "none": ("quiet", "No restart"),
+}
+_BADGES_AFTER_THE_END = {
+    "restart_now": ("urgent", "Act before restart"),
+    "at_checkpoint": ("soon", "Act before restart"),
+}
+
+
+@dataclass(frozen=True)
+class IncidentView:
+    findings: Sequence[Finding]
+    """The most urgent first."""
+    job: KnownJob | None
+    current: bool
+    """Open, in a job that runs or has only just ended."""
+
+    @property
+    def lead(self) -> Finding:
+        return self.findings[0]
+
+    @property
+    def href(self) -> str:
+        return link("incident", id=self.lead.id)
+
+    @property
+    def kind(self) -> str:
+        return wording.KINDS[self.lead.kind].capitalize()
+
+    @property
+    def culprits(self) -> str:
+        return wording.culprits(self.findings)
+
+    @property
+    def nodes(self) -> list[str]:
+        return sorted({node for finding in self.findings for node in finding.nodes})
+
+    @property
+    def suspects(self) -> list[str]:
+        return sorted({name for finding in self.findings for name in finding.suspects})
+
+    @property
+    def why(self) -> list[str]:
+        return why(self.findings)
+
+    @property
+    def gpu_hours(self) -> float | None:
+        """The findings share the cost, so it counts once."""
+        return max(
+            (one.gpu_hours_lost for one in self.findings if one.gpu_hours_lost is not None), default=None
+        )
+
+    @property
+    def instruction(self) -> str:
+        return wording.next_step(self.findings, self.job) if self.current else ""
+
+    @property
+    def advice(self) -> str:
+        return self.lead.evidence.advice if self.lead.status == "open" else ""
+
+    @property
+    def needs_action(self) -> bool:
+        return self.current and self.lead.action in ("restart_now", "at_checkpoint")
+
+    @property
+    def badge(self) -> tuple[str, str]:
+        """A tone of the style sheet, and its words."""
+        if self.lead.status != "open":
+            return "past", self.lead.status.capitalize()
+        if not self.current:
+            return "past", "Job gone" if self.job and self.job.latest else "Job restarted"
+        over = self.job and (self.job.ended or self.job.verdict == "failed")
+        return (_BADGES | _BADGES_AFTER_THE_END if over else _BADGES)[self.lead.action]
+
+
+def incident_of(source: ViewData, findings: Sequence[Finding]) -> IncidentView:
+    lead = findings[0]
+    job = source.jobs.get((lead.job, lead.attempt))
+    current = lead.status == "open" and (job is None or source.is_current(job))
+    return IncidentView(standing(findings), job, current)
+
+
+def incidents_of(source: ViewData, findings: Iterable[Finding]) -> list[IncidentView]:
+    """The most urgent first."""
+    return [incident_of(source, group) for group in by_incident(findings)]
+
+
+def by_cost(incidents: Iterable[IncidentView]) -> list[IncidentView]:
+    """The current ones, then the others; each by GPU-hours lost."""
+    return sorted(incidents, key=lambda one: (not one.current, -(one.gpu_hours or 0)))

@@ -1,0 +1,45 @@
+"""What every view is drawn from."""
+
+import time
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from laggard.schema.config.service import ServiceConfig
+from laggard.service.context import FeedStatus
+from laggard.store import Store
+from laggard.store.views import KnownJob, known_jobs
+
+
+@dataclass
+class ViewData:
+    """Lives for one request, or for one report."""
+
+    store: Store
+    limits: ServiceConfig = field(default_factory=ServiceConfig)
+    feed: FeedStatus | None = None
+    """None where no telemetry arrives."""
+    now_s: float = field(default_factory=time.time)
+
+    @cached_property
+    def jobs(self) -> dict[tuple[str, int], KnownJob]:
+        """The newest first."""
+        return {(job.job, job.attempt): job for job in known_jobs(self.store)}
+
+    def is_current(self, job: KnownJob) -> bool:
+        """A finding stays open when its job dies, and must not lead the page for ever."""
+        return job.latest and _last_news_s(job) >= self._present_s - self.limits.alert_after_end_s
+
+    def silent_s(self, job: KnownJob) -> float | None:
+        """How long a job that should be sending has sent nothing, if that is well over a step."""
+        if self.feed is None or job.heard_s is None or job.ended or not job.latest:
+            return None
+        quiet_s = self.now_s - job.heard_s
+        return quiet_s if quiet_s > self.limits.job_silence_s + (job.step_seconds or 0) else None
+
+    @cached_property
+    def _present_s(self) -> float:
+        return self.now_s if self.feed else max(map(_last_news_s, self.jobs.values()))
+
+
+def _last_news_s(job: KnownJob) -> float:
+    return max(job.stored_s, job.heard_s or 0)

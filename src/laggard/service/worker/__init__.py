@@ -1,0 +1,1 @@
+"""`laggard worker`: runs the detectors on partitions of the telemetry topic."""

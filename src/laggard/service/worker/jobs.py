@@ -1,0 +1,177 @@
+"""The detectors of all jobs that come through one partition, or from one folder."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+
+import polars as pl
+
+from laggard.ingest.live.rows import LiveRows
+from laggard.pipeline import Model, Pipeline
+from laggard.schema.config import Config
+from laggard.schema.errors import LaggardError
+from laggard.schema.findings import InputReport
+from laggard.schema.records import from_plain
+from laggard.schema.results import Results
+from laggard.schema.tables import Batch, split_by_attempt
+from laggard.service.data_gaps import gap_finding
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+# Agents go on sampling a node whatever its job does, so these say nothing of whether the job is alive.
+SAMPLE_TABLES = ("gpus", "nics")
+_BOOKS = " books"
+"""The part of a checkpoint that is no job's. No job's name starts with a space."""
+_MAX_NOTES = 30
+_MAX_ENDED = 10_000
+
+
+@dataclass
+class IngestState:
+    """All that a checkpoint holds beside the detectors' own state."""
+
+    format: int = FORMAT
+    input: InputReport = field(default_factory=InputReport)
+    dead_letters: int = 0
+    attempts: dict[str, int] = field(default_factory=dict)
+    """The latest attempt of each running job."""
+    ended: dict[str, int] = field(default_factory=dict)
+    """The last attempt of each job whose state was freed. Rows that follow must not bring it back to life."""
+
+
+class JobPipelines:
+    """Each job has a pipeline of its own, so data that breaks one cannot stop the others."""
+
+    def __init__(self, config: Config, model: Model | None, checkpoint: Mapping[str, bytes]) -> None:
+        self._config, self._model = config, model
+        books = json.loads(checkpoint.get(_BOOKS, b"{}"))
+        if books.get("format", FORMAT) > FORMAT:
+            raise LaggardError(f"the saved state is in format {books['format']}: upgrade Laggard")
+        self.books = from_plain(IngestState, books)
+        self._pipelines = {job: self._restored(job, checkpoint[job]) for job in self.books.attempts}
+        self._quiet_s = dict.fromkeys(self._pipelines, 0.0)
+        self._unsaved = set(self._pipelines)
+        self._fed: dict[str, list[Batch]] = {}
+        self._heard: set[str] = set()
+        self._results = Results()
+
+    def feed(self, batch: Batch) -> None:
+        self.books.input.rows += batch.rows.height
+        for (job, attempt), rows in split_by_attempt(batch.rows).items():
+            is_sample = batch.table in SAMPLE_TABLES
+            if job is None:
+                continue
+            if attempt <= self.books.ended.get(job, -1):
+                if not is_sample:
+                    self.books.input.late_rows += rows.height
+                    self.note(f"Rows came for {job} after its end. A new run needs a new name or attempt.")
+                continue
+            if job not in self._pipelines:
+                self._pipelines[job], self._quiet_s[job] = Pipeline(self._config, self._model), 0.0
+            self.books.attempts[job] = max(attempt, self.books.attempts.get(job, 0))
+            self._fed.setdefault(job, []).append(Batch(batch.table, rows))
+            if not is_sample:
+                self._heard.add(job)
+                self._quiet_s[job] = 0.0
+
+    def take(self, intake: LiveRows) -> None:
+        self.books.input.rejected_rows += intake.rejected_rows
+        for note in intake.notes:
+            self.note(note)
+        for batch in intake.batches():
+            self.feed(batch)
+
+    def note(self, text: str) -> None:
+        notes = self.books.input.notes
+        if text not in notes:
+            log.warning("%s", text)
+            notes[:] = [*notes[1 - _MAX_NOTES :], text]
+
+    def detect(self) -> None:
+        fed, self._fed = self._fed, {}
+        for job, batches in fed.items():
+            self._advance(job, batches, finish=False)
+
+    def report_loss(self, episode: str, summary: str, advice: str) -> None:
+        """Telemetry is gone for good. It may have been any of these jobs'."""
+        self.note(summary)
+        for job, attempt in (self.books.attempts or {"": 0}).items():
+            finding = gap_finding(job, attempt, episode, summary, advice)
+            finding.status = "resolved"
+            self._results.findings.append(finding)
+
+    def pass_time(self, seconds: float) -> None:
+        """Counts time in which telemetry could have come, and frees the jobs that are over."""
+        limits = self._config.service
+        for job, pipeline in list(self._pipelines.items()):
+            self._quiet_s[job] += seconds
+            ended = pipeline.ended(job)
+            if self._quiet_s[job] > (limits.ended_grace_s if ended else limits.abandon_after_s):
+                last_attempt = self.books.attempts[job]
+                self._advance(job, [], finish=True)
+                self._drop(job)
+                if ended:
+                    self.books.ended = dict([*self.books.ended.items()][1 - _MAX_ENDED :]) | {
+                        job: last_attempt
+                    }
+
+    def end_of_input(self) -> None:
+        """Judges every job as if the input ended here. It does so on a copy, in case more follows."""
+        self.detect()
+        for job, pipeline in self._pipelines.items():
+            try:
+                self._results.extend(self._restored(job, pipeline.snapshot(job)).finish(job))
+            except Exception:
+                log.exception("the detectors failed on job %s", job)
+
+    def take_results(self) -> tuple[Results, list[str]]:
+        """What has changed, and the jobs that were heard from."""
+        taken = self._results, sorted(self._heard)
+        self._results, self._heard = Results(), set()
+        return taken
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self._results)
+
+    @property
+    def has_findings(self) -> bool:
+        return bool(self._results.findings)
+
+    def checkpoint(self) -> tuple[dict[str, bytes], list[str]]:
+        """The parts that have changed since the last checkpoint, and the names of all parts."""
+        changed = {job: self._pipelines[job].snapshot(job) for job in self._unsaved}
+        self._unsaved = set()
+        return changed | {_BOOKS: json.dumps(asdict(self.books)).encode()}, [_BOOKS, *self._pipelines]
+
+    def _advance(self, job: str, batches: list[Batch], finish: bool) -> None:
+        pipeline = self._pipelines[job]
+        late_before = pipeline.late_rows
+        self._unsaved.add(job)
+        try:
+            for batch in batches:
+                pipeline.feed(batch)
+            self._results.extend(pipeline.finish(job) if finish else pipeline.flush())
+        except (Exception, pl.exceptions.PanicException) as error:
+            # Every owner of the partition would meet the same rows and fail the same way.
+            log.exception("the detectors failed on job %s", job)
+            summary = f"The detectors failed on this job's telemetry, and began it afresh: {error}"
+            advice = "Findings from before may be out of date. The worker's log has the details."
+            self._results.findings.append(
+                gap_finding(job, self.books.attempts[job], "failed", summary, advice)
+            )
+            self._drop(job)
+        else:
+            self.books.input.late_rows += max(0, pipeline.late_rows - late_before)
+
+    def _drop(self, job: str) -> None:
+        for by_job in (self._pipelines, self._quiet_s, self.books.attempts):
+            by_job.pop(job, None)
+        self._unsaved.discard(job)
+
+    def _restored(self, job: str, snapshot: bytes) -> Pipeline:
+        pipeline = Pipeline(self._config, self._model)
+        pipeline.restore(job, snapshot)
+        return pipeline
