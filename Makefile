@@ -2,15 +2,22 @@ PYTHON ?= python3
 DEMO_OUT ?= demo-out
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint notebooks
+.PHONY: demo test test-all parts lint notebooks
 
 demo: .venv/product
 	$(BIN)/laggard demo --out $(DEMO_OUT)
 
 test: .venv/dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "not alone"
-	$(BIN)/pytest -m alone
+	$(PYTEST) $(ARGS)
+
+test-all: export LAGGARD_REAL_DATA ?= $(abspath ../shared/data)
+test-all: .venv/dev parts
+	$(PYTEST) --may-skip=none $(ARGS)
+
+parts:
+	$(PYTHON) -m scripts.parts
 
 lint: .venv/dev
 	$(BIN)/ruff check .

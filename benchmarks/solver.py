@@ -9,6 +9,7 @@ import time
 import numpy as np
 
 from laggard.fabric import ClosSettings, build_fabric, finish_times
+from scripts.parts import PARTS
 from tests.fabric.reference import simgrid_finish_times
 
 FLOWS = 16_384
@@ -41,7 +42,7 @@ def main(wanted):
             began = time.process_time()
             ours = finish_times(*case)
             our_seconds = time.process_time() - began
-            theirs, their_seconds = simgrid_finish_times([case])
+            theirs, their_seconds = simgrid_finish_times(PARTS["simgrid_python"].find(), [case])
             print(
                 f"{shape + '/' + mix:26} ours {our_seconds:6.2f}  SimGrid {their_seconds:7.2f}  "
                 f"{their_seconds / our_seconds:5.1f}x  "

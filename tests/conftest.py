@@ -1,13 +1,13 @@
 import json
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from laggard.cli import main
-from tests.support import missing
+from tests.recorder.jobs import Launcher
+
+pytest_plugins = ["pytester", "tests.plugin"]
 
 pytest_plugins = ["tests.service.fixtures"]
 
@@ -24,12 +24,10 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def real_data():
-    """The folder of public recordings."""
-    folder = os.environ.get("LAGGARD_REAL_DATA")
-    if not folder or not Path(folder).is_dir():
-        missing("LAGGARD_REAL_DATA does not name the folder of public recordings")
-    return Path(folder)
+def launcher(torch_python):
+    """Starts real gloo jobs."""
+    with Launcher(torch_python) as running:
+        yield running
 
 
 @dataclass

@@ -22,17 +22,13 @@ def run(*command, **settings):
     return done.stdout
 
 
-@pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    """The working tree as a commit, so that a file which git ignores is missing here too."""
-    folder = tmp_path_factory.mktemp("repository")
+@pytest.fixture
+def checkout(tmp_path):
+    folder = tmp_path / "checkout"
     shutil.copytree(ROOT / "src", folder / "src", ignore=shutil.ignore_patterns("__pycache__"))
     for pattern in ("pyproject.toml", "README.md", "LICENSE*", ".gitignore"):
         for path in ROOT.glob(pattern):
             shutil.copy(path, folder)
-    git = ("git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
-    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "Test"]):
-        run(*git, *command)
     return folder
 
 
@@ -55,14 +51,24 @@ def files_in(package):
     return {path.relative_to(package) for path in paths}
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_demo_runs_from_an_installed_package(repository, origin, tmp_path):
-    site, source = tmp_path / "site", f"git+{repository.as_uri()}"
-    if origin == "wheel":
-        run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, repository)
-        (source,) = tmp_path.glob("laggard-*.whl")
+def install(source, site):
     run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, source)
-    assert files_in(site / "laggard") == files_in(repository / "src" / "laggard")
+
+
+def test_an_install_from_a_git_url_has_every_file(git, checkout, tmp_path):
+    """A file that git ignores would be missing."""
+    settings = ("-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "Test"]):
+        run(git, *settings, *command)
+    install(f"git+{checkout.as_uri()}", tmp_path / "site")
+    assert files_in(tmp_path / "site" / "laggard") == files_in(checkout / "src" / "laggard")
+
+
+def test_the_demo_runs_from_an_installed_wheel(checkout, tmp_path):
+    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, checkout)
+    (wheel,) = tmp_path.glob("laggard-*.whl")
+    install(wheel, site := tmp_path / "site")
+    assert files_in(site / "laggard") == files_in(checkout / "src" / "laggard")
 
     (installed,) = distributions(path=[str(site)])
     link_dependencies(installed, site)

@@ -29,11 +29,12 @@ def shell(command, folder, **variables):
 
 
 def test_the_make_commands(tmp_path):
-    demo, test = commands("make")
+    demo, *tests = commands("make")
+    assert tests
     assert "with 0 wrong blames" in shell(demo, ROOT, DEMO_OUT=str(tmp_path))
     assert (tmp_path / "report.html").is_file()
-    # It cannot be run from inside itself.
-    assert test in (ROOT / ".ci" / "run").read_text().splitlines()
+    # They cannot be run from inside themselves.
+    assert all(f"{test} ARGS=" in (ROOT / ".ci" / "run").read_text() for test in tests)
 
 
 def test_the_laggard_commands(tmp_path):

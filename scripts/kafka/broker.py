@@ -1,4 +1,4 @@
-"""A real, single-node Apache Kafka on loopback: `broker.py up [PORT]`, `broker.py down`, `broker.py fetch`.
+"""A real, single-node Apache Kafka on loopback: `broker.py up [PORT]`, `broker.py down`.
 
 Maven fetches the jars once. Needs Java 17 or later, and nothing from Python but the standard library.
 """
@@ -20,6 +20,7 @@ from pathlib import Path
 
 POM = Path(__file__).with_name("pom.xml")
 TOOLS = Path(__file__).resolve().parents[2] / ".tools"
+JARS = TOOLS / f"kafka-jars-{hashlib.sha256(POM.read_bytes()).hexdigest()[:8]}"
 START_TIMEOUT_S = 180
 # The quick compiler and the simple collector halve the time to start on a small machine.
 JAVA = ["java", "-Xmx768m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Djava.net.preferIPv4Stack=true"]
@@ -35,17 +36,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def missing_programs():
-    return [name for name in ("java", "mvn") if not shutil.which(name)]
-
-
 def classpath():
-    if missing_programs():
-        raise BrokerError(
-            f"Kafka needs {' and '.join(missing_programs())} (Debian: default-jre-headless maven)"
-        )
-    jars = TOOLS / f"kafka-jars-{hashlib.sha256(POM.read_bytes()).hexdigest()[:8]}"
-    if not jars.is_dir():
+    if absent := [name for name in ("java", "mvn") if not shutil.which(name)]:
+        raise BrokerError(f"Kafka needs {' and '.join(absent)} (Debian: default-jre-headless maven)")
+    if not JARS.is_dir():
         TOOLS.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=TOOLS) as scratch:
             fetched = Path(scratch, "jars")
@@ -53,8 +47,8 @@ def classpath():
                 ["mvn", "-B", "-q", "-f", POM, "dependency:copy-dependencies", f"-DoutputDirectory={fetched}"]
             )
             with contextlib.suppress(OSError):  # Another process has fetched them meanwhile.
-                fetched.rename(jars)
-    return f"{jars}/*"
+                fetched.rename(JARS)
+    return f"{JARS}/*"
 
 
 class LocalBroker:
@@ -179,8 +173,6 @@ if __name__ == "__main__":
                 up(TOOLS / "kafka", 9092)
             case ["up", port] if port.isdigit():
                 up(TOOLS / "kafka", int(port))
-            case ["fetch"]:
-                classpath()
             case ["down"]:
                 down(TOOLS / "kafka")
             case _:

@@ -1,7 +1,6 @@
 """Real Slurm and Kubernetes control planes on loopback, for tests. Each keeps its state in one folder."""
 
 import getpass
-import ipaddress
 import json
 import os
 import secrets
@@ -12,9 +11,9 @@ import time
 from pathlib import Path
 
 from scripts.kafka.broker import TOOLS, free_port
+from scripts.parts import SYSTEM_PATH
 
 START_TIMEOUT_S = 90
-SYSTEM_PATH = f"{os.environ.get('PATH', '')}:/usr/sbin"
 
 
 class Servers:
@@ -66,18 +65,6 @@ class LocalSlurm(Servers):
 
     NODES = ("n1", "n2", "n3", "n4")
 
-    @staticmethod
-    def obstacle():
-        programs = ("slurmctld", "slurmd", "scontrol", "munged")
-        if not all(shutil.which(name, path=SYSTEM_PATH) for name in programs):
-            return "needs Debian's slurmctld, slurmd, slurm-client and munge"
-        # Slurm can bind only to every address, or to that of the host's name.
-        try:
-            local = ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback
-        except OSError:
-            local = False
-        return "" if local else "the host's name must resolve to loopback, or Slurm would listen outside"
-
     def _start(self):
         folder, host, user = self.folder, socket.gethostname(), getpass.getuser()
         key, munge = folder / "munge.key", folder / "munge"
@@ -123,12 +110,6 @@ class LocalKubernetes(Servers):
 
     BIN = TOOLS / "kube" / "bin"
     KUBECTL = str(BIN / "kubectl")
-
-    @classmethod
-    def obstacle(cls):
-        if all((cls.BIN / name).exists() for name in ("etcd", "kube-apiserver", "kubectl")):
-            return ""
-        return "needs conda-forge's kubernetes-server, kubernetes-client and etcd in .tools/kube"
 
     def _start(self):
         folder, token, port = self.folder, secrets.token_hex(16), free_port()

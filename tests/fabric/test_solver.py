@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 
 from laggard.fabric import finish_times, max_min_rates
 from laggard.fabric.arrays import link_loads, padded
-from tests.fabric.reference import has_simgrid, simgrid_finish_times
-from tests.support import missing
+from tests.fabric.reference import simgrid_finish_times
 
 
 def random_network(seed):
@@ -36,11 +35,9 @@ def test_no_link_is_over_capacity_and_every_flow_has_a_bottleneck(seed, limited)
         assert largest_on_one or rate == limit
 
 
-def test_finish_times_agree_with_simgrid():
-    if not has_simgrid():
-        missing("Debian's python3-simgrid is not installed")
+def test_finish_times_agree_with_simgrid(simgrid_python):
     cases = [random_network(seed) for seed in range(60)]
-    theirs, _ = simgrid_finish_times(cases)
+    theirs, _ = simgrid_finish_times(simgrid_python, cases)
     ours = np.concatenate([finish_times(*case) for case in cases])
     np.testing.assert_allclose(ours, theirs, rtol=1e-6)
 

@@ -9,15 +9,13 @@ import pytest
 from laggard.health.schedulers.kubernetes import TAINT, Kubernetes
 from laggard.health.schedulers.slurm import Slurm
 from scripts.schedulers.servers import LocalKubernetes, LocalSlurm
-from tests.support import ROOT, missing
+from tests.support import ROOT
 
 HOSTILE = ["n1; touch {0}", "$(touch {0})", "`touch {0}`", "n1 State=DOWN", "n[1-4]", "n1,n2", "ALL", "--all"]
 
 
 @contextmanager
 def started(kind, folder):
-    if obstacle := kind.obstacle():
-        missing(obstacle)
     with kind(folder) as servers, pytest.MonkeyPatch.context() as patch:
         for name, value in servers.environment.items():
             patch.setenv(name, value)
@@ -25,7 +23,7 @@ def started(kind, folder):
 
 
 @pytest.fixture
-def slurm(tmp_path_factory):
+def slurm(scontrol, tmp_path_factory):
     with started(LocalSlurm, tmp_path_factory.mktemp("slurm")) as servers:
         yield servers
         servers.run("scancel", "--partition=all")
@@ -33,7 +31,7 @@ def slurm(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def kubernetes(tmp_path_factory):
+def kubernetes(kubectl, openssl, tmp_path_factory):
     with started(LocalKubernetes, tmp_path_factory.mktemp("kubernetes")) as servers:
         yield servers
 

@@ -2,14 +2,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.recorder.jobs import Launcher
-
-
-@pytest.fixture(scope="session")
-def launcher():
-    with Launcher() as running:
-        yield running
-
 
 @pytest.fixture
 def scenario(launcher, tmp_path):

@@ -1,6 +1,6 @@
 """Real gloo jobs on loopback, for any test that needs a recording from PyTorch.
 
-with Launcher() as launcher:
+def test_it(launcher, tmp_path):
     job = launcher.train(tmp_path, "--fault", "compute", "--rank", 2).wait()
     job.recording  # the folder to replay or to tail; rank N runs on "nodeN"
 """
@@ -13,17 +13,14 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support import ROOT, TOOLS, missing
+from tests.support import ROOT, TOOLS
 
-TORCH_PYTHON = TOOLS / "torch" / "bin" / "python"
 TRAIN = ROOT / "examples" / "train.py"
 RECORDED = ["-m", "laggard.recorder"]
 
 
 def torch_environment():
     """For a process of PyTorch's Python, with nothing inherited that would rename or stop a recording."""
-    if not TORCH_PYTHON.exists():
-        missing(f"PyTorch is not installed at {TORCH_PYTHON}")
     env = {k: v for k, v in os.environ.items() if not k.startswith(("LAGGARD_", "SLURM", "TORCH"))}
     return env | {"PYTHONPATH": str(ROOT / "src"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
@@ -85,8 +82,11 @@ class Job:
 class Launcher:
     """Forks ranks from one process that has imported torch, which takes longer than a short job does."""
 
+    def __init__(self, python=TOOLS / "torch/bin/python"):
+        self._python = python
+
     def __enter__(self):
-        command = [TORCH_PYTHON, Path(__file__).with_name("launcher.py")]
+        command = [self._python, Path(__file__).with_name("launcher.py")]
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=torch_environment())
         return self

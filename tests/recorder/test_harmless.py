@@ -4,8 +4,6 @@ import pytest
 
 from tests.recorder.jobs import TRAIN
 
-pytestmark = pytest.mark.alone
-
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp2", "tp-dp"])
 def test_losses_are_bit_identical_with_the_recorder_on_and_off(launcher, tmp_path, parallel):

@@ -5,20 +5,18 @@ import sys
 
 import pytest
 
-from tests.recorder.jobs import RECORDED, TORCH_PYTHON, TRAIN, read_rows, torch_environment
-
-pytestmark = pytest.mark.alone
+from tests.recorder.jobs import RECORDED, TRAIN, read_rows, torch_environment
 
 
 def names(job):
     return {(row["job"], row["attempt"]) for row in job.rows("steps")}
 
 
-def test_torchrun_records_an_unedited_script_with_none_of_laggards_dependencies(tmp_path):
-    lacking = subprocess.run([TORCH_PYTHON, "-c", "import polars"], capture_output=True)
+def test_torchrun_records_an_unedited_script_with_none_of_laggards_dependencies(torch_python, tmp_path):
+    lacking = subprocess.run([torch_python, "-c", "import polars"], capture_output=True)
     assert lacking.returncode, "this test needs a Python without Laggard's dependencies"
     # torchrun's own store would listen on every address. This one is a file, and the ranks meet in another.
-    torchrun = [TORCH_PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-id=tiny"]
+    torchrun = [torch_python, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-id=tiny"]
     store = ["--rdzv-backend=c10d", f"--rdzv-endpoint={tmp_path}/agents", "--rdzv-conf=store_type=file"]
     env = {"INIT_METHOD": f"file://{tmp_path}/ranks", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     command = [*torchrun, *store, "--local-addr=127.0.0.1", *RECORDED, TRAIN, "--steps=4", "--work-ms=1"]

@@ -6,9 +6,8 @@ import pytest
 
 import laggard
 from laggard.sim import Emulation, load_scenario
-from scripts.kafka.broker import LocalBroker, free_port, missing_programs
+from scripts.kafka.broker import LocalBroker, free_port
 from tests.service.live import Site, replayed
-from tests.support import missing
 
 # With two partitions, each of these jobs has its own.
 SCENARIO = {
@@ -23,10 +22,8 @@ SCENARIO = {
 
 
 @pytest.fixture(scope="session")
-def kafka(tmp_path_factory):
+def kafka(kafka_java, openssl, tmp_path_factory):
     """A real broker. On `secure_port` it wants TLS, and the user `agent` with the password `open-sesame`."""
-    if absent := missing_programs():
-        missing(f"the tests against Kafka need {' and '.join(absent)}")
     folder, secure_port = tmp_path_factory.mktemp("kafka"), free_port()
     key, certificate = folder / "key.pem", folder / "certificate.pem"
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"

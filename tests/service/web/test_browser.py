@@ -1,8 +1,6 @@
 """The dashboard and the report, driven in headless Chromium."""
 
-import os
 import re
-import shutil
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -14,7 +12,6 @@ from laggard.service.context import FeedStatus, Service
 from laggard.service.server import run
 from laggard.store import Store
 from tests.service.web.clusters import JOB, MARKUP, finding, job, small_cluster
-from tests.support import missing
 
 TOKEN = "open-sesame"
 FLAGS = (
@@ -26,12 +23,9 @@ expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
-def browser():
-    path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
-        missing("Chromium is not on PATH, and CHROMIUM does not name it")
+def browser(chromium):
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=FLAGS.split())
+        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS.split())
 
 
 @pytest.fixture(scope="module")
