@@ -7,9 +7,7 @@ from hypothesis import HealthCheck, Phase, settings
 from laggard.cli import main
 from tests.recorder.jobs import Launcher
 
-pytest_plugins = ["pytester", "tests.plugin"]
-
-pytest_plugins = ["tests.service.fixtures"]
+pytest_plugins = ["pytester", "tests.plugin", "tests.service.fixtures"]
 
 settings.register_profile(
     "seeded",
