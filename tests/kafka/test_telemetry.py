@@ -1,5 +1,4 @@
 import io
-import shutil
 import subprocess
 import time
 from contextlib import closing
@@ -19,7 +18,6 @@ from laggard.kafka.telemetry import arrow_parts, decode, headers_for, read_arrow
 from laggard.schema.tables import TABLES
 from scripts.kafka.broker import free_port
 from tests.service.live import comparable, until
-from tests.support import missing
 
 STEP = b'{"rank": 0, "step": 1, "start_ns": 1772421160000000001, "end_ns": 1772421165000000003}'
 JSONL = headers_for("steps") | {"encoding": b"jsonl"}
@@ -149,10 +147,8 @@ def test_records_are_unpacked_as_the_client_unpacks_them(site, monkeypatch):
     assert quick == read()
 
 
-def test_kcat_can_produce_json_lines(site, run):
+def test_kcat_can_produce_json_lines(kcat, site, run):
     """With kcat's own hash and a codec that the Python client lacks, as a user might run it."""
-    if not shutil.which("kcat"):
-        missing("kcat is not installed")
     site.configure(kafka={"partitions": 3})
     site.broker.telemetry_topic()
     for table in ("ranks", "groups", "gpus", "nics", "transfers", "collectives", "steps", "events"):
