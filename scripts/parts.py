@@ -140,7 +140,7 @@ PARTS = {
     "openssl": Debian("OpenSSL", {"openssl": "openssl"}),
     "prometheus": Debian("Prometheus", {"prometheus": "prometheus"}),
     "simgrid_python": DebianModule("SimGrid", "simgrid"),
-    "real_data": Data("Public recordings", "LAGGARD_REAL_DATA", "docs/figures.md#real-recordings"),
+    "real_data": Data("Public recordings", "LAGGARD_REAL_DATA", "docs/figures.md#public-data-in-the-tests"),
 }
 
 

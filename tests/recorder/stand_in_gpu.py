@@ -95,7 +95,7 @@ def steps():
 
 
 def nccl_heartbeats():
-    """Prints four beats of a rank that is stuck. The dumps have the fields of real NCCL ones."""
+    """Prints four heartbeats of a rank that is stuck. The dumps have the fields of real NCCL ones."""
     status = {"last_enqueued_collective": "12", "last_completed_collective": "10"}
     entry = {"pg_id": 5, "process_group": ["7", ""], "is_p2p": False, "state": "scheduled", "retired": False}
     entries = [

@@ -39,7 +39,7 @@ def culprit(result):
 
 
 def until_stuck(job, seconds=6):
-    """Rank 0 has beaten for that long in the step in which the fault strikes."""
+    """Rank 0 has sent heartbeats for that long in the step in which the fault strikes."""
     return job.until(lambda: len({row["time_ns"] for row in job.rows("progress", rank=0, step=40)}) > seconds)
 
 
@@ -125,7 +125,7 @@ def test_ranks_that_time_out_and_die_are_not_blamed_for_the_one_that_hangs(stuck
     assert blamed(diagnose(job.recording)) == [("rank_hang", [2])]
 
 
-def test_a_rank_killed_without_a_word_is_named_and_not_the_peers_that_complain(launcher, tmp_path, diagnose):
+def test_a_rank_killed_by_sigkill_is_named_and_not_the_peers_that_raise(launcher, tmp_path, diagnose):
     job = launcher.train(tmp_path, "--work-ms", 40, "--steps", 1000)
     job.until(lambda: job.rows("steps", rank=1, step=5))
     os.kill(job.pids[1], signal.SIGKILL)

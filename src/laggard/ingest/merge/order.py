@@ -73,24 +73,24 @@ class AttemptRows:
         stepped = [_Cursor(self, self._spool, table, runs) for table, runs in self._by_step.items()]
         timed = [_Cursor(self, self._spool, table, runs) for table, runs in self._by_time.items()]
         ends = self._step_ends.sort("step")
-        steps, horizons = ends["step"].to_numpy(), ends["end_ns"].cum_max().to_numpy()
+        steps, watermarks = ends["step"].to_numpy(), ends["end_ns"].cum_max().to_numpy()
         times, time_rows = _fences(self._by_time)
         time_bounds = _bounds(times, time_rows)
 
-        # Rows without a step weigh on the step that they fall in, so that they too bound a range.
-        falls_in = np.searchsorted(horizons, times)
+        # Rows without a step count towards the size of the range that their time falls in.
+        falls_in = np.searchsorted(watermarks, times)
         inside = falls_in < len(steps)
         keys, key_rows = _fences(self._by_step)
-        weighed = np.append(keys, steps[falls_in[inside]]), np.append(key_rows, time_rows[inside])
+        weighted = np.append(keys, steps[falls_in[inside]]), np.append(key_rows, time_rows[inside])
 
-        def timed_up_to(horizon: int) -> Iterator[Batch]:
-            while time_bounds and time_bounds[0] < horizon:
+        def timed_up_to(watermark: int) -> Iterator[Batch]:
+            while time_bounds and time_bounds[0] < watermark:
                 yield from _take(timed, time_bounds.pop(0))
-            yield from _take(timed, horizon)
+            yield from _take(timed, watermark)
 
-        for last_step in _bounds(*weighed):
+        for last_step in _bounds(*weighted):
             if ended := int(np.searchsorted(steps, last_step, "right")):
-                yield from timed_up_to(int(horizons[ended - 1]))
+                yield from timed_up_to(int(watermarks[ended - 1]))
             yield from _take(stepped, last_step)
         yield from timed_up_to(_END)
 
@@ -112,7 +112,7 @@ class _Cursor:
         if not slices:
             return None
         rows = self._spool.read(slices, TABLES[self._table].columns)
-        # A batch may be cut into messages, and then the order of what closes steps or tells time matters.
+        # A batch may be split into messages, so `steps` rows and timed rows must be sorted within it.
         by_time = self._runs[0].key == _TIME_KEY
         order = _TIME_COLUMN[self._table] if by_time else "step"
         if (by_time or self._table == "steps") and order in rows.columns and not rows[order].is_sorted():
@@ -139,5 +139,5 @@ def _bounds(keys: Ints, rows: Ints) -> list[int]:
     """The last key of each range of about RANGE_ROWS rows."""
     order = np.argsort(keys)
     total = np.cumsum(rows[order])
-    cuts = np.searchsorted(total, np.arange(RANGE_ROWS, total[-1] if len(total) else 0, RANGE_ROWS))
-    return sorted({*keys[order[cuts]].tolist(), _END})
+    splits = np.searchsorted(total, np.arange(RANGE_ROWS, total[-1] if len(total) else 0, RANGE_ROWS))
+    return sorted({*keys[order[splits]].tolist(), _END})

@@ -1,7 +1,8 @@
 """An external sort: runs of rows, each in key order, that are read back by ranges of the key.
 
 Runs lie column by column in one temporary file, which stays in memory while it is small. So any slice of a
-run costs one read per column, and nothing is left on disk if the process dies.
+run costs one read per column, and nothing is left on disk if the process dies. benchmarks/sort.py compares
+it with DuckDB and polars.
 """
 
 import tempfile
@@ -23,7 +24,7 @@ Ints = NDArray[np.int64]
 
 @dataclass(frozen=True, slots=True)
 class _Array:
-    """Integers on file, as their excess over `base` in the narrowest type that holds it."""
+    """Integers on file, as offsets from `base` in the narrowest type (frame-of-reference encoding)."""
 
     base: int
     dtype: np.dtype[Any] | None = None
@@ -39,7 +40,7 @@ class SortedRun:
     nulls: Mapping[str, _Array]
     stride: int
     fences: Ints
-    """The key of the last row of every `stride` rows."""
+    """Fence pointers, a sparse index: the last key of every `stride` rows."""
 
     @property
     def fence_rows(self) -> Ints:
@@ -50,10 +51,9 @@ class Spool:
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(MEMORY_BYTES)  # noqa: SIM115
         self._end = 0
-        self._words = pl.Categories.random()
-        self._word_type = pl.Categorical(self._words)
-        # polars forgets the words once no column uses them.
-        self._anchor = pl.Series([""], dtype=self._word_type)
+        self._categorical = pl.Categorical(pl.Categories.random())
+        # polars drops the categories once no column uses them.
+        self._anchor = pl.Series([""], dtype=self._categorical)
 
     def close(self) -> None:
         self._file.close()
@@ -61,9 +61,9 @@ class Spool:
     def write(self, rows: pl.DataFrame, key: str) -> SortedRun:
         """Stores rows, of which there must be some, and none with a null key."""
         keys = rows[key].to_numpy()
-        order = _sorting(keys)
+        order = _argsort(keys)
         present = [column.name for column in rows.get_columns() if column.null_count() < rows.height]
-        coded = rows.select(present).with_columns(pl.col(pl.String).cast(self._word_type).to_physical())
+        coded = rows.select(present).with_columns(pl.col(pl.String).cast(self._categorical).to_physical())
         values, nulls = {}, {}
         for column in coded.get_columns():
             if column.has_nulls():
@@ -106,7 +106,7 @@ class Spool:
         if nulls.any():
             column = column.set(pl.Series(nulls.view(np.bool_)), None)
         if dtype == pl.String:
-            return column.cast(pl.UInt32).cat.to(self._word_type).cast(dtype)
+            return column.cast(pl.UInt32).cat.to(self._categorical).cast(dtype)
         return column.cast(dtype)
 
     def _put(self, array: NDArray[Any], order: Ints | None) -> _Array:
@@ -115,15 +115,15 @@ class Spool:
             return _Array(low)
         dtype = np.min_scalar_type(high - low)
         if dtype.itemsize >= array.itemsize:
-            low, packed = 0, np.ascontiguousarray(array)
+            low, encoded = 0, np.ascontiguousarray(array)
         else:
-            packed = np.subtract(array, low, out=np.empty(len(array), dtype), casting="unsafe")
+            encoded = np.subtract(array, low, out=np.empty(len(array), dtype), casting="unsafe")
         if order is not None:
-            packed = packed.take(order)
-        stored = _Array(low, packed.dtype, self._end)
+            encoded = encoded.take(order)
+        stored = _Array(low, encoded.dtype, self._end)
         try:
             self._file.seek(self._end)
-            self._end += self._file.write(packed.data.cast("B"))
+            self._end += self._file.write(encoded.data.cast("B"))
         except OSError as error:
             raise SpoolError(
                 f"cannot write to {tempfile.gettempdir()}: {error.strerror}; set TMPDIR to a folder with room"
@@ -135,11 +135,11 @@ class Spool:
             out[:] = stored.base
             return
         self._file.seek(stored.offset + start * stored.dtype.itemsize)
-        packed = np.frombuffer(self._file.read(len(out) * stored.dtype.itemsize), stored.dtype)
-        np.add(packed, out.dtype.type(stored.base), out=out)
+        encoded = np.frombuffer(self._file.read(len(out) * stored.dtype.itemsize), stored.dtype)
+        np.add(encoded, out.dtype.type(stored.base), out=out)
 
 
-def _sorting(keys: Ints) -> Ints | None:
+def _argsort(keys: Ints) -> Ints | None:
     """The stable order of the keys, or None if they are in it."""
     if (keys[:-1] <= keys[1:]).all():
         return None
