@@ -7,7 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
-from laggard.ingest.files.input_file import InputFile
+from laggard.files.input_file import InputFile
 from laggard.schema.errors import LaggardError
 from laggard.schema.tables import MAX_RANKS
 

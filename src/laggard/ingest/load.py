@@ -7,7 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
-from laggard.ingest.files.discovery import find_sources
+from laggard.files.discovery import find_sources
 from laggard.ingest.hosts import Hosts, load_hosts
 from laggard.ingest.merge.order import AttemptRows
 from laggard.ingest.merge.sink import RowSink

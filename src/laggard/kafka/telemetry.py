@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
-from laggard.ingest.files.input_file import READ_ERRORS
+from laggard.files.input_file import READ_ERRORS
 from laggard.ingest.live.rows import LiveRows, conform_for_job, conform_json_lines
 from laggard.kafka.fast_arrow import shape, stack
 from laggard.schema.errors import LaggardError

@@ -5,7 +5,7 @@ import re
 import polars as pl
 import pytest
 
-from laggard.ingest.files import input_file
+from laggard.files import input_file
 from laggard.schema.errors import LaggardError
 from tests.ingest.helper import EPOCH_NS, job_tables, kinds, read, reasons, verdicts, write, write_lines
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from laggard.ingest.files.input_file import READ_ERRORS, folder_name
+from laggard.files.input_file import READ_ERRORS, folder_name
 from laggard.ingest.live.rows import LiveRows, conform_json_lines
 from laggard.ingest.live.tail import Appended, Tailer
 from laggard.ingest.readers.recording import FILE_NAME

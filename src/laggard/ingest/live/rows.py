@@ -6,8 +6,8 @@ from pathlib import Path
 
 import polars as pl
 
-from laggard.ingest.files.input_file import BLOCK_BYTES, InputFile
-from laggard.ingest.files.tables import read_table
+from laggard.files.input_file import BLOCK_BYTES, InputFile
+from laggard.files.tables import read_table
 from laggard.schema.tables import TABLES, Batch, split_by_attempt
 from laggard.schema.validation import Conformed, conform
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from laggard.ingest.files import limits
+from laggard.files import limits
 
 log = logging.getLogger(__name__)
 

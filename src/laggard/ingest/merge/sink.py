@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import polars as pl
 
-from laggard.ingest.files.input_file import READ_ERRORS, InputFile, folder_name, printable
+from laggard.files.input_file import READ_ERRORS, InputFile, folder_name, printable
 from laggard.ingest.hosts import Hosts
 from laggard.ingest.merge.order import AttemptRows
 from laggard.ingest.merge.spool import Spool, SpoolError

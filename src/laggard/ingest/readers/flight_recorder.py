@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from laggard.ingest.files.input_file import InputFile, folder_name
+from laggard.files.input_file import InputFile, folder_name
 from laggard.ingest.merge.sink import Owner, RowSink
 from laggard.ingest.readers import Reader
 from laggard.ingest.readers.flight_recorder_dump import (

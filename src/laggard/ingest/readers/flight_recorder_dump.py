@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from laggard.ingest.files.input_file import InputFile
+from laggard.files.input_file import InputFile
 from laggard.ingest.readers.common import json_fields
 from laggard.ingest.readers.common.op_names import operation_name
 from laggard.ingest.readers.common.safe_pickle import load_plain

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from laggard.ingest.files.input_file import InputFile
+from laggard.files.input_file import InputFile
 from laggard.ingest.merge.sink import RUN_ROWS, Owner, RowSink
 from laggard.ingest.readers import Reader
 from laggard.ingest.readers.common.op_names import OPERATIONS, operation_name

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from laggard.ingest.files.input_file import InputFile
+from laggard.files.input_file import InputFile
 from laggard.ingest.merge.sink import Owner, RowSink
 from laggard.ingest.readers import Claim, Reader
 from laggard.ingest.readers.common.attempts import attempt_owner

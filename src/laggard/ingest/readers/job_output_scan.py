@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from laggard.ingest.files.input_file import InputFile
+from laggard.files.input_file import InputFile
 from laggard.ingest.readers.common.attempts import REQUEUE_MARKS, attempt_lines
 from laggard.ingest.readers.common.op_names import operation_name
 from laggard.ingest.readers.common.timestamps import dated_ns

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from decimal import Decimal
 
-from laggard.ingest.files.input_file import InputFile
+from laggard.files.input_file import InputFile
 from laggard.ingest.merge.sink import RowSink
 from laggard.ingest.readers import Claim, Reader
 from laggard.ingest.readers.common.attempts import attempt_lines, attempt_owner

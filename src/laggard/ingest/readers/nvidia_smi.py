@@ -6,7 +6,7 @@ from itertools import islice
 
 import polars as pl
 
-from laggard.ingest.files.input_file import InputFile
+from laggard.files.input_file import InputFile
 from laggard.ingest.merge.sink import RowSink
 from laggard.ingest.readers import Reader
 from laggard.ingest.readers.common.node_names import node_in_path, pci_slot

@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from laggard.ingest.files import tables
-from laggard.ingest.files.input_file import InputFile
+from laggard.files import tables
+from laggard.files.input_file import InputFile
 from laggard.ingest.merge.sink import Owner, RowSink
 from laggard.ingest.readers import Reader
 from laggard.schema.coercion import coerce

@@ -10,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from laggard.ingest.files.input_file import InputFile
+from laggard.files.input_file import InputFile
 from laggard.ingest.merge.sink import Owner, RowSink
 from laggard.ingest.readers import Reader
 from laggard.ingest.readers.common import json_fields

@@ -7,8 +7,8 @@ from itertools import groupby
 
 import polars as pl
 
-from laggard.ingest.files import tables
-from laggard.ingest.files.input_file import READ_ERRORS, InputFile, folder_name
+from laggard.files import tables
+from laggard.files.input_file import READ_ERRORS, InputFile, folder_name
 from laggard.ingest.merge.sink import RowSink
 from laggard.ingest.readers import Claim, Reader
 from laggard.ingest.readers.common.op_names import OPERATIONS

@@ -2,7 +2,7 @@
 
 import re
 
-from laggard.ingest.files.input_file import InputFile
+from laggard.files.input_file import InputFile
 from laggard.ingest.merge.sink import RowSink
 from laggard.ingest.readers import Claim, Reader
 from laggard.ingest.readers.common.node_names import known_spelling, node_in_path, pci_slot

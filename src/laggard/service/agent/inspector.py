@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from laggard.ingest.files.input_file import folder_name
+from laggard.files.input_file import folder_name
 from laggard.ingest.live.rows import LiveRows
 from laggard.ingest.live.tail import Appended
 from laggard.ingest.readers.inspector import parse_operations

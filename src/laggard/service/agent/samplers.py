@@ -11,7 +11,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import polars as pl
 
-from laggard.ingest.files import limits
+from laggard.files import limits
 from laggard.ingest.readers.dcgm import parse_scrape
 from laggard.ingest.readers.nvidia_smi import parse_query
 from laggard.schema.errors import LaggardError

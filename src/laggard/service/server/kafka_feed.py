@@ -10,7 +10,7 @@ from typing import Any
 from kafka import TopicPartition
 from kafka.errors import KafkaError
 
-from laggard.ingest.files.input_file import READ_ERRORS
+from laggard.files.input_file import READ_ERRORS
 from laggard.kafka.broker import Broker, Topics, held_offsets
 from laggard.kafka.results import NewerFormatError, Received
 from laggard.kafka.routing import send_end_of_input

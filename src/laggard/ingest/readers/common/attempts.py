@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from laggard.ingest.files.input_file import InputFile
+from laggard.files.input_file import InputFile
 from laggard.ingest.merge.sink import Owner, RowSink
 from laggard.ingest.readers.common.timestamps import dated_ns
 

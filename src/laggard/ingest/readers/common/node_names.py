@@ -2,7 +2,7 @@
 
 import re
 
-from laggard.ingest.files.input_file import InputFile
+from laggard.files.input_file import InputFile
 
 
 def node_in_path(source: InputFile, nodes: set[str]) -> str | None:

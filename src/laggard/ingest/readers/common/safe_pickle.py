@@ -8,7 +8,7 @@ import pickle
 import struct
 from typing import Any
 
-from laggard.ingest.files import limits
+from laggard.files import limits
 from laggard.schema.errors import LaggardError
 
 _BINGET, _MARK, _STOP = pickle.BINGET[0], pickle.MARK[0], pickle.STOP[0]

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from laggard.ingest.files.input_file import InputFile
+from laggard.files.input_file import InputFile
 from laggard.schema.errors import LaggardError
 
 # Ground truth must never reach a detector, so these are not even opened.

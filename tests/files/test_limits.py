@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from laggard.ingest.files import limits
+from laggard.files import limits
 from laggard.ingest.readers.common.safe_pickle import load_plain
 from laggard.schema.errors import LaggardError
 from tests.ingest.helper import job_tables, read, write

@@ -13,8 +13,8 @@ from itertools import chain
 
 import polars as pl
 
-from laggard.ingest.files import limits
-from laggard.ingest.files.input_file import InputFile, parse_json
+from laggard.files import limits
+from laggard.files.input_file import InputFile, parse_json
 from laggard.schema.errors import LaggardError
 from laggard.schema.validation import Problem, check_format, column_name
 

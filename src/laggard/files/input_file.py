@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from laggard.ingest.files import limits
+from laggard.files import limits
 from laggard.schema.errors import LaggardError
 
 HEAD_BYTES = 32 * 1024
