@@ -31,7 +31,8 @@ def shell(command, folder, **variables):
 def test_the_make_commands(tmp_path):
     demo, *tests = commands("make")
     assert tests
-    assert "with 0 wrong blames" in shell(demo, ROOT, DEMO_OUT=str(tmp_path))
+    # With -o, make does not reinstall the environment that the tests are running in.
+    assert "with 0 wrong blames" in shell(f"{demo} -o .venv/product", ROOT, DEMO_OUT=str(tmp_path))
     assert (tmp_path / "report.html").is_file()
     # They cannot be run from inside themselves.
     assert all(f"{test} ARGS=" in (ROOT / ".ci" / "run").read_text() for test in tests)
