@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from tests.ingest.helper import EPOCH_NS, kinds, read, reasons
-from tests.support import TOOLS, missing
 
 
 def entry(seq, state="scheduled", name="nccl:all_reduce", p2p_seq=0):
@@ -122,15 +121,13 @@ def test_a_folder_for_each_host_is_one_job_and_repeated_ranks_are_two(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def gloo_dumps(tmp_path_factory):
-    if not (python := TOOLS / "torch" / "bin" / "python").exists():
-        missing("PyTorch is not installed under .tools/torch")
+def gloo_dumps(torch_python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gloo")
     for form in ("json", "pickle"):
         (folder / form).mkdir()
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TORCH_FR_BUFFER_SIZE": "100"}
     subprocess.run(
-        [python, Path(__file__).with_name("gloo_job.py"), folder], env=env, check=True, timeout=120
+        [torch_python, Path(__file__).with_name("gloo_job.py"), folder], env=env, check=True, timeout=120
     )
     return folder
 

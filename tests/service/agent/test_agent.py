@@ -10,7 +10,6 @@ import pytest
 from laggard.kafka.telemetry import decode
 from laggard.schema.tables import Batch
 from laggard.service.agent.samplers import Dcgm, InfiniBand
-from tests.recorder.jobs import Launcher
 from tests.service.live import comparable, report, until, until_read
 
 
@@ -169,10 +168,10 @@ def test_doctor_cannot_tell_from_an_empty_topic(site, cli):
 
 
 @pytest.mark.alone
-def test_a_slow_rank_of_a_real_job_is_named_through_recorder_agent_kafka_and_server(site):
+def test_a_slow_rank_of_a_real_job_is_named_through_recorder_agent_kafka_and_server(launcher, site):
     job_folder = site.folder / "job"
     places = ["--dir", job_folder / "recording", "--infiniband", site.folder / "sys"]
-    with Launcher() as launcher, site.serving() as client:
+    with site.serving() as client:
         site.start("agent", *places, env=os.environ | {"PATH": str(site.folder)}).says("shipping")
         args = ["--work-ms", 80, "--steps", 40, "--from-step", 16, "--fault", "compute", "--rank", 2]
         launcher.train(job_folder, *args).wait()
