@@ -12,9 +12,6 @@ from laggard.health.sweep.parse import parse_measurements, read_files
 from laggard.health.sweep.probe import rounds
 from laggard.schema.config.policy import Sweeps
 from laggard.schema.node_health import Measurement, SweepReadings
-from tests.support import TOOLS, missing
-
-TORCH_PYTHON = TOOLS / "torch/bin/python"
 
 
 def verdicts(rows, reference=(), fleet=()):
@@ -42,9 +39,7 @@ def nccl_log(hosts, busbw, wrong=0, end="# Out of bounds values : 0 OK"):
 
 
 @pytest.mark.alone
-def test_a_real_sweep_of_four_processes_fails_the_throttled_one_alone(tmp_path):
-    if not TORCH_PYTHON.exists():
-        missing("needs a Python with PyTorch in .tools/torch")
+def test_a_real_sweep_of_four_processes_fails_the_throttled_one_alone(torch_python, tmp_path):
     # On one core the kernel shares time by priority, however busy the rest of the machine is.
     core, place = str(max(os.sched_getaffinity(0))), {"INIT_METHOD": f"file://{tmp_path}/store"}
     ranks = [
@@ -59,7 +54,7 @@ def test_a_real_sweep_of_four_processes_fails_the_throttled_one_alone(tmp_path):
                     "--seconds",
                     "7",
                     "--python",
-                    TORCH_PYTHON,
+                    torch_python,
                     "--json",
                 ),
             ],

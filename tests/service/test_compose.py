@@ -16,21 +16,18 @@ from laggard.cli import build_app
 from laggard.service.client import Client
 from scripts.kafka.broker import free_port
 from tests.service.live import until
-from tests.support import ROOT, TOOLS, missing
+from tests.support import ROOT
 
 COMPOSE = ROOT / "compose"
 
 
-def services(**variables):
-    program = shutil.which("docker-compose", path=f"{TOOLS / 'compose/bin'}:{os.environ['PATH']}")
-    if not program:
-        missing("docker-compose is not installed")
+def services(program, **variables):
     command = [program, "--profile", "monitoring", "config", "--format", "json"]
     return json.loads(subprocess.check_output(command, cwd=COMPOSE, env=variables))["services"]
 
 
-def test_the_stack_is_on_loopback_is_checked_and_holds_no_secret():
-    stack = services()
+def test_the_stack_is_on_loopback_is_checked_and_holds_no_secret(docker_compose):
+    stack = services(docker_compose)
     for name, service in stack.items():
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
         assert "healthcheck" in service or "ports" not in service
@@ -49,11 +46,9 @@ def test_the_agent_examples_use_options_that_exist():
         assert agent.make_context(name, args).params["folder"]
 
 
-def test_the_stacks_commands_feed_prometheus_its_alerts_and_the_dashboard(site):
-    if not shutil.which("prometheus"):
-        missing("prometheus is not installed")
+def test_the_stacks_commands_feed_prometheus_its_alerts_and_the_dashboard(docker_compose, prometheus, site):
     port, web = free_port(), f"127.0.0.1:{free_port()}"
-    stack = services(SCENARIO=str(site.folder / "small.toml"), SPEED="100")
+    stack = services(docker_compose, SCENARIO=str(site.folder / "small.toml"), SPEED="100")
     small = 'steps = 50\ncluster.nodes = 2\n[[jobs]]\n[[faults]]\nkind = "gpu"\nfactor = 1.6\n[telemetry]\n'
     (site.folder / "small.toml").write_text(small + 'tables = ["ranks", "groups", "steps", "collectives"]')
     here = {"kafka:29092": site.address, "/data/": f"{site.folder}/", "/secrets/": f"{site.folder}/"}
@@ -76,16 +71,16 @@ def test_the_stacks_commands_feed_prometheus_its_alerts_and_the_dashboard(site):
         f"--web.listen-address={web}",
         f"--storage.tsdb.path={site.folder}/tsdb",
     ]
-    site.run(["prometheus", *flags]).says("ready to receive web requests")
+    site.run([prometheus, *flags]).says("ready to receive web requests")
     assert started["emulator"].wait() == 0
-    prometheus = Client(web)
+    api = Client(web)
 
     def result(query):
-        return prometheus.get("/api/v1/query", query=query)["data"]["result"]
+        return api.get("/api/v1/query", query=query)["data"]["result"]
 
     [alert] = until(lambda: result('ALERTS{alertstate="firing", alertname="NodeNeedsRestartNow"}'))
     assert alert["metric"]["kind"] == "rank_slow"
-    rules = [rule for group in prometheus.get("/api/v1/rules")["data"]["groups"] for rule in group["rules"]]
+    rules = [rule for group in api.get("/api/v1/rules")["data"]["groups"] for rule in group["rules"]]
     for rule in rules:
         result(rule["query"])
         assert all(map(result, re.findall(r"laggard_\w+", rule["query"]))), rule["name"]

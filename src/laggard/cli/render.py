@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from laggard.cli.common import DEFAULT_DB, console, plain, print_json, print_table, warn
 from laggard.schema.findings import Evidence, Finding, JobSummary, Series, document
 from laggard.schema.incidents import VERDICTS, input_problems, number, urgency, why
-from laggard.schema.wording import KINDS, cost, counted, culprits, listed, next_step, period, rank_list
+from laggard.schema.kinds import KINDS
+from laggard.schema.wording import cost, counted, culprits, listed, next_step, period, rank_list
 
 if TYPE_CHECKING:
     from laggard.schema.queries import Report
@@ -134,7 +135,7 @@ def _print_incident(findings: Sequence[Finding], job: JobSummary | None) -> None
 
     lead = findings[0]
     is_open = lead.status == "open"
-    title = KINDS[lead.kind].capitalize() + (f": {blamed}" if (blamed := culprits(findings)) else "")
+    title = KINDS[lead.kind].title.capitalize() + (f": {blamed}" if (blamed := culprits(findings)) else "")
     tags = [] if lead.cause == "unknown" else [f"cause: {lead.cause}"]
     tags += [] if is_open else [lead.status]
     tags.append(", ".join(finding.id[:_ID_SHOWN] for finding in findings[:3]))

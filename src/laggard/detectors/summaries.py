@@ -6,31 +6,26 @@ import numpy as np
 import polars as pl
 
 from laggard.detectors.context import Context
-from laggard.detectors.signals.own_time import OwnTime
-from laggard.detectors.signals.step_sample import StepSample
+from laggard.detectors.contract import ClosedSteps, JobDetector, Step
 from laggard.detectors.stats.arrays import Floats, grown
-from laggard.schema.results import RESULT_TABLES
 
 
 @dataclass
-class Summaries:
+class Summaries(JobDetector):
     steps: list[int] = field(default_factory=list)
     sums: Floats = field(default_factory=lambda: np.zeros((2, 3, 0)))
     """Sums and counts of own time, wait and factor, by rank."""
-    _step_times: list[tuple[int, int, int | None]] = field(default_factory=list, init=False)
-    _frames: list[tuple[str, pl.DataFrame]] = field(default_factory=list, init=False)
 
-    def add(self, context: Context, table: str, columns: dict[str, object] | pl.DataFrame) -> None:
-        frame = pl.DataFrame(columns).with_columns(
-            job=pl.lit(context.ledger.job), attempt=context.ledger.attempt
-        )
-        self._frames.append((table, RESULT_TABLES[table].frame(frame)))
+    def read(self, context: Context, closed: ClosedSteps) -> None:
+        rows = [(one.step, int(one.duration), one.end_ns) for one in closed.samples if one.duration > 0]
+        if rows and context.findings.numbered:
+            schema = dict.fromkeys(("step", "duration_ns", "end_ns"), pl.Int64)
+            context.store("step_times", pl.DataFrame(rows, schema, orient="row"))
 
-    def time_step(self, sample: StepSample) -> None:
-        if sample.duration > 0:
-            self._step_times.append((sample.step, int(sample.duration), sample.end_ns))
-
-    def update(self, context: Context, sample: StepSample, own: OwnTime, excess: Floats) -> None:
+    def update(self, context: Context, step: Step) -> None:
+        sample, own, excess = step.sample, step.own, context.compared.excess
+        if not excess.size:
+            return
         values = np.stack([own.actual, np.maximum(sample.duration - own.actual, 0), np.exp(excess)])
         known = np.isfinite(values)
         if not known.any():
@@ -40,9 +35,12 @@ class Summaries:
         self.sums[1] += known
         self.steps.append(sample.step)
         if len(self.steps) >= context.config.summary_steps:
-            self.close_window(context)
+            self._close_window(context)
 
-    def close_window(self, context: Context) -> None:
+    def finish(self, context: Context) -> None:
+        self._close_window(context)
+
+    def _close_window(self, context: Context) -> None:
         if not self.steps:
             return
         ranks = np.flatnonzero(self.sums[1, 0])
@@ -60,12 +58,5 @@ class Summaries:
             "wait_ns": wait,
             "factor": factor.round(4),
         }
-        self.add(context, "rank_windows", columns)
+        context.store("rank_windows", pl.DataFrame(columns))
         self.steps, self.sums = [], np.zeros_like(self.sums)
-
-    def take(self, context: Context) -> list[tuple[str, pl.DataFrame]]:
-        if self._step_times:
-            schema = dict.fromkeys(("step", "duration_ns", "end_ns"), pl.Int64)
-            self.add(context, "step_times", pl.DataFrame(self._step_times, schema, orient="row"))
-        frames, self._frames, self._step_times = self._frames, [], []
-        return frames

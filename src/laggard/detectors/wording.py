@@ -3,22 +3,15 @@
 from collections.abc import Iterable, Sequence
 
 from laggard.detectors.signals.layout import Layout
-from laggard.schema.wording import rank_runs, span
+from laggard.schema import wording
 
 LISTED = 64
 """Evidence lists at most this many ranks, links or suspects."""
 
 
-def some(names: Sequence[object], most: int = 4) -> str:
-    shown = ", ".join(map(str, names[:most]))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
-
-
 def rank_list(ranks: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0-7, 12`."""
-    ordered = sorted(ranks)
-    spans = [span(run) for run in rank_runs(ordered)]
-    return f"rank{'s' if len(ordered) > 1 else ''} {some(spans, 6)}"
+    """Short enough for a summary."""
+    return wording.rank_list(ranks, most=6)
 
 
 def culprit(layout: Layout, ranks: Sequence[int]) -> str:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from laggard.schema.findings import Finding
+from laggard.schema.kinds import KINDS
 from laggard.schema.truth import Truth
 
 Outcome = Literal["found", "partly", "missed"]
-_STOPS = ("rank_hang", "network_hang", "rank_crash", "collective_mismatch")
+_STOPS = [kind for kind, meaning in KINDS.items() if meaning.stops_job]
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,14 @@ from laggard.pipeline import NO_JOB
 from laggard.pipeline.step_buffer import StepBuffer
 from laggard.schema.config import Config
 from laggard.schema.errors import LaggardError
+from laggard.schema.kinds import KINDS
 from laggard.schema.tables import split_by_attempt
 from laggard.schema.truth import Truth
 
 USER_WINDOW_STEPS = 4
 """A user's detector is given this many steps at a time, and its alarms count from the last of them."""
 
-_FAULTS = ("rank_slow", "network_slow", "rank_hang", "network_hang", "rank_crash")
+_FAULTS = [kind for kind, meaning in KINDS.items() if meaning.blames]
 _SHOWN_BY = {"thermal": "gpus", "power": "gpus", "cpu": "gpus", "input": "input_ns", "nic": "nics"}
 
 NODE_SCHEMA = pl.Schema(

@@ -4,8 +4,9 @@ from datetime import datetime
 
 from laggard.schema.config.policy import PolicyConfig
 from laggard.schema.findings import Finding
+from laggard.schema.kinds import KINDS
 
-FATAL_KINDS = ("rank_hang", "network_hang", "rank_crash")
+FATAL_KINDS = tuple(kind for kind, meaning in KINDS.items() if meaning.fatal)
 SOFTWARE_CAUSES = ("software", "workload", "gc")
 HARDWARE_CAUSES = ("thermal", "power", "gpu", "interconnect", "nic", "link")
 

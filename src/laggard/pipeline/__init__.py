@@ -1,11 +1,12 @@
 """Batches in, results out: the one detection path, for replay and for live streams alike."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import polars as pl
 
 from laggard.detectors.context import Context
-from laggard.detectors.failures.detector import OpenStep
+from laggard.detectors.contract import OpenStep
 from laggard.detectors.finding_log import FindingLog
 from laggard.detectors.model import Model, load_model
 from laggard.detectors.runner import DetectorRunner
@@ -35,30 +36,30 @@ class Pipeline:
     @property
     def late_rows(self) -> int:
         return self._late_rows_of_finished + sum(
-            attempt.stream.late_rows for attempt in self._attempts.values()
+            attempt.buffer.late_rows for attempt in self._attempts.values()
         )
 
     def feed(self, batch: Batch) -> None:
         for (job, attempt), rows in split_by_attempt(batch.rows).items():
             key = job or NO_JOB, attempt or 0
             if key not in self._attempts:
-                diagnosis = DetectorRunner(FindingLog(*key, self.model.name))
-                self._attempts[key] = AttemptState(StepBuffer(*key), diagnosis, self.model)
-            self._attempts[key].stream.add(batch.table, rows)
+                runner = DetectorRunner(FindingLog(*key, self.model.name))
+                self._attempts[key] = AttemptState(StepBuffer(*key), runner, self.model)
+            self._attempts[key].buffer.add(batch.table, rows)
             self._attempts[key].changed = True
 
     def flush(self) -> Results:
-        """Judges the steps that have closed and the latest heartbeats, and returns what changed."""
-        return self._flush(judge_endings=True)
+        """Runs the detectors on the closed steps and the latest heartbeats, and returns what changed."""
+        return self._flush(check_open_step=True)
 
-    def _flush(self, judge_endings: bool) -> Results:
+    def _flush(self, check_open_step: bool) -> Results:
         results = Results()
         for attempt in self._attempts.values():
             if attempt.changed:
                 attempt.changed = False
                 self._close_steps(attempt, everything=False)
-                if judge_endings:
-                    self._judge_ending(attempt)
+                if check_open_step:
+                    self._check_open_step(attempt)
                 results.extend(self._results(attempt))
         return results
 
@@ -68,19 +69,19 @@ class Pipeline:
         for key in [key for key in self._attempts if job in (None, key[0])]:
             attempt = self._attempts.pop(key)
             self._close_steps(attempt, everything=False)
-            self._judge_ending(attempt)
+            self._check_open_step(attempt)
             self._close_steps(attempt, everything=True)
-            attempt.diagnosis.finish(self._context(attempt))
+            attempt.runner.finish(self._context(attempt))
             results.extend(self._results(attempt))
-            self._late_rows_of_finished += attempt.stream.late_rows
+            self._late_rows_of_finished += attempt.buffer.late_rows
         return results
 
     def run(self, batches: Iterable[Batch]) -> Iterator[Results]:
-        """For input that ends. A stall that is over by then needs no alarm, so endings are judged once."""
+        """For input that ends. A stall that is over needs no alarm, so the open step is checked once."""
         for batch in batches:
             self.feed(batch)
-            if batch.table == "steps" or any(attempt.stream.crowded for attempt in self._attempts.values()):
-                yield self._flush(judge_endings=False)
+            if batch.table == "steps" or any(attempt.buffer.crowded for attempt in self._attempts.values()):
+                yield self._flush(check_open_step=False)
         yield self.finish()
 
     def jobs(self) -> list[str]:
@@ -89,7 +90,7 @@ class Pipeline:
     def ended(self, job: str) -> bool:
         """Whether the job's latest attempt has said that it finished or crashed."""
         attempts = self._of(job)
-        return bool(attempts) and attempts[-1].diagnosis.endings.ended
+        return bool(attempts) and attempts[-1].runner.summary(self._context(attempts[-1])).ended
 
     def snapshot(self, job: str) -> bytes:
         """Call it after `flush`, whose results are not part of it."""
@@ -98,7 +99,7 @@ class Pipeline:
     def restore(self, job: str, data: bytes) -> None:
         attempts: list[AttemptState] = snapshot.load(data)
         self.forget(job)
-        self._attempts.update({(job, attempt.stream.attempt): attempt for attempt in attempts})
+        self._attempts.update({(job, attempt.buffer.attempt): attempt for attempt in attempts})
 
     def forget(self, job: str) -> None:
         self._attempts = {key: attempt for key, attempt in self._attempts.items() if key[0] != job}
@@ -111,25 +112,26 @@ class Pipeline:
         ]
 
     def _context(self, attempt: AttemptState) -> Context:
-        return attempt.diagnosis.context(self._config, attempt.stream.layout(), attempt.model)
+        return attempt.runner.context(self._config, attempt.buffer.layout(), attempt.model)
 
     def _close_steps(self, attempt: AttemptState, everything: bool) -> None:
-        for window in attempt.stream.windows(self._config, everything):
-            attempt.diagnosis.ledger.numbered = attempt.stream.numbered
-            attempt.diagnosis.update(self._context(attempt), window)
+        for window in attempt.buffer.windows(self._config, everything):
+            attempt.runner.findings.numbered = attempt.buffer.numbered
+            attempt.runner.update(self._context(attempt), window)
 
-    def _judge_ending(self, attempt: AttemptState) -> None:
-        stream = attempt.stream
-        unclosed = OpenStep(stream.last_steps.frame, *map(stream.pending, ("transfers", "gpus", "nics")))
-        attempt.diagnosis.judge_ending(self._context(attempt), unclosed)
+    def _check_open_step(self, attempt: AttemptState) -> None:
+        buffer = attempt.buffer
+        open_step = OpenStep(buffer.last_steps.frame, *map(buffer.pending, ("transfers", "gpus", "nics")))
+        attempt.runner.check(self._context(attempt), open_step)
 
     def _results(self, attempt: AttemptState) -> Results:
-        stream, context = attempt.stream, self._context(attempt)
-        if stream.placements_changed:
-            stream.placements_changed = False
+        buffer, context = attempt.buffer, self._context(attempt)
+        if buffer.placements_changed:
+            buffer.placements_changed = False
             placed = context.layout.ranks.filter(pl.col("job").is_not_null())
-            attempt.diagnosis.summaries.add(context, "placements", placed)
-        results = attempt.diagnosis.results(context, stream.rank_count(), stream.late_rows)
-        if stream.job == NO_JOB:
-            results.jobs = []
+            context.store("placements", placed)
+        results = attempt.runner.take_results()
+        if buffer.job != NO_JOB:
+            job = attempt.runner.summary(context)
+            results.jobs = [replace(job, ranks=buffer.rank_count(), late_rows=buffer.late_rows)]
         return results

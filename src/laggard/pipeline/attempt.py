@@ -9,8 +9,8 @@ from laggard.pipeline.step_buffer import StepBuffer
 
 @dataclass
 class AttemptState:
-    stream: StepBuffer
-    diagnosis: DetectorRunner
+    buffer: StepBuffer
+    runner: DetectorRunner
     model: Model
     """A job keeps the model that it started with."""
     changed: bool = field(default=True, init=False)

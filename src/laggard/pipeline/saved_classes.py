@@ -6,31 +6,25 @@ a new one needs a default, and one that is renamed or dropped needs a step in `u
 
 from laggard.detectors.context import Loss
 from laggard.detectors.failures.crashes import Crashes
-from laggard.detectors.failures.detector import FailureDetector
 from laggard.detectors.failures.heartbeats import Heartbeats
 from laggard.detectors.failures.stalls import Stalls
 from laggard.detectors.finding_log import FindingLog
 from laggard.detectors.hardware.gauges import Gauges
-from laggard.detectors.hardware.monitor import HardwareMonitor
 from laggard.detectors.hardware.symptoms import Scales, Symptoms
 from laggard.detectors.model import Model
-from laggard.detectors.runner import DetectorRunner
+from laggard.detectors.runner import DETECTORS, DetectorRunner
 from laggard.detectors.signals.own_time import TokenCost
 from laggard.detectors.signals.recent_steps import RecentSteps
 from laggard.detectors.signals.step_sample import StepReducer
-from laggard.detectors.slow_network.collectives import SlowCollectiveDetector
 from laggard.detectors.slow_network.episode import NetworkEpisode, Place
-from laggard.detectors.slow_network.transfers import SlowTransferDetector
-from laggard.detectors.slow_rank.detector import NodeScore, SlowRankDetector
+from laggard.detectors.slow_rank.detector import NodeScore
 from laggard.detectors.slow_rank.episode import Episode
 from laggard.detectors.slow_rank.features import RankEvidence
 from laggard.detectors.stats.history import History
 from laggard.detectors.stats.shape import Shape
 from laggard.detectors.stats.tracker import Candidate, Tracker, Watch
-from laggard.detectors.summaries import Summaries
-from laggard.detectors.whole_job.data_gaps import DataGapDetector
-from laggard.detectors.whole_job.imbalance import ImbalanceDetector, ImbalanceEpisode, StepLoad
-from laggard.detectors.whole_job.step_time import Shift, StepTimeDetector
+from laggard.detectors.whole_job.imbalance import ImbalanceEpisode, StepLoad
+from laggard.detectors.whole_job.step_time import Shift
 from laggard.pipeline.attempt import AttemptState
 from laggard.pipeline.step_buffer import StepBuffer
 from laggard.pipeline.time_slices import TimeSlicer
@@ -38,14 +32,13 @@ from laggard.pipeline.watermark import LastSteps
 from laggard.schema.findings import Cell, Counter, Evidence, Finding, Series, Wait
 
 CLASSES: dict[str, type] = {
+    **DETECTORS,
     "Loss": Loss,
     "Crashes": Crashes,
-    "Endings": FailureDetector,
     "Heartbeats": Heartbeats,
     "Stalls": Stalls,
     "Ledger": FindingLog,
     "Gauges": Gauges,
-    "Hardware": HardwareMonitor,
     "Scales": Scales,
     "Symptoms": Symptoms,
     "Model": Model,
@@ -53,11 +46,8 @@ CLASSES: dict[str, type] = {
     "TokenCost": TokenCost,
     "Recent": RecentSteps,
     "Sampler": StepReducer,
-    "SlowGroups": SlowCollectiveDetector,
     "WireEpisode": NetworkEpisode,
     "Place": Place,
-    "SlowTransfers": SlowTransferDetector,
-    "SlowRanks": SlowRankDetector,
     "NodeScore": NodeScore,
     "Episode": Episode,
     "Slowness": RankEvidence,
@@ -66,12 +56,8 @@ CLASSES: dict[str, type] = {
     "Tracker": Tracker,
     "Watch": Watch,
     "Candidate": Candidate,
-    "Summaries": Summaries,
-    "Gaps": DataGapDetector,
-    "Workload": ImbalanceDetector,
     "StepLoad": StepLoad,
     "Spell": ImbalanceEpisode,
-    "Pace": StepTimeDetector,
     "Shift": Shift,
     "Attempt": AttemptState,
     "Stream": StepBuffer,

@@ -22,7 +22,7 @@ _RANK_COLUMNS = {"transfers": ("src_rank", "dst_rank"), "gpus": (), "nics": ()}
 _WINDOW_CELLS = 1 << 19
 # A job is taken to have no `steps` table once it has sent this much, or this often, without one.
 _CROWDED_ROWS = 1_500_000
-_STEPLESS_DRAINS = 300
+_STEPLESS_FLUSHES = 300
 _STEPLESS_LAG = 3
 _KEPT_SAMPLES = 8
 
@@ -44,10 +44,15 @@ class StepBuffer:
     known_ranks: Mask = field(default_factory=lambda: np.zeros(0, bool))
     world_size: int = 0
     stepless: TimeSlicer | None = None
-    stepless_drains: int = 0
+    stepless_flushes: int = 0
     numbered: bool = True
     placements_changed: bool = False
     _layout: Layout | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        # Rows that were saved by an earlier release lack the columns added since.
+        for table, frames in self.buffers.items():
+            frames[:] = [pl.concat([_EMPTY[table], rows], how="diagonal") for rows in frames]
 
     def add(self, table: str, rows: pl.DataFrame) -> None:
         if table in _COUNTERS:
@@ -145,8 +150,8 @@ class StepBuffer:
 
     def _stand_in_for_steps(self, everything: bool) -> int | None:
         collectives, transfers = self.pending("collectives"), self.pending("transfers")
-        self.stepless_drains += 1
-        due = everything or self.crowded or self.stepless_drains > _STEPLESS_DRAINS
+        self.stepless_flushes += 1
+        due = everything or self.crowded or self.stepless_flushes > _STEPLESS_FLUSHES
         if not (due or self.stepless) or not (collectives.height or transfers.height):
             return None
         self.stepless = self.stepless or TimeSlicer()

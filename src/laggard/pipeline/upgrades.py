@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass
@@ -15,7 +15,32 @@ class Saved:
     fields: dict[str, Any]
 
 
-UPGRADES: dict[int, dict[str, Callable[[Saved], None]]] = {}
+Upgrade = Callable[[Saved], None]
+
+
+def renamed(**names: str) -> Upgrade:
+    def rename(saved: Saved) -> None:
+        saved.fields = {names.get(name, name): value for name, value in saved.fields.items()}
+
+    return rename
+
+
+def _list_detectors(runner: Saved) -> None:
+    renamed(ledger="findings", sampler="reducer")(runner)
+    names = "hardware slow_ranks slow_transfers slow_groups workload pace gaps endings summaries"
+    detectors = [runner.fields.pop(name) for name in names.split()]
+    warnings = Saved("HardwareWarnings", {"odd_since": detectors[0].fields.pop("odd_since")})
+    runner.fields["detectors"] = [*detectors, warnings]
+
+
+UPGRADES: dict[int, dict[str, Upgrade]] = {
+    1: {
+        "Attempt": renamed(stream="buffer", diagnosis="runner"),
+        "Diagnosis": _list_detectors,
+        "Stream": renamed(stepless_drains="stepless_flushes"),
+        "Workload": renamed(spells="episodes"),
+    }
+}
 """By format and tag, what turns an object of that format into one of the next, in place."""
 
 

@@ -1,4 +1,4 @@
-"""Decides which steps are closed, from how far each rank has got."""
+"""The watermark: which steps are closed, given how far each rank has got and the allowed lateness."""
 
 from dataclasses import dataclass, field
 

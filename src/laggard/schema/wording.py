@@ -4,33 +4,22 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from laggard.schema.findings import Finding, JobSummary
+from laggard.schema.kinds import KINDS
 
 _LISTED = 12
 
-KINDS = {
-    "rank_slow": "slow rank",
-    "network_slow": "slow network",
-    "rank_hang": "hung rank",
-    "network_hang": "hung network",
-    "rank_crash": "crashed rank",
-    "stall": "stall",
-    "collective_mismatch": "mismatched collectives",
-    "stage_imbalance": "heavy pipeline stage",
-    "work_imbalance": "uneven work",
-    "pauses": "pauses that move between ranks",
-    "job_slow": "whole job slower",
-    "hardware_warning": "hardware warning",
-    "data_gap": "gap in the telemetry",
-}
+
+def title(finding: Finding) -> str:
+    return KINDS[finding.kind].title
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def listed(names: Sequence[str]) -> str:
-    more = len(names) - _LISTED
-    return ", ".join(names[:_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+def listed(names: Sequence[str], most: int = _LISTED) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def rank_runs(ordered: Sequence[int]) -> list[list[int]]:
@@ -42,15 +31,15 @@ def span(run: Sequence[int]) -> str:
     return f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0])
 
 
-def rank_list(ranks: Iterable[int], count: int = 0) -> str:
+def rank_list(ranks: Iterable[int], count: int = 0, most: int = _LISTED) -> str:
     """`ranks 0-7, 12`. `count` is the whole number, where `ranks` is only the start."""
     ordered = sorted(set(ranks))
     runs = rank_runs(ordered)
-    text = ", ".join(map(span, runs[:_LISTED]))
+    text = ", ".join(map(span, runs[:most]))
     count = max(count, len(ordered))
     if not ordered:
         return counted(count, "rank")
-    more = count - sum(map(len, runs[:_LISTED]))
+    more = count - sum(map(len, runs[:most]))
     return f"{'rank' if count == 1 else 'ranks'} {text}" + (f" and {more:,} more" if more else "")
 
 

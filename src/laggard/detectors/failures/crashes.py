@@ -11,7 +11,7 @@ from laggard.detectors.failures.hang_finding import Signs
 from laggard.detectors.hardware.gauges import APPLICATION_XIDS
 from laggard.schema.findings import Evidence, Finding, timestamp
 from laggard.schema.tables import TABLES
-from laggard.schema.wording import counted
+from laggard.schema.wording import counted, listed
 
 _TIMEOUT = r"(?i)timed?[ -]?out|watchdog"
 _CUT_OFF = r"(?i)connection (reset|closed|refused)|broken pipe|remote process|ncclRemoteError"
@@ -30,6 +30,10 @@ _MESSAGE_CHARS = 300
 @dataclass
 class Crashes:
     events: pl.DataFrame = field(default_factory=TABLES["events"].frame)
+
+    def __post_init__(self) -> None:
+        # Rows that were saved by an earlier release lack the columns added since.
+        self.events = TABLES["events"].frame(self.events)
 
     def add(self, events: pl.DataFrame) -> None:
         self.events = pl.concat([self.events, events], rechunk=True).unique(TABLES["events"].key)
@@ -97,7 +101,7 @@ class Crashes:
                 advice="Look in that node's kernel log for the out-of-memory killer or a reboot."
             ),
         )
-        context.ledger.post("crash", finding, self.crashed["time_ns"].sort()[0], self.crashed.height)
+        context.findings.post("crash", finding, self.crashed["time_ns"].sort()[0], self.crashed.height)
 
     def report(self, context: Context, first: pl.DataFrame, signs: Signs, step: int | None) -> None:
         layout, ranks = context.layout, sorted(set(first["rank"].drop_nulls()))
@@ -107,7 +111,7 @@ class Crashes:
         on_one_node = len(layout.by_place(ranks)) == 1
         hardware = on_one_node and bool(fault or (named and int(named[1] or 0) not in APPLICATION_XIDS))
         who = wording.rank_list(ranks).capitalize() if ranks else "The job"
-        where = f" on {wording.some(layout.nodes_of(ranks))}" if layout.nodes_of(ranks) else ""
+        where = f" on {listed(layout.nodes_of(ranks), 4)}" if layout.nodes_of(ranks) else ""
         others = len(self.ranks_that("crashed").difference(ranks))
         finding = Finding(
             kind="rank_crash",
@@ -133,4 +137,4 @@ class Crashes:
                 else "Nothing points to the hardware: fix the error.",
             ),
         )
-        context.ledger.post("crash", finding, first["time_ns"][0], self.crashed.height)
+        context.findings.post("crash", finding, first["time_ns"][0], self.crashed.height)

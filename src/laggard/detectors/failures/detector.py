@@ -1,38 +1,28 @@
-"""How a job stops: it finishes, stalls, hangs or crashes. Judged on the step that has not closed."""
+"""How a job stops: it finishes, stalls, hangs or crashes. The evidence is in the step that is still open."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import polars as pl
 
 from laggard.detectors.context import Context
+from laggard.detectors.contract import ClosedSteps, JobDetector, OpenStep, Step, worsen
 from laggard.detectors.failures.crashes import Crashes
 from laggard.detectors.failures.hang_finding import Signs
 from laggard.detectors.failures.heartbeats import Heartbeats
 from laggard.detectors.failures.stalls import Stalls, Standstill
 from laggard.detectors.hardware.monitor import HardwareMonitor
-from laggard.detectors.signals.step_sample import StepSample
 from laggard.detectors.slow_network.transfers import SlowTransferDetector
+from laggard.detectors.whole_job.step_time import StepTimeDetector
 from laggard.detectors.window import Window
-from laggard.schema.findings import Evidence, Finding, Verdict
+from laggard.schema.findings import Evidence, Finding, JobSummary, timestamp
 
 # Counters are sampled every half minute, so an Xid from just before the stop may sit in a closed step.
 _XID_STEPS = 1
 
 
 @dataclass
-class OpenStep:
-    """What is known beyond the closed steps."""
-
-    last_steps: pl.DataFrame
-    """Each rank's latest finished step: `rank`, `step`, `end_ns`, `duration_ns`."""
-    transfers: pl.DataFrame
-    gpus: pl.DataFrame
-    nics: pl.DataFrame
-
-
-@dataclass
-class FailureDetector:
+class FailureDetector(JobDetector):
     beats: Heartbeats = field(default_factory=Heartbeats)
     stalls: Stalls = field(default_factory=Stalls)
     crashes: Crashes = field(default_factory=Crashes)
@@ -40,19 +30,24 @@ class FailureDetector:
     failed: bool = False
     mismatch_seen: bool = False
     now_ns: int | None = None
+    _mismatches: dict[int, str] = field(default_factory=dict, init=False)
 
-    @property
-    def verdict(self) -> Verdict | None:
-        return "hung" if self.stalls.hung else "failed" if self.failed else None
+    def summarise(self, context: Context, job: JobSummary) -> None:
+        job.ended = self.ended
+        job.updated_at = timestamp(self.now_ns) if self.now_ns else job.updated_at
+        if self.stalls.hung or self.failed or self.stalls.keys:
+            worsen(job, "hung" if self.stalls.hung else "failed" if self.failed else "unknown")
 
-    def observe(self, window: Window) -> None:
+    def read(self, context: Context, closed: ClosedSteps) -> None:
+        window = closed.window
+        self._mismatches = self._finished_mismatches(window)
         if window.progress.height:
             self.beats.add(window.progress)
         if window.events.height:
             self.crashes.add(window.events)
         self.beats.note_phases(window.steps)
 
-    def finished_mismatches(self, window: Window) -> dict[int, str]:
+    def _finished_mismatches(self, window: Window) -> dict[int, str]:
         """By step, a call that finished under different names. A backend that allows it corrupts data."""
         rows = window.collectives
         if self.mismatch_seen or rows.is_empty() or not (rows["count"] == 1).any():
@@ -72,11 +67,10 @@ class FailureDetector:
             step: f"operation {seq} of group {g} was {a} and {b}" for g, seq, step, a, b in calls.iter_rows()
         }
 
-    def step_ended(
-        self, context: Context, sample: StepSample, step_ns: float, mismatches: dict[int, str]
-    ) -> None:
-        if self.beats.heard and context.ledger.numbered:
-            self.stalls.step_ended(context, sample.period, step_ns)
+    def update(self, context: Context, step: Step) -> None:
+        sample, mismatches = step.sample, self._mismatches
+        if self.beats.heard and context.findings.numbered:
+            self.stalls.step_ended(context, sample.period, context.detector(StepTimeDetector).step_ns)
         if sample.step in mismatches and not self.mismatch_seen:
             self.mismatch_seen = True
             finding = Finding(
@@ -87,15 +81,9 @@ class FailureDetector:
             )
             context.post("mismatch", finding, sample.step, sample.end_ns)
 
-    def judge(
-        self,
-        context: Context,
-        unclosed: OpenStep,
-        step_ns: float,
-        hardware: HardwareMonitor,
-        transfers: SlowTransferDetector,
-    ) -> None:
-        crashes, last_steps = self.crashes, unclosed.last_steps
+    def check(self, context: Context, open_step: OpenStep) -> None:
+        step_ns = context.detector(StepTimeDetector).step_ns
+        crashes, last_steps = self.crashes, open_step.last_steps
         if not self.beats.heard and crashes.events.is_empty():
             return
         self.failed = not crashes.crashed.is_empty()
@@ -108,7 +96,7 @@ class FailureDetector:
             self.stalls.clear(context)
             return
 
-        signs = self._signs(context, unclosed, hardware, transfers, stop)
+        signs = self._signs(context, open_step, stop)
         hung = set(self.beats.latest()["rank"]) - stop.silent if stop else set()
         first = crashes.first_to_die(hung, last_steps, context.layout.host.tolist())
         vanished = [] if first.height or stop else crashes.vanished(set(last_steps["rank"]))
@@ -123,24 +111,18 @@ class FailureDetector:
                 crashes.report(context, first, signs, step)
             self.stalls.clear(context)
             return
-        context.ledger.withdraw("crash", context.now_ns)
+        context.findings.withdraw("crash", context.now_ns)
         if stop:
-            self.stalls.judge(context, self.beats, stop, signs)
+            self.stalls.report(context, self.beats, stop, signs)
 
-    def _signs(
-        self,
-        context: Context,
-        unclosed: OpenStep,
-        hardware: HardwareMonitor,
-        transfers: SlowTransferDetector,
-        stop: Standstill | None,
-    ) -> Signs:
+    def _signs(self, context: Context, open_step: OpenStep, stop: Standstill | None) -> Signs:
+        transfers = context.detector(SlowTransferDetector)
         # The rows stay in their step, to be taken for good when it closes.
-        ahead = copy.deepcopy(hardware)
-        for gauges, rows in ((ahead.gpus, unclosed.gpus), (ahead.nics, unclosed.nics)):
+        ahead = copy.deepcopy(replace(context.detector(HardwareMonitor)))
+        for gauges, rows in ((ahead.gpus, open_step.gpus), (ahead.nics, open_step.nics)):
             if rows.height:
                 gauges.take(gauges.readings(rows, context.layout), context.step + 1)
-        moving = unclosed.transfers
+        moving = open_step.transfers
         if stop and stop.step is not None:
             moving = moving.filter((pl.col("step") >= stop.step).fill_null(True))
         return Signs(

@@ -9,6 +9,7 @@ from laggard.detectors import wording
 from laggard.detectors.failures.wait_chains import Chains
 from laggard.detectors.signals.layout import Layout, gpu_name
 from laggard.schema.findings import Cause, Evidence, Finding
+from laggard.schema.wording import listed
 
 # Silence from more of the job than this says more about the telemetry than about the ranks.
 _MOST_INFERRED = 0.25
@@ -128,9 +129,7 @@ def _network_hang(chains: Chains, signs: Signs, layout: Layout, ranks: list[int]
     groups = sorted(chains.stuck, key=lambda name: (len(layout.nodes_of(chains.stuck[name])) == 1, name))
     groups = [name for name in groups if set(ranks) & set(chains.stuck[name])] or groups
     summary = (
-        f"All members entered, and nothing finishes, in {wording.some(groups, 3)}"
-        if groups
-        else "The job hangs"
+        f"All members entered, and nothing finishes, in {listed(groups, 3)}" if groups else "The job hangs"
     )
     nics = [name for name in dict.fromkeys(map(layout.nic_name, ranks)) if "/" in name]
     dead = [nic for nic in nics if nic in signs.dead_nics]

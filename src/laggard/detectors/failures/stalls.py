@@ -17,7 +17,7 @@ from laggard.schema.findings import Evidence, Finding, timestamp
 _UNPACED_STALL_S = 60
 # Ranks are never further apart than this, so a rank further behind has only stopped reporting.
 _STEPS_APART = 2
-# Open findings count their revision in seconds of standstill. The last word comes after any of those.
+# Open findings count their revision in seconds of standstill. The final revision comes after any of those.
 _FINAL = 1 << 24
 
 
@@ -81,7 +81,7 @@ class Stalls:
             phase=min(phases - {"train", None}, default=None) or ("train" if phases == {"train"} else None),
         )
 
-    def judge(self, context: Context, beats: Heartbeats, stop: Standstill, signs: Signs) -> None:
+    def report(self, context: Context, beats: Heartbeats, stop: Standstill, signs: Signs) -> None:
         config = context.config
         chains = follow(beats.latest(), context.layout, stop.silent)
         if stop.length_ns == 0 and chains.stale:
@@ -103,13 +103,13 @@ class Stalls:
         self._withdraw(context, [old for old in self.keys if old not in keys], stop.now_ns)
         self.keys = keys
         for each, finding in zip(keys, findings, strict=True):
-            finding.incident = context.ledger.id_of(key)
+            finding.incident = context.findings.id_of(key)
             finding.first_step = finding.detected_step = stop.step
             if stop.length_ns and stop.now_ns:
                 finding.gpu_hours_lost = context.gpu_hours(stop.length_ns)
                 finding.started_at = timestamp(stop.now_ns - stop.length_ns)
                 finding.evidence.facts.append(f"No progress for {wording.duration(stop.length_ns)}.")
-            context.ledger.post(each, finding, stop.now_ns, 1 + stop.length_ns // 10**9)
+            context.findings.post(each, finding, stop.now_ns, 1 + stop.length_ns // 10**9)
 
     def _stall(self, context: Context, chains: Chains, stop: Standstill) -> Finding:
         held_by = sorted(chains.roots or chains.unheard)
@@ -146,8 +146,8 @@ class Stalls:
 
     def _withdraw(self, context: Context, keys: list[str], now_ns: int | None) -> None:
         for key in keys:
-            if before := context.ledger.open.get(key):
-                context.ledger.post(
+            if before := context.findings.open.get(key):
+                context.findings.post(
                     key, replace(_over(None), first_step=before.first_step), now_ns, before.revision + 1
                 )
 
@@ -159,7 +159,7 @@ class Stalls:
             finding.started_at = finding.detected_at = timestamp(
                 context.now_ns and context.now_ns - int(period_ns)
             )
-            context.ledger.post(key, finding, context.now_ns, _FINAL)
+            context.findings.post(key, finding, context.now_ns, _FINAL)
             self.keys = [other for other in self.keys if other != key]
 
 

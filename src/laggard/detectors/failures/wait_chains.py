@@ -1,4 +1,4 @@
-"""Follows who waits for whom, across groups, to the ranks that wait for nobody.
+"""The wait-for graph: follows who waits for whom, across groups, to the ranks that wait for nobody.
 
 Only the counters are used. A collective finishes nowhere until every member has entered it, so:
 

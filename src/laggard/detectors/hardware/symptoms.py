@@ -25,7 +25,7 @@ _REMEMBERED_SAMPLES = 100_000
 
 @dataclass
 class Scales:
-    """River learns how far this job's healthy GPUs stray in each counter. Its state is these three dicts."""
+    """Each counter's running variance over the job's healthy GPUs, from River's `StandardScaler`."""
 
     counts: dict[str, int] = field(default_factory=dict)
     means: dict[str, float] = field(default_factory=dict)
@@ -140,13 +140,13 @@ def reported_cause(features: Features) -> Cause | None:
 
 
 def throttled(features: Features) -> bool:
-    """By its own word, or by signs in full: the slowest healthy GPU is somewhat warm and slow too."""
+    """By its throttle flags, or by clear signs: the slowest healthy GPU is somewhat warm and slow too."""
     flags = (features[name] for name in ("thermal_flag", "brake_flag", "slowdown_flag", "errors"))
     return max(flags) >= _PRESENT or min(features["heat"], features["clock"]) == 1
 
 
 def corroborated(features: Features) -> bool:
-    """Whether anything but timing says that the rank is unwell."""
+    """Whether anything but timing says that the rank is unhealthy."""
     return throttled(features) or max(features[name] for name in ("input", "power", "idle")) >= _PRESENT
 
 

@@ -23,7 +23,7 @@ _MIN_ROLE_GPUS = 24
 class Peers:
     """Compares each rank with the others of its pool.
 
-    Hosts vote as one, and a rank's own host does not vote, so that a slow node cannot be its own yardstick.
+    Hosts vote as one, and a rank's own host does not vote, so that a slow node cannot be its own reference.
     A pool on a single host falls back on the other ranks of that host.
     """
 
@@ -121,7 +121,7 @@ class Layout:
         return Peers(self.role, self.host)
 
     @cached_property
-    def mates(self) -> Peers:
+    def replica(self) -> Peers:
         """Ranks that work on the same data: one replica of the model."""
         one_replica = not self.kinds and self.role.any() and (self.peers.hosts == 1).all()
         replica = np.zeros(self.size, np.int64) if one_replica else self._linked("tp", "cp", "pp")

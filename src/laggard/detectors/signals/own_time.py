@@ -24,7 +24,10 @@ class OwnTime:
 
 @dataclass
 class TokenCost:
-    """Learns time ~ tokens ** power. Attention makes the power over 1; padding and fixed work, under."""
+    """Fits time ~ tokens ** power by a median of log-log slopes, as in Theil-Sen regression.
+
+    Attention makes the power over 1; padding and fixed work make it less.
+    """
 
     weighted: float = 0.02
     weight: float = 0.02

@@ -1,4 +1,4 @@
-"""The latest steps of a job, kept to describe and price what the trackers find."""
+"""The latest steps of a job, kept to describe and cost what the trackers find."""
 
 from dataclasses import dataclass, field
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from laggard.detectors import wording
 from laggard.detectors.context import Context
+from laggard.detectors.contract import ClosedSteps, JobDetector, Step
 from laggard.detectors.hardware.monitor import HardwareMonitor
 from laggard.detectors.slow_network.episode import NetworkEpisode, Place, exposed_ns, still_open, wire_limits
+from laggard.detectors.slow_network.transfers import SlowTransferDetector
 from laggard.detectors.stats.arrays import (
     Floats,
     Ints,
@@ -23,6 +24,7 @@ from laggard.detectors.stats.arrays import (
     step_slices,
 )
 from laggard.detectors.stats.tracker import Candidate, Tracker
+from laggard.schema.wording import listed
 
 _MIN_CLASS_SIZE = 4
 _MIN_SHARE_OF_STEP = 0.01
@@ -45,15 +47,26 @@ class GroupSample:
 
 
 @dataclass
-class SlowCollectiveDetector:
+class SlowCollectiveDetector(JobDetector):
     index: dict[str, int] = field(default_factory=dict)
     wire_ns: Floats = field(default_factory=no_floats)
     rank: Ints = field(default_factory=no_ints)
     local: Mask = field(default_factory=lambda: np.zeros(0, bool))
     tracker: Tracker = field(default_factory=Tracker)
     episodes: list[NetworkEpisode] = field(default_factory=list)
+    _samples: list[GroupSample] = field(default_factory=list, init=False)
 
-    def reduce(self, cells: pl.DataFrame, steps: Ints, context: Context) -> list[GroupSample]:
+    def read(self, context: Context, closed: ClosedSteps) -> None:
+        self._samples = [] if closed.cells is None else self._reduce(closed.cells, closed.steps, context)
+
+    def update(self, context: Context, step: Step) -> None:
+        if step.sample.training and self._samples:
+            self._track(context, self._samples[step.index])
+
+    def finish(self, context: Context) -> None:
+        self._report(context)
+
+    def _reduce(self, cells: pl.DataFrame, steps: Ints, context: Context) -> list[GroupSample]:
         # If the latest member is not among those who report, the shortest duration is a wait too.
         whole = pl.col("reporting") >= pl.col("size").fill_null(2).clip(2)
         groups = (
@@ -78,14 +91,8 @@ class SlowCollectiveDetector:
         parts = step_slices(groups["step"].to_numpy(), steps)
         return [GroupSample(unit[p], wire_ns[p], moved[p], rank[p], like[p], local[p]) for p in parts]
 
-    def update(
-        self,
-        context: Context,
-        wire: GroupSample,
-        hardware: HardwareMonitor,
-        culprits: Mask,
-        has_transfers: bool,
-    ) -> None:
+    def _track(self, context: Context, wire: GroupSample) -> None:
+        has_transfers = context.detector(SlowTransferDetector).tracker.history.length > 0
         if not wire.unit.size:
             return
         size = len(self.index)
@@ -113,7 +120,7 @@ class SlowCollectiveDetector:
             context.layout.host[self.rank],
             wire_limits(context, pinned_down=True),
         )
-        held = [candidate for candidate in found if self._passes_vetoes(context, candidate, culprits)]
+        held = [candidate for candidate in found if self._passes_vetoes(context, candidate)]
         crowd = (
             len({context.layout.host[self.rank[c.unit]] for c in held if self.local[c.unit]}) >= _MANY_HOSTS
         )
@@ -124,12 +131,12 @@ class SlowCollectiveDetector:
                 )
         self.episodes = still_open(context, self.episodes, self.tracker)
         if held or context.refresh:
-            self.report(context, hardware)
+            self._report(context)
 
     def _members(self, context: Context, unit: int) -> list[int]:
         return context.layout.members.get(list(self.index)[unit], [])
 
-    def _passes_vetoes(self, context: Context, candidate: Candidate, culprits: Mask) -> bool:
+    def _passes_vetoes(self, context: Context, candidate: Candidate) -> bool:
         """The shortest sum of many operations still holds some jitter, so the job must feel it too."""
         recent, onset = context.recent, self.tracker.history.step_at(candidate.shape.length)
         extra_ns = self.wire_ns[candidate.unit] * -np.expm1(-candidate.shape.excess)
@@ -147,9 +154,9 @@ class SlowCollectiveDetector:
         felt_ns = np.fmax(felt_ns, step_ns - median(recent.step_ns[recent.slots(before=onset, latest=16)]))
         if not candidate.chronic and not felt_ns >= extra_ns / 8:
             return False
-        slow_ranks = [f for f in context.ledger.open.values() if f.kind == "rank_slow"]
+        slow_ranks = [f for f in context.findings.open.values() if f.kind == "rank_slow"]
         if pinned_down:
-            return not culprits[self._members(context, candidate.unit)].any()
+            return not context.compared.culprits[self._members(context, candidate.unit)].any()
         return not any(abs((f.first_step or 0) - onset) <= _SAME_ONSET_STEPS for f in slow_ranks)
 
     def _join(self, context: Context, candidate: Candidate, inside_host: bool) -> None:
@@ -170,19 +177,19 @@ class SlowCollectiveDetector:
         else:
             self.episodes.append(episode)
 
-    def report(self, context: Context, hardware: HardwareMonitor) -> None:
+    def _report(self, context: Context) -> None:
         for episode in self.episodes:
             if not episode.place.ranks:
-                episode.place = self._place(context, episode, hardware)
+                episode.place = self._place(context, episode)
             episode.report(context, self.tracker, float(self.wire_ns[episode.lead.unit]))
 
-    def _place(self, context: Context, episode: NetworkEpisode, hardware: HardwareMonitor) -> Place:
+    def _place(self, context: Context, episode: NetworkEpisode) -> Place:
         layout, every = context.layout, list(self.index)
         names = sorted(every[unit] for unit in episode.units)
         members = [layout.members.get(name, []) for name in names]
         ranks = sorted({rank for group in members for rank in group})
-        subject = f"Collectives in {wording.some(names, 3)}"
-        faults = hardware.nic_faults(episode.first_step - 1)
+        subject = f"Collectives in {listed(names, 3)}"
+        faults = context.detector(HardwareMonitor).nic_faults(episode.first_step - 1)
         faulty = [rank for rank in ranks if layout.nic_name(rank) in faults]
         if len(layout.nodes_of(faulty)) == 1:
             nics = list(dict.fromkeys(map(layout.nic_name, faulty)))

@@ -1,4 +1,4 @@
-"""One spell of slowness on the wire: its price and its finding."""
+"""One episode of slowness on the wire: its cost and its finding."""
 
 from dataclasses import dataclass, field
 
@@ -19,7 +19,7 @@ _ADVICE: dict[Cause, str] = {
 _DEFAULT_ADVICE = (
     "Test the suspects in pairs against a good node. NIC counters or paths would narrow it down."
 )
-# Delays on the wire are all on one side, so their means have a longer tail than the bar allows for.
+# Delays on the wire are all on one side, so their means have a longer tail than the threshold allows for.
 _MIN_MARGIN = 1.3
 
 
@@ -142,5 +142,5 @@ def still_open(context: Context, episodes: list[NetworkEpisode], tracker: Tracke
         if any(unit in tracker.watched for unit in episode.units):
             remaining.append(episode)
         else:
-            context.ledger.resolve(episode.key, episode.last_step, context.now_ns)
+            context.findings.resolve(episode.key, episode.last_step, context.now_ns)
     return remaining

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from laggard.detectors.context import Context
+from laggard.detectors.context import REFRESH_STEPS, Context
+from laggard.detectors.contract import ClosedSteps, JobDetector, Step
 from laggard.detectors.hardware.monitor import HardwareMonitor
 from laggard.detectors.slow_network.delay_matrix import DelayMatrix
 from laggard.detectors.slow_network.episode import NetworkEpisode, Place, still_open, wire_limits
@@ -31,6 +32,7 @@ _MIN_CLASS_SIZE = 4
 _USUAL_SHARE = 0.05
 _LOCATED_PER_STEP = 32
 _NAMED = 8
+_TRAFFIC_EVERY_STEPS = 200
 _PLAINLY_SLOW = float(np.log(1.25))
 
 
@@ -45,7 +47,7 @@ class TransferSample:
 
 
 @dataclass
-class SlowTransferDetector:
+class SlowTransferDetector(JobDetector):
     known: pl.DataFrame = field(
         default_factory=lambda: pl.DataFrame(
             schema={"src_rank": pl.Int64, "dst_rank": pl.Int64, "connection": pl.String, "unit": pl.Int64}
@@ -60,8 +62,25 @@ class SlowTransferDetector:
     """1 for connections that have always been slow, as collisions and long paths make them."""
     tracker: Tracker = field(default_factory=Tracker)
     episodes: list[NetworkEpisode] = field(default_factory=list)
+    _samples: list[TransferSample] = field(default_factory=list, init=False)
 
-    def reduce(self, transfers: pl.DataFrame, steps: Ints) -> list[TransferSample]:
+    def read(self, context: Context, closed: ClosedSteps) -> None:
+        transfers = closed.window.transfers
+        self._samples = self._reduce(transfers, closed.steps) if transfers.height else []
+
+    def update(self, context: Context, step: Step) -> None:
+        if step.sample.training and self._samples:
+            self._track(context, self._samples[step.index], context.detector(HardwareMonitor))
+
+    def refresh(self, context: Context) -> None:
+        if context.steps_seen % _TRAFFIC_EVERY_STEPS == REFRESH_STEPS:
+            self._store_traffic(context)
+
+    def finish(self, context: Context) -> None:
+        self.report(context, context.detector(HardwareMonitor))
+        self._store_traffic(context)
+
+    def _reduce(self, transfers: pl.DataFrame, steps: Ints) -> list[TransferSample]:
         sums = (
             transfers.lazy()
             .filter(pl.col("bytes") > 0, pl.col("duration_ns") > 0)
@@ -90,7 +109,7 @@ class SlowTransferDetector:
         parts = step_slices(sums["step"].to_numpy(), steps)
         return [TransferSample(unit[part], moved[part], duration_ns[part], path[part]) for part in parts]
 
-    def update(self, context: Context, moved: TransferSample, hardware: HardwareMonitor) -> None:
+    def _track(self, context: Context, moved: TransferSample, hardware: HardwareMonitor) -> None:
         if not moved.unit.size:
             return
         self.path[moved.unit], self.bytes[moved.unit] = moved.path, moved.bytes
@@ -214,7 +233,7 @@ class SlowTransferDetector:
                 facts=named, advice="`laggard plan` shows what better paths or placement would gain."
             ),
         )
-        before = context.ledger.open.get("wire/usual")
+        before = context.findings.open.get("wire/usual")
         first_step = (
             before.first_step
             if before
@@ -222,10 +241,12 @@ class SlowTransferDetector:
         )
         context.post("wire/usual", finding, first_step, None)
 
-    def traffic(self, context: Context) -> pl.DataFrame:
+    def _store_traffic(self, context: Context) -> None:
+        if not self.known.height:
+            return
         ranks = context.layout.ranks
         src, dst = self.known["src_rank"], self.known["dst_rank"]
-        return self.known.with_columns(
+        traffic = self.known.with_columns(
             src=ranks["node"].gather(src),
             src_nic=ranks["nic"].gather(src),
             dst=ranks["node"].gather(dst),
@@ -233,3 +254,4 @@ class SlowTransferDetector:
             bytes=pl.Series(self.bytes, nan_to_null=True),
             path=pl.Series(list(self.paths)).gather(self.path).replace("", None),
         ).filter(pl.col("src") != pl.col("dst"), pl.col("bytes").is_not_null())
+        context.store("traffic", traffic)

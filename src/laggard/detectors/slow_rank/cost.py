@@ -9,7 +9,7 @@ from laggard.detectors.stats.arrays import Floats, Ints, Mask, column_medians, m
 
 
 def estimate_cost(context: Context, episodes: list[Episode], culprits: Mask) -> None:
-    """Prices each episode against a job with no culprit. The job loses only the worst, so they share it."""
+    """Costs each episode against a job with no culprit. The job loses only the worst, so they share it."""
     recent = context.recent
     slots = recent.slots(since=min(episode.first_step for episode in episodes))
     own, step_ns, steps = (
@@ -33,13 +33,13 @@ def estimate_cost(context: Context, episodes: list[Episode], culprits: Mask) -> 
 def _lost_ns(
     context: Context, episode: Episode, slots: Ints, own: Floats, healthy_pace: Floats, culprits: Mask
 ) -> Floats:
-    recent, layout, (rank, slowness) = context.recent, context.layout, episode.lead
+    recent, layout, (rank, evidence) = context.recent, context.layout, episode.lead
     slowest = row_maxima(own[:, list(episode.ranks)])
-    if slowness.view == HOST_TIME:
-        slowest = slowest * np.exp(slowness.shape.excess)
+    if evidence.view == HOST_TIME:
+        slowest = slowest * np.exp(evidence.shape.excess)
     lost = slowest - healthy_pace
     # Pipeline bubbles absorb a part. What is left shows as the other replicas' wait for this one.
-    peers = healthy_peers(context, rank, culprits) & (layout.mates.pool != layout.mates.pool[rank])
+    peers = healthy_peers(context, rank, culprits) & (layout.replica.pool != layout.replica.pool[rank])
     if peers.any() and layout.role.any():
         waited = column_medians(recent.times(recent.dp_wait, slots, sampled(np.flatnonzero(peers))).T)
         lost = np.where(waited > lost / 2, np.fmin(lost, waited), lost)

@@ -4,8 +4,10 @@ import json
 from dataclasses import dataclass, field
 
 import numpy as np
+import polars as pl
 
-from laggard.detectors.context import Context
+from laggard.detectors.context import Context, PeerComparison
+from laggard.detectors.contract import JobDetector, Step, worsen
 from laggard.detectors.hardware.monitor import HardwareMonitor
 from laggard.detectors.hardware.symptoms import corroborated
 from laggard.detectors.signals.layout import Layout
@@ -13,13 +15,14 @@ from laggard.detectors.signals.own_time import OwnTime
 from laggard.detectors.signals.step_sample import StepSample
 from laggard.detectors.slow_rank.cost import estimate_cost
 from laggard.detectors.slow_rank.episode import Episode
-from laggard.detectors.slow_rank.features import HOST_TIME, MATES, PEERS, RankEvidence
+from laggard.detectors.slow_rank.features import HOST_TIME, PEERS, REPLICA, RankEvidence
 from laggard.detectors.slow_rank.finding import describe
-from laggard.detectors.stats.arrays import Floats, Mask, column_means, column_medians, mean, median
+from laggard.detectors.stats.arrays import Floats, Mask, column_means, column_medians, mean, median, no_floats
 from laggard.detectors.stats.tracker import Candidate, Limits, Tracker
+from laggard.schema.findings import JobSummary
 
-# The model sees candidates from this share of the statistical bar. Without a sign in the counters, no model
-# may blame one below the second share.
+# The model sees candidates from this share of the statistical threshold. Without a sign in the counters,
+# no model may blame one below the second share.
 _CANDIDATE_MARGIN, _UNAIDED_MARGIN = 0.5, 0.8
 # With this few hosts to compare with, one of them speeding up looks like another slowing down.
 _FEW_HOSTS = 8
@@ -41,11 +44,11 @@ class NodeScore:
 
 
 @dataclass
-class SlowRankDetector:
-    """Looks at each rank three ways, and keeps one episode per node.
+class SlowRankDetector(JobDetector):
+    """Compares each rank in three ways, and keeps one episode per node.
 
-    Against its *peers*, which do the same work. Against its *mates*, which work on the same tokens, so that
-    uneven batches cancel. And for *host time* that its measured compute leaves out.
+    Against its *peers*, which do the same work. Against the ranks of its model *replica*, which work on the
+    same tokens, so that uneven batches cancel. And for *host time* that its measured compute leaves out.
     """
 
     trackers: dict[str, Tracker] = field(default_factory=dict)
@@ -61,10 +64,42 @@ class SlowRankDetector:
         blamed[[rank for episode in self.episodes.values() for rank in episode.ranks]] = True
         return blamed
 
-    def heavy_ranks(self) -> list[int]:
-        return sorted({rank for ranks in self.heavy.values() for rank in ranks})
+    def update(self, context: Context, step: Step) -> None:
+        if not step.sample.training:
+            self._publish(context)
+            return
+        known, excess = set(self.episodes), no_floats()
+        if np.isfinite(step.own.fair).any():
+            excess = self._compare(context, step.sample, step.own, context.detector(HardwareMonitor))
+        self._publish(context)
+        context.compared.excess = excess
+        context.compared.onsets = [self.episodes[place].first_step for place in self.episodes.keys() - known]
+        if context.refresh:
+            self._store_scores(context)
 
-    def update(self, context: Context, sample: StepSample, own: OwnTime, hardware: HardwareMonitor) -> Floats:
+    def finish(self, context: Context) -> None:
+        if self.episodes:
+            self.report(context, context.detector(HardwareMonitor))
+        self._publish(context)
+        self._store_scores(context)
+
+    def summarise(self, context: Context, job: JobSummary) -> None:
+        if self.compared_steps < context.config.min_slow_steps:
+            worsen(job, "unknown")
+
+    def _publish(self, context: Context) -> None:
+        heavy = sorted({rank for ranks in self.heavy.values() for rank in ranks})
+        noise = self.trackers[PEERS].history.noise if PEERS in self.trackers else 0.0
+        context.compared = PeerComparison(self.culprits(context.layout.size), heavy, noise=noise)
+
+    def _store_scores(self, context: Context) -> None:
+        scores, self.scores = self.scores, {}
+        if scores:
+            context.store("node_scores", pl.DataFrame([scores[node] for node in sorted(scores)]))
+
+    def _compare(
+        self, context: Context, sample: StepSample, own: OwnTime, hardware: HardwareMonitor
+    ) -> Floats:
         """Returns each rank's log excess over its peers in this step."""
         views = self._views(context, sample, own)
         self.compared_steps += any(np.isfinite(values).any() for values, _ in views.values())
@@ -77,14 +112,14 @@ class SlowRankDetector:
                 if candidate.unit not in tracker.watched and self._passes_vetoes(
                     context, view, candidate, own
                 ):
-                    changed |= self._judge(context, view, candidate, own, hardware)
+                    changed |= self._classify(context, view, candidate, own, hardware)
             self._release(context, view, tracker.recovered(sample.step))
         for episode in self.episodes.values():
-            rank, slowness = episode.lead
-            watch = self.trackers[slowness.view].watched.get(rank)
+            rank, evidence = episode.lead
+            watch = self.trackers[evidence.view].watched.get(rank)
             if watch and watch.last_slow_step == sample.step and watch.calm == 0:
                 episode.last_slow_step = sample.step
-                slowness.take_sample(context, hardware, rank, sample.step)
+                evidence.take_sample(context, hardware, rank, sample.step)
         if self.episodes and (changed or context.refresh):
             self.report(context, hardware, None if context.refresh else changed)
         return views[PEERS][0]
@@ -97,7 +132,7 @@ class SlowRankDetector:
                 finding = describe(context, episode, hardware, culprits)
                 together = [other for other in episodes if other.began_with(episode)]
                 if len(together) >= _ONE_INCIDENT:
-                    finding.incident = context.ledger.id_of(together[0].key)
+                    finding.incident = context.findings.id_of(together[0].key)
                 context.post(episode.key, finding, episode.first_step, episode.started_ns)
 
     def _views(self, context: Context, sample: StepSample, own: OwnTime) -> dict[str, tuple[Floats, Floats]]:
@@ -107,14 +142,16 @@ class SlowRankDetector:
             log_own, self.culprits(layout.size) if self.episodes else None
         )
         views: dict[str, tuple[Floats, Floats]] = {PEERS: (over_peers, level)}
-        if np.unique(layout.mates.pool).size < layout.size and (layout.mates.pool.any() or layout.role.any()):
+        if np.unique(layout.replica.pool).size < layout.size and (
+            layout.replica.pool.any() or layout.role.any()
+        ):
             # A stage on one host has no peers elsewhere, but its ratio to the other stages should not change.
             has_peers = layout.peers.hosts > 1
             values = np.where(has_peers, over_peers, log_own)
-            over_mates = np.where(
-                self._lacks_reference(layout), np.nan, values - layout.mates.typical(values)
+            over_replica = np.where(
+                self._lacks_reference(layout), np.nan, values - layout.replica.typical(values)
             )
-            views[MATES] = (over_mates, np.where(has_peers, 0.0, np.nan))
+            views[REPLICA] = (over_replica, np.where(has_peers, 0.0, np.nan))
         if own.measured and sample.exact:
             unexplained = (sample.unblocked - own.actual) / own.actual
             if abs(median(unexplained)) < _ACCOUNTED_FOR:
@@ -123,24 +160,24 @@ class SlowRankDetector:
         return views
 
     def _lacks_reference(self, layout: Layout) -> Mask:
-        """The ranks whose mates on other hosts are culprits. They would seem to slow when those heal."""
+        """The ranks whose replica has culprits on other hosts. They would seem to slow when those heal."""
         if not self.episodes:
             return np.zeros(layout.size, bool)
         culprits = self.culprits(layout.size)
-        return (layout.mates.typical(culprits.astype(float)) >= 0.25) & ~culprits
+        return (layout.replica.typical(culprits.astype(float)) >= 0.25) & ~culprits
 
     def _passes_vetoes(self, context: Context, view: str, candidate: Candidate, own: OwnTime) -> bool:
         """Rules out the other reasons for which a rank can look slow."""
         layout, tracker, rank = context.layout, self.trackers[view], candidate.unit
-        pool = layout.mates if view == MATES else layout.peers
-        if view == HOST_TIME and (self.culprits(layout.size) & layout.mates.of(rank)).any():
+        pool = layout.replica if view == REPLICA else layout.peers
+        if view == HOST_TIME and (self.culprits(layout.size) & layout.replica.of(rank)).any():
             return False
-        if view == MATES and not self._over_peers_too(context, candidate):
+        if view == REPLICA and not self._over_peers_too(context, candidate):
             return False
         few = pool.hosts[rank] <= _FEW_HOSTS and view != HOST_TIME
         if few and not candidate.chronic and not _own_time_rose(context, tracker, candidate):
             return False
-        shared = view != MATES and self._replica_shares_it(context, tracker, candidate, own.measured)
+        shared = view != REPLICA and self._replica_shares_it(context, tracker, candidate, own.measured)
         if shared or _maybe_a_stage(context, candidate, tracker):
             if candidate.margin >= 1:
                 tracker.watch(candidate)
@@ -149,7 +186,7 @@ class SlowRankDetector:
         return True
 
     def _over_peers_too(self, context: Context, candidate: Candidate) -> bool:
-        """A rank is not slow because a mate is fast."""
+        """A rank is not slow because another of its replica is fast."""
         history, rank, length = self.trackers[PEERS].history, candidate.unit, candidate.shape.length
         noise = history.noise / np.sqrt(length)
         if candidate.chronic:
@@ -163,9 +200,9 @@ class SlowRankDetector:
         self, context: Context, tracker: Tracker, candidate: Candidate, measured: bool
     ) -> bool:
         layout, history, rank = context.layout, tracker.history, candidate.unit
-        mates = layout.mates.of(rank)
+        replica = layout.replica.of(rank)
         known_elsewhere = (layout.host != layout.host[rank]) & (layout.nodes[rank] is not None)
-        far = mates & ((layout.role != layout.role[rank]) | known_elsewhere)
+        far = replica & ((layout.role != layout.role[rank]) | known_elsewhere)
         if layout.nodes[rank] is not None:
             far &= known_elsewhere
         if measured:
@@ -181,41 +218,41 @@ class SlowRankDetector:
         half = candidate.shape.excess / 2
         if not far.any() or not half <= excess(far) <= 4 * half:
             return False
-        # Mates on its own host and stage that are not slow are waiting for it.
-        return not excess(mates & ~far) < half
+        # Replica ranks on its own host and stage that are not slow are waiting for it.
+        return not excess(replica & ~far) < half
 
-    def _judge(
+    def _classify(
         self, context: Context, view: str, candidate: Candidate, own: OwnTime, hardware: HardwareMonitor
     ) -> set[str]:
         """Asks the model, and returns the candidate's place if it is blamed."""
         tracker, rank, place = self.trackers[view], candidate.unit, context.layout.place(candidate.unit)
-        slowness = RankEvidence.of(context, view, tracker, candidate, own.measured)
-        slowness.take_sample(context, hardware, rank, slowness.first_step)
-        features = slowness.features(context, hardware, rank)
-        slowness.probability = context.model.probability(features)
+        evidence = RankEvidence.of(context, view, tracker, candidate, own.measured)
+        evidence.take_sample(context, hardware, rank, evidence.first_step)
+        features = evidence.features(context, hardware, rank)
+        evidence.probability = context.model.probability(features)
         # Long sequences come in bursts too, so bursts get no benefit of the doubt.
         if candidate.margin < (1 if candidate.shape.intermittent else _UNAIDED_MARGIN) and not corroborated(
             features
         ):
-            slowness.probability = min(slowness.probability, context.model.threshold * candidate.margin)
+            evidence.probability = min(evidence.probability, context.model.threshold * candidate.margin)
         if place not in self.episodes and (
-            place not in self.scores or slowness.probability > self.scores[place].score
+            place not in self.scores or evidence.probability > self.scores[place].score
         ):
             seen = json.dumps({name: round(value, 3) for name, value in features.items()})
-            self.scores[place] = NodeScore(place, context.step, rank, round(slowness.probability, 4), seen)
-        if slowness.probability < context.model.threshold:
+            self.scores[place] = NodeScore(place, context.step, rank, round(evidence.probability, 4), seen)
+        if evidence.probability < context.model.threshold:
             return set()
         tracker.watch(candidate)
         if place not in self.episodes:
-            self.episodes[place] = Episode.begin(context, place, slowness.first_step)
+            self.episodes[place] = Episode.begin(context, place, evidence.first_step)
         blind = self._lacks_reference(context.layout)
-        self.episodes[place].add(rank, slowness)
+        self.episodes[place].add(rank, evidence)
         self._reset_references(context.layout, candidate, blind)
         return {place}
 
     def _reset_references(self, layout: Layout, culprit: Candidate, blind_before: Mask) -> None:
         """Those who were measured against the culprit looked fast, which must not become their normal."""
-        misled = {MATES: self._lacks_reference(layout) & ~blind_before}
+        misled = {REPLICA: self._lacks_reference(layout) & ~blind_before}
         hosts = layout.peers.hosts[culprit.unit]
         pool, culprits = layout.peers.of(culprit.unit), self.culprits(layout.size)
         if hosts <= _FEW_HOSTS and culprits[pool].sum() + 1 >= pool.sum() / 3:
@@ -232,14 +269,14 @@ class SlowRankDetector:
             place = next(place for place, episode in self.episodes.items() if rank in episode.ranks)
             episode = self.episodes[place]
             if episode.release(rank, view):
-                context.ledger.resolve(episode.key, last_step, context.now_ns)
+                context.findings.resolve(episode.key, last_step, context.now_ns)
                 del self.episodes[place]
 
 
 def _limits(context: Context, view: str) -> Limits:
     config = context.config
     # Slices of time cut across steps, so overlap cannot be told from waiting and differences are magnified.
-    caution = 1 if context.ledger.numbered else 2
+    caution = 1 if context.findings.numbered else 2
     floor = _MIN_HOST_TIME if view == HOST_TIME else 0
     return Limits(
         min_change=max(config.min_change * caution, floor),

@@ -1,4 +1,4 @@
-"""One node's spell of slowness."""
+"""One node's episode of slowness."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ from laggard.detectors.slow_rank.features import RankEvidence
 from laggard.detectors.stats.arrays import Ints, Mask
 from laggard.schema.findings import Cause
 
-_JUDGED_STEPS = 32
+_ESTIMATE_STEPS = 32
 
 
 @dataclass
@@ -29,9 +29,9 @@ class Episode:
         key, started_ns = f"slow/{place}/{context.step}", context.recent.start_of(first_step)
         return cls(key, first_step, context.step, started_ns, Loss(first_step - 1))
 
-    def add(self, rank: int, slowness: RankEvidence) -> None:
-        self.ranks.setdefault(rank, slowness)
-        self.active.append(f"{rank}/{slowness.view}")
+    def add(self, rank: int, evidence: RankEvidence) -> None:
+        self.ranks.setdefault(rank, evidence)
+        self.active.append(f"{rank}/{evidence.view}")
 
     def release(self, rank: int, view: str) -> bool:
         """Whether that was the last of it."""
@@ -50,7 +50,7 @@ class Episode:
     def slots(self, context: Context) -> Ints:
         """The latest steps in which it was slow. Those of its recovery would dilute the estimates."""
         until = context.step if self.lead[1].shape.intermittent else self.last_slow_step
-        return context.recent.slots(since=self.first_step, before=until + 1, latest=_JUDGED_STEPS)
+        return context.recent.slots(since=self.first_step, before=until + 1, latest=_ESTIMATE_STEPS)
 
 
 def healthy_peers(context: Context, rank: int, culprits: Mask) -> Mask:

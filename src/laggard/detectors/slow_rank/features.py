@@ -1,4 +1,4 @@
-"""The features by which the model judges a rank that looks slow. All are relative to its peers."""
+"""The features by which the model classifies a rank that looks slow. All are relative to its peers."""
 
 from dataclasses import dataclass, field
 
@@ -11,7 +11,7 @@ from laggard.detectors.stats.arrays import Ints, column_means, mean, median
 from laggard.detectors.stats.shape import Shape
 from laggard.detectors.stats.tracker import Candidate, Tracker
 
-PEERS, MATES, HOST_TIME = "peers", "mates", "host time"
+PEERS, REPLICA, HOST_TIME = "peers", "mates", "host time"
 _SAMPLED_PEERS = 256
 
 
@@ -40,7 +40,7 @@ class RankEvidence:
             "length": float(np.log(shape.length / 8)),
             "chronic": float(candidate.chronic),
             "intermittent": float(shape.intermittent),
-            "mates": float(view == MATES),
+            "mates": float(view == REPLICA),
             "host_time": float(view == HOST_TIME),
             "inferred": float(not measured),
             "whole_node": float((levels >= shape.excess / 2).sum() - 1)

@@ -24,7 +24,7 @@ _DEFAULT_ADVICE = "No counter shows why. Sweep the node before it runs another j
 
 
 def describe(context: Context, episode: Episode, hardware: HardwareMonitor, culprits: Mask) -> Finding:
-    layout, ranks, (rank, slowness) = context.layout, sorted(episode.ranks), episode.lead
+    layout, ranks, (rank, evidence) = context.layout, sorted(episode.ranks), episode.lead
     peers, waiting = np.flatnonzero(healthy_peers(context, rank, culprits)), np.flatnonzero(~culprits)
     episode.factor = _factor(context, episode, sampled(peers))
     if episode.last_slow_step == context.step:
@@ -32,16 +32,16 @@ def describe(context: Context, episode: Episode, hardware: HardwareMonitor, culp
     detail = _detail(context, episode, hardware)
 
     computes = (
-        not slowness.timing["inferred"]
+        not evidence.timing["inferred"]
         and episode.cause not in ("input", "gc")
-        and slowness.view != HOST_TIME
+        and evidence.view != HOST_TIME
     )
     verb = ("compute" if computes else "take") + "s" * (len(ranks) == 1 or layout.nodes[rank] is not None)
     summary = f"{wording.culprit(layout, ranks)} {verb} {episode.factor:.2f}x longer"
     has_peers = layout.peers.of(rank)[peers].any()
     summary += f" than its {counted(peers.size, 'peer')}" if has_peers else " than before"
-    if slowness.shape.intermittent:
-        summary += f" on average, in bursts of {np.exp(slowness.shape.height):.2f}x"
+    if evidence.shape.intermittent:
+        summary += f" on average, in bursts of {np.exp(evidence.shape.height):.2f}x"
     return Finding(
         kind="rank_slow",
         cause=episode.cause,
@@ -55,13 +55,13 @@ def describe(context: Context, episode: Episode, hardware: HardwareMonitor, culp
         action=context.action_for(episode.job_slowdown),
         summary=f"{summary}; {detail}." if detail else f"{summary}.",
         evidence=Evidence(
-            facts=_facts(slowness),
+            facts=_facts(evidence),
             peers=peers[: wording.LISTED].tolist(),
             peer_count=peers.size,
             waiting=waiting[: wording.LISTED].tolist(),
             waiting_count=waiting.size,
             series=_series(context, rank, sampled(peers)),
-            counters=slowness.symptoms.counters,
+            counters=evidence.symptoms.counters,
             chain=_chain(context, ranks, rank),
             advice=_ADVICE.get(episode.cause, _DEFAULT_ADVICE),
         ),
@@ -69,46 +69,46 @@ def describe(context: Context, episode: Episode, hardware: HardwareMonitor, culp
 
 
 def _factor(context: Context, episode: Episode, peers: Ints) -> float:
-    recent, (rank, slowness), slots = context.recent, episode.lead, episode.slots(context)
-    if slowness.view != HOST_TIME and slots.size and context.layout.peers.of(rank)[peers].any():
+    recent, (rank, evidence), slots = context.recent, episode.lead, episode.slots(context)
+    if evidence.view != HOST_TIME and slots.size and context.layout.peers.of(rank)[peers].any():
         theirs = column_medians(recent.times(recent.own, slots, peers).T)
-        factor = (mean if slowness.shape.intermittent else median)(
+        factor = (mean if evidence.shape.intermittent else median)(
             recent.times(recent.own, slots, [rank])[:, 0] / theirs
         )
         # A fast GPU that has slowed may still be no slower than its peers.
-        if factor > np.exp(slowness.shape.excess / 2):
+        if factor > np.exp(evidence.shape.excess / 2):
             return factor
-    return episode.factor or float(np.exp(slowness.shape.excess))
+    return episode.factor or float(np.exp(evidence.shape.excess))
 
 
 def _cause(context: Context, episode: Episode, hardware: HardwareMonitor) -> Cause:
-    rank, slowness = episode.lead
-    features = slowness.features(context, hardware, rank)
+    rank, evidence = episode.lead
+    features = evidence.features(context, hardware, rank)
     return context.model.likeliest(possible_causes(features), features)
 
 
 def _detail(context: Context, episode: Episode, hardware: HardwareMonitor) -> str:
-    recent, (rank, slowness), cause = context.recent, episode.lead, episode.cause
+    recent, (rank, evidence), cause = context.recent, episode.lead, episode.cause
     if cause in ("input", "gc"):
         spent = mean(
             recent.times(recent.input if cause == "input" else recent.gc, episode.slots(context), [rank])
         )
         doing = "waits for data" if cause == "input" else "collects garbage"
         return f"it {doing} for {wording.duration(spent)} a step" if spent > 0 else f"it {doing}"
-    if slowness.view == HOST_TIME:
+    if evidence.view == HOST_TIME:
         return "the time goes on the host, outside compute and collectives"
     errors = (hardware.gpu_error(name, episode.first_step - 1) for name in context.layout.gpu_names([rank]))
-    return next(filter(None, errors), "") or slowness.symptoms.text(cause)
+    return next(filter(None, errors), "") or evidence.symptoms.text(cause)
 
 
-def _facts(slowness: RankEvidence) -> list[str]:
-    timing = slowness.timing
+def _facts(evidence: RankEvidence) -> list[str]:
+    timing = evidence.timing
     source = "inferred from how little it waits in collectives" if timing["inferred"] else "measured"
     against = "has been over its peers' throughout" if timing["chronic"] else "rose against its own past"
     return [
         f"Its own time ({source}, per token where known) {against}.",
-        f"When found, that had lasted {slowness.shape.length} observed steps, and the model put the chance"
-        f" of a fault at {min(slowness.probability, 0.999):.1%}.",
+        f"When found, that had lasted {evidence.shape.length} observed steps, and the model put the chance"
+        f" of a fault at {min(evidence.probability, 0.999):.1%}.",
     ]
 
 

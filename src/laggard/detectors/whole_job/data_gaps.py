@@ -6,10 +6,11 @@ import numpy as np
 
 from laggard.detectors import wording
 from laggard.detectors.context import Context
-from laggard.detectors.signals.own_time import OwnTime
+from laggard.detectors.contract import JobDetector, Step, worsen
 from laggard.detectors.signals.step_sample import StepSample
 from laggard.detectors.stats.arrays import Ints, grown, no_ints
-from laggard.schema.findings import Evidence, Finding
+from laggard.schema.findings import Evidence, Finding, JobSummary
+from laggard.schema.wording import listed
 
 # A few rows in a row are easily lost.
 _MISSED_STEPS = 5
@@ -18,7 +19,7 @@ _MISSED_NS = 3e9
 
 
 @dataclass
-class DataGapDetector:
+class DataGapDetector(JobDetector):
     count: int = 0
     last_seen: Ints = field(default_factory=no_ints)
     """For each rank, the count of steps when it last reported; 0 if it never has."""
@@ -29,18 +30,20 @@ class DataGapDetector:
     blank_steps: int = 0
     blank_since: int = 0
 
-    @property
-    def blind(self) -> bool:
-        return self.blank_steps >= _MISSED_STEPS or 2 * len(self.silent) >= max((self.last_seen > 0).sum(), 1)
+    def summarise(self, context: Context, job: JobSummary) -> None:
+        job.steps = self.count if context.findings.numbered else 0
+        if self.blank_steps >= _MISSED_STEPS or 2 * len(self.silent) >= max((self.last_seen > 0).sum(), 1):
+            worsen(job, "unknown")
 
-    def update(self, context: Context, sample: StepSample, own: OwnTime) -> None:
-        timed = sample.duration > 0 or np.isfinite(own.actual).any()
+    def update(self, context: Context, step: Step) -> None:
+        sample = step.sample
+        timed = sample.duration > 0 or np.isfinite(step.own.actual).any()
         if not timed and not sample.listed:
             return
         self.count += 1
         self.steps = [*self.steps[-_MISSED_STEPS + 1 :], sample.step]
         if timed and self.blank_steps:
-            context.ledger.resolve(f"blank/{self.blank_since}", sample.step - 1, context.now_ns)
+            context.findings.resolve(f"blank/{self.blank_since}", sample.step - 1, context.now_ns)
         if not timed and not self.blank_steps:
             self.blank_since = sample.step
         self.blank_steps = 0 if timed else self.blank_steps + 1
@@ -79,14 +82,14 @@ class DataGapDetector:
             return
         self.silent = silent
         if not silent:
-            context.ledger.resolve(self.silent_key or "", sample.step - 1, context.now_ns)
+            context.findings.resolve(self.silent_key or "", sample.step - 1, context.now_ns)
             self.silent_key = None
             return
         self.silent_key = self.silent_key or f"silent/{sample.step}"
-        before = context.ledger.open.get(self.silent_key)
+        before = context.findings.open.get(self.silent_key)
         first_step = self.steps[0] if before is None or before.first_step is None else before.first_step
         places = context.layout.places(silent)
-        where = f" on {wording.some(places)}" if context.layout.nodes_of(silent) else ""
+        where = f" on {listed(places, 4)}" if context.layout.nodes_of(silent) else ""
         finding = Finding(
             kind="data_gap",
             suspects=places[: wording.LISTED],

@@ -6,9 +6,8 @@ import numpy as np
 
 from laggard.detectors import wording
 from laggard.detectors.context import Context, Loss, slowdown
-from laggard.detectors.signals.own_time import OwnTime
-from laggard.detectors.signals.step_sample import StepSample
-from laggard.detectors.stats.arrays import Floats, Mask, largest, median, medians_by, no_floats
+from laggard.detectors.contract import JobDetector, Step
+from laggard.detectors.stats.arrays import Floats, largest, median, medians_by, no_floats
 from laggard.schema.findings import Evidence, Finding
 
 _KEPT_STEPS = 64
@@ -52,14 +51,18 @@ class ImbalanceEpisode:
 
 
 @dataclass
-class ImbalanceDetector:
+class ImbalanceDetector(JobDetector):
     loads: list[StepLoad] = field(default_factory=list)
-    spells: dict[str, ImbalanceEpisode] = field(default_factory=dict)
+    episodes: dict[str, ImbalanceEpisode] = field(default_factory=dict)
     high_before: Floats = field(default_factory=no_floats)
 
-    def update(
-        self, context: Context, sample: StepSample, own: OwnTime, excess: Floats, noise: float, culprits: Mask
-    ) -> None:
+    def update(self, context: Context, step: Step) -> None:
+        sample, own, compared = step.sample, step.own, context.compared
+        excess, noise, culprits = compared.excess, compared.noise, compared.culprits
+        for onset in compared.onsets:
+            self._discount(context, onset)
+        if not excess.size:
+            return
         actual = np.where(culprits, np.nan, own.actual)
         if np.isfinite(actual).sum() < 2:
             return
@@ -94,47 +97,52 @@ class ImbalanceDetector:
             load.paused, load.paused_share = [rank], float(paused.sum() / np.isfinite(actual).sum())
         self.loads = [*self.loads[1 - _KEPT_STEPS :], load]
 
-    def discount(self, context: Context, since_step: int) -> None:
+    def _discount(self, context: Context, since_step: int) -> None:
         """A culprit has been found: what it did until then was no look-alike."""
         self.loads = [
             replace(load, uneven_ns=0.0, paused=[]) if load.step >= since_step else load
             for load in self.loads
         ]
         for name in ("uneven", "pauses"):
-            if name in self.spells and self.spells[name].found_step >= since_step:
-                context.ledger.withdraw(self.spells.pop(name).key, context.now_ns)
+            if name in self.episodes and self.episodes[name].found_step >= since_step:
+                context.findings.withdraw(self.episodes.pop(name).key, context.now_ns)
 
-    def report(self, context: Context, heavy: list[int], at_end: bool = False) -> None:
-        """`heavy` are the ranks that are lastingly slow in a way that only the workload explains."""
-        if len(self.loads) < (2 if at_end else _MIN_STEPS):
+    def refresh(self, context: Context) -> None:
+        self._report(context, _MIN_STEPS)
+
+    def finish(self, context: Context) -> None:
+        self._report(context, 2)
+
+    def _report(self, context: Context, min_steps: int) -> None:
+        if len(self.loads) < min_steps:
             return
         step_ns = median(np.array([load.step_ns for load in self.loads]))
-        judged = {
+        found = {
             "stage": self._stage(context, step_ns),
-            "uneven": self._uneven(context, step_ns, heavy),
+            "uneven": self._uneven(context, step_ns, context.compared.heavy),
             "pauses": self._pauses(context, step_ns),
         }
-        for name, verdict in judged.items():
-            spell = self.spells.get(name)
+        for name, verdict in found.items():
+            episode = self.episodes.get(name)
             if verdict is None:
-                if spell:
-                    context.ledger.resolve(self.spells.pop(name).key, context.step, context.now_ns)
+                if episode:
+                    context.findings.resolve(self.episodes.pop(name).key, context.step, context.now_ns)
                 continue
             finding, lost_ns = verdict
-            if spell is None:
+            if episode is None:
                 first = self._first_step(name)
-                spell = ImbalanceEpisode(
+                episode = ImbalanceEpisode(
                     f"{name}/{context.step}",
                     first,
                     context.step,
                     context.recent.start_of(first),
                     Loss(first - 1),
                 )
-                self.spells[name] = spell
-            spell.loss.add(context.step, lost_ns)
+                self.episodes[name] = episode
+            episode.loss.add(context.step, lost_ns)
             finding.job_slowdown = slowdown(step_ns, lost_ns)
-            finding.gpu_hours_lost = context.gpu_hours(spell.loss.total_ns)
-            context.post(spell.key, finding, spell.first_step, spell.started_ns)
+            finding.gpu_hours_lost = context.gpu_hours(episode.loss.total_ns)
+            context.post(episode.key, finding, episode.first_step, episode.started_ns)
 
     def _first_step(self, name: str) -> int:
         """The step from which the look-alike's cost is most above its average before."""
@@ -145,13 +153,13 @@ class ImbalanceDetector:
             return self.loads[0].step
         return self.loads[int(np.argmin(np.cumsum([0, *(costs - np.mean(costs) / 2)])[:-1]))].step
 
-    def _bar(self, name: str, opening: float) -> float:
-        """An open finding ends only well below where it began, so that it does not flicker."""
-        return opening / 2 if name in self.spells else opening
+    def _threshold(self, name: str, opening: float) -> float:
+        """Hysteresis: an open finding ends only well below where it began, so that it does not flap."""
+        return opening / 2 if name in self.episodes else opening
 
     def _stage(self, context: Context, step_ns: float) -> tuple[Finding, float] | None:
         factor = median(np.array([load.stage_factor for load in self.loads]))
-        if not factor - 1 >= self._bar("stage", context.config.min_stage_excess):
+        if not factor - 1 >= self._threshold("stage", context.config.min_stage_excess):
             return None
         rank = int(np.argmax(np.bincount([load.stage_rank for load in self.loads])))
         layout = context.layout
@@ -179,8 +187,8 @@ class ImbalanceDetector:
         # Without tokens to show it, the unevenness must be large and move about: healthy GPUs differ too.
         hosts = [load.busiest_host for load, share in zip(loads, shares, strict=True) if share >= _MIN_LOSS]
         moving = len(set(hosts)) > 1 and np.bincount(hosts).max() <= 0.75 * len(hosts)
-        bar = self._bar("uneven", _MIN_LOSS if by_tokens or heavy else 2 * _MIN_LOSS)
-        if lost_ns < bar * step_ns or not (by_tokens or moving or heavy):
+        threshold = self._threshold("uneven", _MIN_LOSS if by_tokens or heavy else 2 * _MIN_LOSS)
+        if lost_ns < threshold * step_ns or not (by_tokens or moving or heavy):
             return None
         factor = median(np.array([load.uneven_factor for load in loads]))
         why = "it has more tokens" if by_tokens else "which rank that is keeps changing"
@@ -202,17 +210,17 @@ class ImbalanceDetector:
     def _pauses(self, context: Context, step_ns: float) -> tuple[Finding, float] | None:
         pauses = [load for load in self.loads if load.paused]
         ranks = sorted({rank for load in pauses for rank in load.paused})
-        if len(pauses) < self._bar("pauses", _MIN_PAUSES) or len(ranks) < self._bar(
+        if len(pauses) < self._threshold("pauses", _MIN_PAUSES) or len(ranks) < self._threshold(
             "pauses", _MIN_PAUSED_HOSTS
         ):
             return None
         length_ns = median(np.array([load.pause_ns for load in pauses]))
         lost_ns = length_ns * len(pauses) / len(self.loads)
-        if lost_ns < self._bar("pauses", _MIN_PAUSE_LOSS) * step_ns:
+        if lost_ns < self._threshold("pauses", _MIN_PAUSE_LOSS) * step_ns:
             return None
         is_gc = np.mean([load.pause_is_gc for load in pauses]) >= 0.5
         rate = sum(load.paused_share for load in pauses) / len(self.loads)
-        if not is_gc and rate < self._bar("pauses", _MIN_PAUSE_RATE):
+        if not is_gc and rate < self._threshold("pauses", _MIN_PAUSE_RATE):
             return None
         finding = Finding(
             kind="pauses",

@@ -7,9 +7,10 @@ import numpy as np
 
 from laggard.detectors import wording
 from laggard.detectors.context import Context, Loss
-from laggard.detectors.signals.step_sample import StepSample
+from laggard.detectors.contract import JobDetector, Step
 from laggard.detectors.stats.arrays import MAD_TO_SIGMA, median
-from laggard.schema.findings import Evidence, Finding, Series
+from laggard.schema.findings import Evidence, Finding, JobSummary, Series
+from laggard.schema.kinds import KINDS
 
 _KEPT_STEPS = 128
 _MIN_BASELINE_STEPS = 5
@@ -31,8 +32,11 @@ class Shift:
 
 
 @dataclass
-class StepTimeDetector:
-    """River's Page-Hinkley test watches the log step time, and each alarm is then checked against medians."""
+class StepTimeDetector(JobDetector):
+    """Change-point detection on the log step time, by River's Page-Hinkley test (Page, 1954).
+
+    After an alarm, a CUSUM of signs finds the change point, and the medians on both sides must confirm it.
+    """
 
     steps: list[int] = field(default_factory=list)
     log_ns: list[float] = field(default_factory=list)
@@ -50,8 +54,12 @@ class StepTimeDetector:
     def step_ns(self) -> float:
         return median(np.array(self.latest_ns))
 
-    def update(self, context: Context, sample: StepSample) -> None:
-        if not sample.duration > 0:
+    def summarise(self, context: Context, job: JobSummary) -> None:
+        job.step_seconds = round(self.step_ns / 1e9, 4) if self.total else None
+
+    def update(self, context: Context, step: Step) -> None:
+        sample = step.sample
+        if not (sample.training and context.findings.numbered and sample.duration > 0):
             return
         self.total += 1
         self.latest_ns = [*self.latest_ns[1 - _CONFIRM_STEPS :], sample.duration]
@@ -127,7 +135,7 @@ class StepTimeDetector:
         self.alarmed_for = 0
 
     def _report(self, context: Context) -> None:
-        shift, ledger = self.shift, context.ledger
+        shift, findings = self.shift, context.findings
         assert shift is not None
         now_ns = float(np.exp(median(np.array(self.log_ns[-_CONFIRM_STEPS:]))))
         if len(self.log_ns) < 3:
@@ -139,13 +147,13 @@ class StepTimeDetector:
                 for step, value in zip(self.steps, self.log_ns, strict=True)
                 if value > np.log(now_ns) + 0.02
             ]
-            ledger.resolve(shift.key, max(slow, default=self.steps[0] - 1), context.now_ns)
+            findings.resolve(shift.key, max(slow, default=self.steps[0] - 1), context.now_ns)
             self.shift = None
             return
         shift.loss.add(context.step, now_ns - shift.before_ns)
         if shift.explained or _explained(context, shift.first_step, factor):
             shift.explained = True
-            ledger.withdraw(shift.key, context.now_ns)
+            findings.withdraw(shift.key, context.now_ns)
             return
         context.post(shift.key, self._finding(context, shift, now_ns), shift.first_step, shift.started_ns)
 
@@ -181,9 +189,11 @@ class StepTimeDetector:
 
 
 def _explained(context: Context, first_step: int, factor: float) -> bool:
-    """By a finding that began with the shift, or that is large enough: a price is only an estimate."""
-    for finding in context.ledger.open.values():
-        is_fault = finding.kind in ("rank_slow", "network_slow") and finding.action != "none"
+    """By a finding that began with the shift, or that is large enough: a cost is only an estimate."""
+    for finding in context.findings.open.values():
+        is_fault = (
+            KINDS[finding.kind].blames and not KINDS[finding.kind].stops_job and finding.action != "none"
+        )
         apart = abs((finding.first_step or 0) - first_step)
         large = factor - 1 <= 3 * ((finding.job_slowdown or 1) - 1)
         if (is_fault and (large or apart <= 4)) or (large and apart <= 32 and finding.kind != "job_slow"):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from laggard.schema import wording
 from laggard.schema.findings import Finding
 from laggard.schema.incidents import by_incident, standing, why
+from laggard.schema.kinds import KINDS
 from laggard.service.web.markup import link
 from laggard.service.web.view_data import ViewData
 from laggard.store.views import KnownJob
@@ -40,7 +41,7 @@ class IncidentView:
 
     @property
     def kind(self) -> str:
-        return wording.KINDS[self.lead.kind].capitalize()
+        return KINDS[self.lead.kind].title.capitalize()
 
     @property
     def culprits(self) -> str:
