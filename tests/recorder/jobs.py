@@ -13,7 +13,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support import ROOT, TOOLS
+from tests.support import ROOT
 
 TRAIN = ROOT / "examples" / "train.py"
 RECORDED = ["-m", "laggard.recorder"]
@@ -82,7 +82,7 @@ class Job:
 class Launcher:
     """Forks ranks from one process that has imported torch, which takes longer than a short job does."""
 
-    def __init__(self, python=TOOLS / "torch/bin/python"):
+    def __init__(self, python):
         self._python = python
 
     def __enter__(self):
