@@ -180,6 +180,7 @@ def test_the_demos_case_shows_a_gain():
         ("flows.csv", ["src,dst,bytes,src_nic", "node0,node1,1,mlx5_3"], "node0 has no NIC 'mlx5_3'"),
         ("flows.csv", ["from,dst,bytes"], "no column 'src'"),
         ("flows.csv", ["src,dst,bytes"], "no rows"),
+        ("flows.csv", ["src;dst;bytes", "node0;node1;1.500"], "line 2: bytes is '1.500', which may hold"),
         ("fabric.toml", ["[fabric]", "leafs = 4"], "did you mean 'leaves'"),
         ("fabric.toml", ["[fabric]", 'kind = "tree"'], "'clos', 'railx', 'file'"),
         ("probes.csv", ["src,dst,source_port,path", "node0,node4,1,leaf2"], "no path node0>leaf2>node4"),
@@ -211,3 +212,17 @@ def test_a_partition_names_the_dead_links_and_the_hosts_cut_off(cli, write):
 
 def test_with_nothing_to_plan_it_says_what_to_give(cli, write):
     assert "give --flows or --jobs" in cli("plan", "fabric.toml").err
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("src;dst;bytes\r\nnode0;node4;1.500.000\r\n", "utf-8-sig"),
+        ("Flows, week 3\n\nSrc\tDst\tBytes\tNote\nnode0\tnode4\t1,5E+06\tcafé\n\t\t\t\n", "utf-16"),
+        ('src, dst, bytes\nnode0, "node4", "1,500,000"', "cp1252"),
+    ],
+)
+def test_flows_read_the_same_however_they_were_saved(write, text, encoding):
+    Path("flows.csv").write_bytes(text.encode(encoding))
+    flows = plan("fabric.toml", "flows.csv").flows
+    assert flows.select("src", "dst", "bytes").rows() == [("node0", "node4", 1_500_000)]

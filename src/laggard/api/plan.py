@@ -22,13 +22,14 @@ from laggard.planner.jobs import JobsFile, demand_of_jobs, place_jobs
 from laggard.planner.observed import apply_link_findings, demand_from_traffic
 from laggard.planner.planning import make_plan
 from laggard.planner.probes import LinkProbes
-from laggard.planner.tables import located, read_csv, read_text
+from laggard.planner.tables import located, read_rows
 from laggard.planner.topology import load_fabric
 from laggard.schema.errors import LaggardError
 from laggard.schema.findings import InputReport
 from laggard.schema.plans import Plan
 from laggard.schema.queries import Report, Selection
 from laggard.schema.settings import load_settings
+from laggard.schema.text import read_text
 from laggard.schema.wording import listed
 from laggard.service.client import Client
 from laggard.store import Store
@@ -207,7 +208,8 @@ def _damaged_fabric(
 
 def _demand_of_flows(fabric: Clos | RailX, flows: File | pl.DataFrame) -> Demand:
     if not isinstance(flows, pl.DataFrame):
-        return demand_from_rows(fabric, read_csv(Path(flows), _FLOW_COLUMNS), "flows")
+        listed_rows = read_rows(Path(flows), _FLOW_COLUMNS, ("src_nic", "dst_nic", "job"))
+        return demand_from_rows(fabric, listed_rows, "flows")
     if absent := [name for name in _FLOW_COLUMNS if name not in flows.columns]:
         raise LaggardError(f"flows: no column '{absent[0]}'")
     rows = ((f"flows, row {number}", row) for number, row in enumerate(flows.iter_rows(named=True)))

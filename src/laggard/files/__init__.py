@@ -1,1 +1,1 @@
-"""Finds input files and opens them within the limits."""
+"""Finds users' files, and reads them as text or tables within the limits."""

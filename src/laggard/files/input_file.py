@@ -1,11 +1,12 @@
-"""One input file, opened within the limits, whatever its packing, encoding and line ends."""
+"""One input file, gzipped or not, read within the limits."""
 
-import codecs
 import gzip
+import io
 import json
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -16,25 +17,44 @@ import polars as pl
 
 from laggard.files import limits
 from laggard.schema.errors import LaggardError
+from laggard.schema.text import NotText, as_text
 
-HEAD_BYTES = 32 * 1024
-BLOCK_BYTES = 8 * limits.MIB
+HEAD_SIZE = 32 * 1024
+CHUNK_CHARS = 8 * limits.MIB
+READ_ERRORS = (LaggardError, OSError, UnicodeError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
-_GZIP_MAGIC = b"\x1f\x8b"
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_CONTROL = re.compile(r"[\0-\x06\x0e-\x1a]")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
-# Spreadsheets on Windows save in its code page, so a byte that is not UTF-8 is read as that.
-codecs.register_error(
-    "laggard.cp1252",
-    lambda error: (error.object[error.start : error.end].decode("cp1252", "replace"), error.end),  # type: ignore[union-attr]
-)
+
+class _Bytes(io.RawIOBase):
+    """A file's bytes, decompressed. Damaged gzip data ends them early, so that what precedes it is kept."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file = file
+        self._stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        self.damaged = False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._stream is self._file:
+            return self._file.readinto(buffer)
+        view, filled = memoryview(buffer), 0
+        try:
+            while not self.damaged and (count := self._stream.readinto1(view[filled:])):
+                filled += count
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            self.damaged = True
+        if self._stream.tell() > max(limits.GZIP_FREE_BYTES, limits.GZIP_RATIO * self._file.tell()):
+            raise LaggardError(f"it unpacks to over {limits.GZIP_RATIO} times its size")
+        return filled
+
+    def check_intact(self) -> None:
+        if self.damaged:
+            raise LaggardError("its gzip data is cut short or damaged")
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,52 +66,16 @@ class InputFile:
 
     @property
     def head(self) -> bytes:
-        """The first bytes, unpacked."""
+        """The first bytes, decompressed."""
         return _head(self)[0]
 
     @property
     def head_text(self) -> str:
-        """The first lines, or nothing if this is not text."""
+        """The first lines, or nothing if the file is binary."""
         return _head(self)[1]
 
-    def blocks(self, size: int = BLOCK_BYTES) -> Iterator[bytes]:
-        """The unpacked bytes. What precedes the damage in a packed file is given before the error."""
-        with self.path.open("rb") as file:
-            if not file.peek(2).startswith(_GZIP_MAGIC):
-                yield from iter(lambda: file.read(size), b"")
-                return
-            block = bytearray()
-            try:
-                with gzip.GzipFile(fileobj=file) as unpacked:
-                    while part := unpacked.read1(min(size, limits.MIB)):
-                        block += part
-                        if unpacked.tell() > _allowance(file.tell()):
-                            raise LaggardError(f"it unpacks to over {limits.UNPACKED_RATIO} times its size")
-                        if len(block) >= size:
-                            yield bytes(block)
-                            block.clear()
-            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-                yield bytes(block)
-                raise LaggardError("its gzip data is cut short or damaged") from error
-            yield bytes(block)
-
     def chunks(self) -> Iterator[str]:
-        """The text, in runs of whole lines that end in "\\n". Only the file's last line may lack it."""
-        decoder = codecs.getincrementaldecoder(_encoding(self.head))("laggard.cp1252")
-        rest = ""
-        for block in self.blocks():
-            text = rest + decoder.decode(block)
-            # The block may end between the halves of "\r\n".
-            held = "\r" if text.endswith("\r") else ""
-            text = _unix_lines(text.removesuffix(held))
-            whole = text.rfind("\n") + 1
-            if (text.find("\n") if whole else len(text)) > limits.LINE_BYTES:
-                raise LaggardError(f"a line is longer than {limits.LINE_BYTES // limits.MIB} MiB")
-            rest = text[whole:] + held
-            if whole:
-                yield text[:whole]
-        if rest := _unix_lines(rest).rstrip("\x1a"):
-            yield rest
+        return read_chunks(self.path)
 
     def lines(self) -> Iterator[str]:
         for chunk in self.chunks():
@@ -102,18 +86,30 @@ class InputFile:
         return bool(self.head_text) and any(mark in chunk for chunk in self.chunks() for mark in marks)
 
     def whole(self) -> bytes:
-        too_large = LaggardError(f"it is larger than {limits.DOCUMENT_BYTES // limits.MIB} MiB unpacked")
-        if self.size > limits.DOCUMENT_BYTES:
-            raise too_large
         data = bytearray()
-        for block in self.blocks():
-            data += block
-            if len(data) > limits.DOCUMENT_BYTES:
-                raise too_large
-        return bytes(data)
+        with _open(self.path) as raw:
+            while max(self.size, len(data)) <= limits.DOCUMENT_BYTES:
+                if not (block := raw.read(limits.MIB)):
+                    raw.check_intact()
+                    return bytes(data)
+                data += block
+        raise LaggardError(f"it is larger than {limits.DOCUMENT_BYTES // limits.MIB} MiB unpacked")
 
     def json(self, **options: Any) -> Any:
-        return parse_json(self.whole().decode(_encoding(self.head), "laggard.cp1252"), **options)
+        return parse_json(as_text(io.BytesIO(self.whole())).read(), **options)
+
+
+def read_chunks(path: Path) -> Iterator[str]:
+    """The text, in runs of whole lines. Only the file's last line may lack its "\\n"."""
+    with _open(path) as raw, as_text(raw) as text:
+        while chunk := text.read(CHUNK_CHARS) + text.readline(limits.LINE_BYTES):
+            if len(chunk) - chunk.rfind("\n", 0, -1) - chunk.endswith("\n") > limits.LINE_BYTES + 1:
+                raise LaggardError(f"a line is longer than {limits.LINE_BYTES // limits.MIB} MiB")
+            if raw.damaged:
+                chunk = chunk[: chunk.rfind("\n") + 1]
+            if chunk := chunk.rstrip("\x1a"):
+                yield chunk
+        raw.check_intact()
 
 
 def parse_json(text: str, **options: Any) -> Any:
@@ -128,42 +124,6 @@ def parse_json(text: str, **options: Any) -> Any:
         raise LaggardError("its JSON holds a number that is too long") from error
 
 
-def _depth(data: bytes) -> int:
-    brackets = np.frombuffer(_JSON_STRING.sub(b"", data).translate(None, _NOT_BRACKETS), np.uint8)
-    return int(np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0))
-
-
-def _allowance(packed_bytes: int) -> int:
-    return max(limits.UNPACKED_FREE_BYTES, limits.UNPACKED_RATIO * packed_bytes)
-
-
-def _unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0:16:2], head[1:16:2]
-    if len(odd) == 8 and ((all(even) and not any(odd)) or (all(odd) and not any(even))):
-        return "utf-16-le" if even[0] else "utf-16-be"
-    return "utf-8-sig"
-
-
-@lru_cache(maxsize=1)
-def _head(source: InputFile) -> tuple[bytes, str]:
-    """Every reader looks at a file in turn, so only the latest is kept."""
-    head = next(source.blocks(HEAD_BYTES), b"")[:HEAD_BYTES]
-    encoding = _encoding(head)
-    if head.startswith((b"PAR1", b"\x80")) or (encoding == "utf-8-sig" and head[:512].count(0) > 8):
-        return head, ""
-    return head, _unix_lines(head.decode(encoding, "replace"))
-
-
-READ_ERRORS = (LaggardError, OSError, UnicodeError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
-
-
 def printable(text: str) -> str:
     """File names need not be UTF-8."""
     return text.encode(errors="replace").decode()
@@ -171,3 +131,29 @@ def printable(text: str) -> str:
 
 def folder_name(folder: Path) -> str:
     return printable(folder.resolve().name) or "job"
+
+
+def _depth(data: bytes) -> int:
+    brackets = np.frombuffer(_JSON_STRING.sub(b"", data).translate(None, _NOT_BRACKETS), np.uint8)
+    return int(np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0))
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[_Bytes]:
+    with path.open("rb") as file:
+        yield _Bytes(file)
+
+
+@lru_cache(maxsize=1)
+def _head(file: InputFile) -> tuple[bytes, str]:
+    """Every reader inspects a file in turn, so only the latest is cached."""
+    with _open(file.path) as raw:
+        if not (head := raw.read(HEAD_SIZE) or b""):
+            raw.check_intact()
+    with suppress(NotText):
+        text = "" if head.startswith((b"PAR1", b"\x80")) else as_text(io.BytesIO(head)).read()
+        # A .safetensors or .npy file has a NUL before its header. Raw numbers can pass for Latin-1 or UTF-16.
+        top = text[:512]
+        if "\0" not in top[:16] and len(_CONTROL.findall(top)) < 24 and re.search("[ -~\n]{4}", top):
+            return head, text
+    return head, ""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
-from laggard.files.input_file import InputFile
+from laggard.files.input_file import read_chunks
 from laggard.schema.errors import LaggardError
 from laggard.schema.tables import MAX_RANKS
 
@@ -63,12 +63,12 @@ def load_hosts(file: Path | None, nodelist: str | None) -> Hosts | None:
 
 
 def _read_file(file: Path) -> list[str]:
-    try:
-        lines = list(InputFile(file, file.parent, file.stat().st_size).lines()) if file.is_file() else None
-    except (OSError, UnicodeError, LaggardError) as error:
-        raise LaggardError(f"{file}: {getattr(error, 'strerror', error)}") from error
-    if lines is None:
+    if not file.is_file():
         raise LaggardError(f"{file}: there is no such file")
+    try:
+        lines = "".join(read_chunks(file)).split("\n")
+    except (OSError, LaggardError) as error:
+        raise LaggardError(f"{file}: {getattr(error, 'strerror', error)}") from error
     names: list[str] = []
     for number, line in enumerate(lines, 1):
         if not (text := line.partition("#")[0].strip()):

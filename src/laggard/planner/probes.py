@@ -8,7 +8,7 @@ import numpy as np
 from laggard.fabric import FIRST_SOURCE_PORT, Fabric
 from laggard.fabric.arrays import NO_LINK, Ints, mix, padded, stack
 from laggard.planner.demand import Demand, endpoint
-from laggard.planner.tables import located, read_csv
+from laggard.planner.tables import located, read_rows
 from laggard.schema.errors import LaggardError
 
 _PORTS = 1 << 16
@@ -25,7 +25,9 @@ class LinkProbes:
         self._fabric = fabric
         self._ports: dict[tuple[int, int], dict[Links, list[int]]] = defaultdict(dict)
         self._lost: list[Links] = []
-        for place, row in read_csv(path, ("src", "dst", "source_port", "path")):
+        for place, row in read_rows(
+            path, ("src", "dst", "source_port", "path"), ("ok", "src_nic", "dst_nic")
+        ):
             with located(place):
                 self._add(row)
 

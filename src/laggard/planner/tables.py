@@ -1,41 +1,53 @@
 """Users' CSV files, with errors that name the line."""
 
-import csv
-import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
+import polars as pl
+
+from laggard.files.input_file import read_chunks
+from laggard.files.tables import Header, known_columns, read_csv
+from laggard.schema.coercion import AMBIGUOUS_NUMBER, coerce
 from laggard.schema.errors import LaggardError
 
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise LaggardError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise LaggardError(f"{path}: not a UTF-8 text file") from None
+_INTEGERS = {"bytes", "source_port"}
 
 
-def read_csv(path: Path, required: Sequence[str] = ()) -> list[tuple[str, dict[str, str]]]:
-    """Each row with its place in the file. Column names are in lower case."""
-    reader = csv.reader(io.StringIO(read_text(path)))
-    try:
-        lines = [
-            (reader.line_num, [cell.strip() for cell in line]) for line in reader if "".join(line).strip()
-        ]
-    except csv.Error as error:
-        raise LaggardError(f"{path}, line {reader.line_num}: {error}") from None
-    header = [name.lower() for name in lines[0][1]] if lines else []
-    if absent := [name for name in required if name not in header]:
-        raise LaggardError(f"{path}: no column '{absent[0]}'; the first line must name {', '.join(required)}")
-    if len(lines) < 2:
+def read_rows(
+    path: Path, required: Sequence[str], optional: Sequence[str] = (), header: Header | None = None
+) -> list[tuple[str, dict[str, str]]]:
+    """Each row with its place in the file. With `header`, `required` only describes the columns."""
+    find = header or partial(known_columns, [*required, *optional])
+    with located(path):
+        try:
+            pieces = list(read_csv(read_chunks(path), find, ", ".join(required), pad=False))
+        except OSError as error:
+            raise LaggardError(error.strerror) from None
+    rows: list[tuple[str, dict[str, str]]] = []
+    for piece in pieces:
+        if absent := [name for name in required if not header and name not in piece.rows.columns]:
+            raise LaggardError(f"{path}: no column '{absent[0]}'; the header must name {', '.join(required)}")
+        for problem, number in piece.unreadable:
+            raise LaggardError(f"{path}, line {number}: {problem.reason}")
+        cells = piece.rows.select(pl.all().fill_null("").str.strip_chars().str.normalize("NFC"))
+        places = [f"{path}, line {number}" for number in piece.numbers]
+        cells = cells.with_columns(
+            _plain_integers(cells[name], places) for name in _INTEGERS & {*cells.columns}
+        )
+        rows += zip(places, cells.to_dicts(), strict=True)
+    if not rows:
         raise LaggardError(f"{path}: no rows")
-    for number, cells in lines:
-        if len(cells) != len(header):
-            raise LaggardError(f"{path}, line {number}: {len(cells)} values for {len(header)} columns")
-    return [(f"{path}, line {number}", dict(zip(header, cells, strict=True))) for number, cells in lines[1:]]
+    return rows
+
+
+def _plain_integers(cells: pl.Series, places: list[str]) -> pl.Series:
+    """`1.000.000` and `1,5E+09` become digits. Other text is left for the caller to refuse."""
+    values, failures = coerce(cells, pl.Int64())
+    for at in (mask.arg_true()[0] for mask, reason in failures if reason == AMBIGUOUS_NUMBER):
+        raise LaggardError(f"{places[at]}: {cells.name} is '{cells[at]}', which {AMBIGUOUS_NUMBER}")
+    return values.cast(pl.String).fill_null(cells)
 
 
 @contextmanager

@@ -14,9 +14,11 @@ from laggard.fabric.build import build_clos, build_railx, damage, expand_hosts
 from laggard.fabric.clos import Clos, Wiring
 from laggard.fabric.railx import RailX
 from laggard.fabric.settings import MAX_LINKS, ClosSettings, CommonSettings, RailXSettings
-from laggard.planner.tables import located, read_csv, read_text
+from laggard.planner.tables import located, read_rows
 from laggard.schema.errors import LaggardError
 from laggard.schema.settings import Settings, parse_settings, read_toml
+from laggard.schema.text import read_text
+from laggard.schema.validation import column_name
 
 _TIERS_BY_COLUMN = {
     **dict.fromkeys(("leaf", "asw", "tor", "rack", "switch"), 0),
@@ -69,7 +71,7 @@ def _from_settings(data: dict[str, Any], source: object, folder: Path) -> Clos |
 def _listed_clos(settings: ListedSettings, path: Path) -> Clos:
     text = read_text(path)
     is_slurm = re.search(r"^\s*(Switch|Block)Name\s*=", text, re.MULTILINE | re.IGNORECASE)
-    tiers = _slurm_tiers(path, text) if is_slurm else _table_tiers(path)
+    tiers = _slurm_tiers(path, text) if is_slurm else _table_tiers(path, text)
     with located(path):
         fabric = Clos(_wiring(settings, *tiers), settings.hash_seed)
     damage(fabric, settings)
@@ -107,9 +109,18 @@ def _slurm_tiers(path: Path, text: str) -> list[Below]:
     return [hosts, spines, cores]
 
 
-def _table_tiers(path: Path) -> list[Below]:
-    rows = read_csv(path)
-    host_column, *columns = rows[0][1]
+def _listing_header(cells: list[str]) -> list[str] | None:
+    names = [column_name(cell) for cell in cells]
+    return names if len(set(names) - {""}) == len(names) - names.count("") > 1 else None
+
+
+def _table_tiers(path: Path, text: str) -> list[Below]:
+    rows = (
+        read_rows(path, ("a host", "its switches"), header=_listing_header)
+        if re.search("[,;\t|]", text)
+        else []
+    )
+    host_column, *columns = rows[0][1] if rows else [""]
     if not 1 <= len(columns) <= 3 or "bytes" in columns:  # The second is a flows file, given by mistake.
         raise LaggardError(
             f"{path}: not a fabric. Give a TOML file with [fabric], a topology.conf, or a CSV file with "

@@ -9,6 +9,7 @@ import polars as pl
 from laggard.schema.errors import LaggardError
 
 NO_VALUE_WORDS = ["", "null", "NULL", "None", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "\\N"]
+AMBIGUOUS_NUMBER = "may hold a decimal mark or a thousands separator; save it without separators"
 
 Failures = list[tuple[pl.Series, str]]
 """Masks of the values that could not be read, each with the reason."""
@@ -105,7 +106,7 @@ def _flag(text: str) -> bool:
 
 def _decimal(text: str) -> Decimal:
     if _AMBIGUOUS.fullmatch(text):
-        raise ValueError("may hold a decimal mark or a thousands separator; save it without separators")
+        raise ValueError(AMBIGUOUS_NUMBER)
     if grouped := _GROUPED.fullmatch(text):
         fraction = grouped["fraction"] or ""
         whole = text[: grouped.start("fraction") - 1] if fraction else text

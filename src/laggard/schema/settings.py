@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from laggard.schema.errors import LaggardError
+from laggard.schema.text import read_text
 
 
 class Settings(BaseModel):
@@ -23,10 +24,8 @@ S = TypeVar("S", bound=Settings)
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise LaggardError(f"{path}: {error.strerror}") from None
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+        return tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise LaggardError(f"{path}: not valid TOML: {error}") from None
 
 

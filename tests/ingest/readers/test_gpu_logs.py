@@ -50,12 +50,14 @@ def test_an_xid_gauge_that_keeps_its_value_is_one_event(tmp_path, timed):
 def test_nvidia_smi_without_units_or_an_index_and_with_its_header_repeated():
     header = "uuid, temperature.gpu, power.draw [W], clocks_throttle_reasons.active"
     lines = [header, "b, 81, [N/A], 0x0000000000000020", "a, N/A, 70.5, [Not Supported]", header, "b, 82"]
-    rows, unreadable = parse_query(lines, "here")
+    rows, unreadable = parse_query(["\n".join(lines) + "\n"], "here")
     assert rows.select("gpu", "temperature_c", "power_w", "throttle_reasons").rows() == [
         (0, 81, None, 0x20),
         (1, None, 70.5, None),
     ]
-    assert unreadable == 1
+    assert [(problem.reason, line) for problem, line in unreadable] == [
+        ("the line has 2 values for 4 columns", 5)
+    ]
 
 
 def test_nvidia_smi_output_named_like_a_table_joins_the_job_on_its_node(tmp_path):

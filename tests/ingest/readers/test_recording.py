@@ -53,7 +53,7 @@ def test_a_block_may_end_inside_a_line_end_a_letter_or_a_quoted_cell(tmp_path, m
     path = write(tmp_path / f"events.{ext}", events)
     path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     for size in range(61, 67):
-        monkeypatch.setattr(input_file.InputFile.blocks, "__defaults__", (size,))
+        monkeypatch.setattr(input_file, "CHUNK_CHARS", size)
         assert read(path)[0]["events"].select(events.columns).equals(events)
 
 

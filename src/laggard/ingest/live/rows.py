@@ -2,39 +2,21 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import polars as pl
 
-from laggard.files.input_file import BLOCK_BYTES, InputFile
-from laggard.files.tables import read_table
+from laggard.files.tables import read_json_lines
 from laggard.schema.tables import TABLES, Batch, split_by_attempt
 from laggard.schema.validation import Conformed, conform
 
 _TURNS = {"ranks": -3, "groups": -2, "events": -1, "steps": 1}
 
 
-@dataclass(frozen=True, eq=False)
-class TextInMemory(InputFile):
-    data: bytes
-
-    @classmethod
-    def of(cls, name: str, data: bytes) -> "TextInMemory":
-        return cls(Path(name), Path(), len(data), data)
-
-    def blocks(self, size: int = BLOCK_BYTES) -> Iterator[bytes]:
-        return (self.data[at : at + size] for at in range(0, len(self.data), size))
-
-
 def conform_json_lines(table: str, data: bytes, job: str) -> Conformed:
-    """Rows that need a job and name none get `job`."""
-    if data.startswith(b"PAR1"):
-        data = b"\n" + data  # It must not be taken for a file on disk.
-    pieces = list(read_table(TextInMemory.of("piece.jsonl", data), [*TABLES[table].columns, "format"]))
-    unreadable = [problem for piece in pieces for problem, _ in piece.unreadable]
-    raw = pl.concat([piece.rows for piece in pieces], how="diagonal") if pieces else TABLES[table].frame()
-    conformed = conform_for_job(table, raw, job)
-    return Conformed(conformed.rows, unreadable + conformed.problems)
+    """Live data is UTF-8. Rows that need a job and name none get `job`."""
+    (piece,) = read_json_lines([data.decode(errors="replace")], [*TABLES[table].columns, "format"])
+    conformed = conform_for_job(table, piece.rows, job)
+    return Conformed(conformed.rows, [problem for problem, _ in piece.unreadable] + conformed.problems)
 
 
 def conform_for_job(table: str, raw: pl.DataFrame, job: str) -> Conformed:

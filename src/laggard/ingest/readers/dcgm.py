@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 
 import polars as pl
+from prometheus_client.parser import text_string_to_metric_families
 
 from laggard.files.input_file import InputFile
 from laggard.ingest.merge.sink import RUN_ROWS, RowSink
@@ -27,10 +28,6 @@ _COLUMN_OF = {
     "CLOCK_THROTTLE_REASONS": "throttle_reasons",
     "ECC_DBE_VOL_TOTAL": "ecc_errors",
 }
-_SAMPLE = re.compile(
-    r"\s*DCGM_FI_DEV_(?P<field>\w+)\{(?P<labels>.*)\}\s+(?P<value>\S+)(?:\s+(?P<ms>\d{1,13}))?\s*"
-)
-_LABEL = re.compile(r'\b(\w++)="((?:[^"\\]|\\.)*+)"')
 _NO_VALUE_FROM = 0x7FFFFFF0
 
 
@@ -50,17 +47,30 @@ def _samples(lines: Iterable[str]) -> Iterator[_Sample]:
     """A GPU's sample ends when one of its fields comes again, or the time changes."""
     current: dict[tuple[str, str, int | None], _Sample] = {}
     for line in lines:
-        if not (found := _SAMPLE.fullmatch(line)) or not (column := _COLUMN_OF.get(found["field"])):
+        series, _, rest = line.rpartition("}")
+        if "DCGM_FI_DEV_" not in series or not (found := _series(series)) or not (numbers := rest.split()):
             continue
-        labels = {name.lower(): value for name, value in _LABEL.findall(found["labels"])}
-        if not re.fullmatch(r"\d{1,4}", labels.get("gpu", ""), re.ASCII):
-            continue
-        time_ns = None if found["ms"] is None or int(found["ms"]) >= 1 << 43 else int(found["ms"]) * 10**6
+        column, labels = found
+        timed = len(numbers) == 2 and numbers[1].isdecimal() and float(numbers[1]) < 1 << 43
+        time_ns = int(numbers[-1]) * 10**6 if timed else None
         key = labels.get("hostname", ""), labels["gpu"], time_ns
         if key in current and column in current[key].values and time_ns is None:
             yield current.pop(key)
-        current.setdefault(key, _Sample(labels, time_ns)).values[column] = _number(found["value"], column)
+        current.setdefault(key, _Sample(labels, time_ns)).values[column] = _number(numbers[0], column)
     yield from current.values()
+
+
+@lru_cache(maxsize=1 << 17)
+def _series(text: str) -> tuple[str, dict[str, str]] | None:
+    """The column and labels of `NAME{LABELS`. Every scrape repeats these, and the parser is slow."""
+    if not (column := _COLUMN_OF.get(text.partition("{")[0].strip().removeprefix("DCGM_FI_DEV_"))):
+        return None
+    try:
+        (family,) = text_string_to_metric_families(text + "} 0")
+    except (ValueError, IndexError):
+        return None
+    labels = {name.lower(): value for name, value in family.samples[0].labels.items()}
+    return (column, labels) if re.fullmatch(r"\d{1,4}", labels.get("gpu", ""), re.ASCII) else None
 
 
 def _number(text: str, column: str) -> float | None:

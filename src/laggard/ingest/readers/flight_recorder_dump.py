@@ -43,7 +43,8 @@ class Dump:
 
 
 def is_pickle(source: InputFile) -> bool:
-    return re.match(rb"\x80[\x02-\x05]", source.head) is not None
+    """Checkpoints in `torch.save`'s old format are pickles too. They start with its magic number."""
+    return re.match(rb"\x80[\x02-\x05](?!\x8a\nl\xfc\x9c)", source.head) is not None
 
 
 def name_parts(source: InputFile) -> tuple[int, list[str]]:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from itertools import islice
 
 import polars as pl
 
 from laggard.files.input_file import InputFile
+from laggard.files.tables import read_csv
 from laggard.ingest.merge.sink import RowSink
 from laggard.ingest.readers import Reader
 from laggard.ingest.readers.common.node_names import node_in_path, pci_slot
@@ -14,7 +14,7 @@ from laggard.ingest.readers.common.timestamps import dated_ns, note_zone
 from laggard.schema.coercion import coerce
 from laggard.schema.errors import LaggardError
 from laggard.schema.tables import TABLES
-from laggard.schema.validation import Problem
+from laggard.schema.validation import Problem, column_name
 
 _READINGS = {
     "temperature.gpu": "temperature_c",
@@ -32,47 +32,35 @@ _FIELDS = {"timestamp": "time", "index": "gpu", "pci.bus_id": "bus", "uuid": "uu
 _TITLE_LINES = 20
 
 
-def parse_query(lines: Iterable[str], node: str, time_ns: int = 0) -> tuple[pl.DataFrame, int]:
-    """`gpus` rows with `pci_slot`, and the count of unreadable lines. `time_ns` stands in for `timestamp`."""
-    lines = iter(lines)
-    header = next(filter(None, map(_header, islice(lines, _TITLE_LINES))), None)
-    if header is None:
-        raise LaggardError("it has no nvidia-smi header with a field such as temperature.gpu")
-    separator, names = header
-    place = {column: names.index(name) for name, column in _FIELDS.items() if name in names}
-    records, unreadable = [], 0
-    for line in lines:
-        cells = line.split(separator)
-        if len(cells) == len(names):
-            records.append([cells[index].strip(' "') for index in place.values()])
-        else:
-            unreadable += bool(line.strip(f" {separator}"))
-    text = pl.DataFrame(records, dict.fromkeys(place, pl.String), orient="row")
-    # A loop, or files joined together, can repeat the header.
-    reading = next(column for column in place if column in _READINGS.values())
-    text = text.filter(
-        ~pl.col(reading).str.to_lowercase().str.starts_with(names[place[reading]]),
-        pl.any_horizontal(pl.all() != ""),
+def parse_query(
+    chunks: Iterable[str], node: str, time_ns: int = 0
+) -> tuple[pl.DataFrame, list[tuple[Problem, int]]]:
+    """`gpus` rows with `pci_slot`, and the unreadable lines. `time_ns` stands in for `timestamp`."""
+    pieces = list(read_csv(chunks, _header, "such as temperature.gpu", pad=False))
+    text = pl.concat(piece.rows for piece in pieces).select(pl.all().fill_null("").str.strip_chars())
+    rows = pl.DataFrame(
+        [_gpu_index(text), *(_reading(text[c]) for c in text.columns if c in _READINGS.values())]
     )
-    rows = pl.DataFrame([_gpu_index(text), *(_reading(text[c]) for c in place if c in _READINGS.values())])
-    if "time" in place:
+    if "time" in text:
         times = pl.Series([dated_ns(cell) for cell in text["time"]], dtype=pl.Int64)
     else:
         # Samples without a time are a nanosecond apart, so that none passes for a repeat.
         times = rows.select(pl.int_range(pl.len()).over("gpu") + time_ns).to_series()
     slots = pl.Series(
-        [pci_slot(bus) for bus in text["bus"]] if "bus" in place else [""] * text.height, dtype=pl.String
+        [pci_slot(bus) for bus in text["bus"]] if "bus" in text else [""] * text.height, dtype=pl.String
     )
     rows = TABLES["gpus"].frame(rows.with_columns(node=pl.lit(node), time_ns=times))
-    return rows.with_columns(pci_slot=slots), unreadable
+    return rows.with_columns(pci_slot=slots), [line for piece in pieces for line in piece.unreadable]
 
 
-def _header(line: str) -> tuple[str, list[str]] | None:
-    if re.search(r"--query|[{}]", line):
+def _header(cells: list[str]) -> list[str] | None:
+    """The command line, which may stand above the header, lists the fields too."""
+    fields = [column_name(cell.partition("[")[0]) for cell in cells]
+    if not _READINGS.keys() & fields or re.search(r"--query|[{}]", "".join(cells)):
         return None
-    separator = max(",;\t|", key=line.count)
-    names = [cell.partition("[")[0].strip(' "').lower().replace(" ", "_") for cell in line.split(separator)]
-    return (separator, names) if _READINGS.keys() & set(names) else None
+    place = {column: fields.index(field) for field, column in _FIELDS.items() if field in fields}
+    names = {index: column for column, index in place.items()}
+    return [names.get(index, "") for index in range(len(cells))]
 
 
 def _gpu_index(text: pl.DataFrame) -> pl.Series:
@@ -95,24 +83,21 @@ def _reading(cells: pl.Series) -> pl.Series:
 def _recognises(source: InputFile) -> bool:
     top = source.head_text[: 16 * 1024].lower()
     return any(name in top for name in _READINGS) and any(
-        _header(line) for line in top.split("\n")[:_TITLE_LINES]
+        _header(re.split("[,;\t|]", line)) for line in top.split("\n")[:_TITLE_LINES]
     )
 
 
 def _read(sources: list[InputFile], out: RowSink) -> None:
     nodes = out.nodes()
 
-    def parse(source: InputFile) -> tuple[pl.DataFrame, int]:
+    def parse(source: InputFile) -> tuple[pl.DataFrame, list[tuple[Problem, int]]]:
         if (node := node_in_path(source, nodes)) is None:
             out.note("nvidia-smi does not say which node it ran on; name each file after its node.")
-        return parse_query(source.lines(), node or source.path.name.partition(".")[0])
+        return parse_query(source.chunks(), node or source.path.name.partition(".")[0])
 
     for source, (rows, unreadable) in out.each(sources, parse):
-        if unreadable:
-            problem = Problem(
-                "the line does not have the header's number of cells", unreadable, 0, None, True
-            )
-            out.complain(problem, str(source.path))
+        for problem, number in unreadable:
+            out.complain(problem, f"{source.path}, line {number}")
         out.learn_gpus(rows)
         out.emit(source, "gpus", rows)
         if (rows["time_ns"] < rows.height).any():

@@ -74,7 +74,7 @@ class NvidiaSmi:
                 raise LaggardError(f"nvidia-smi failed: {error}") from None
             # With one GPU lost it fails, and still lists the others.
             if ran.stdout.startswith("index"):
-                return parse_query(ran.stdout.splitlines(), "", time.time_ns())[0]
+                return parse_query([ran.stdout], "", time.time_ns())[0]
         raise LaggardError(f"nvidia-smi failed: {(ran.stdout + ran.stderr).strip()[:200]}")
 
 
