@@ -44,7 +44,7 @@ def train(
     examples = [*recorded, *labelled]
     trained_on = f"{base.name}, then {len(recorded)} recorded and {len(labelled)} labelled examples"
     model = replace(learn(labelled, model), trained_on=trained_on).renamed("custom")
-    # Jobs and findings refer to a model by name, so a file never changes its meaning.
+    # Jobs and findings refer to a model by name, so a model file is never overwritten with another.
     if out.exists() and out.read_bytes() != model.text().encode():
         raise LaggardError(f"{out}: exists, and a model is never changed; give the new version another name")
     out.write_text(model.text(), encoding="utf-8")

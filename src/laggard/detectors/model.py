@@ -1,4 +1,4 @@
-"""The classifier, as data: logistic weights in a JSON file. Loading one runs no code."""
+"""The classifier, as data: logistic regression weights in a JSON file. Loading one runs no code."""
 
 import hashlib
 import json
@@ -40,7 +40,8 @@ class Model:
         return 1 / (1 + math.exp(-max(self.log_odds(features), -50)))
 
     def likeliest(self, causes: Iterable[Cause], features: Mapping[str, float]) -> Cause:
-        """Of the causes that have a sign. One that the model was never shown comes last."""
+        """The best of `causes` by multinomial logistic regression. One that is not in the model comes last.
+        """
         return max(
             causes,
             key=lambda c: _dot(self.causes[c], features) if c in self.causes else -math.inf,
@@ -48,7 +49,7 @@ class Model:
         )
 
     def renamed(self, stem: str) -> "Model":
-        """A version is known by its contents, so one name never means two models."""
+        """The name ends with a hash of the contents, so two different models never share one."""
         digest = hashlib.sha256(json.dumps(asdict(replace(self, name=""))).encode()).hexdigest()
         return replace(self, name=f"{stem}-{digest[:8]}")
 
@@ -60,7 +61,7 @@ def _dot(weights: Weights, features: Mapping[str, float]) -> float:
     return weights.get(BIAS, 0.0) + sum(weights.get(name, 0.0) * value for name, value in features.items())
 
 
-# The statistics alone: even odds where the evidence just reaches its bar.
+# The statistical test alone: the probability is 0.5 where the statistic just reaches its threshold.
 UNTRAINED = Model("untrained", {"margin": 10.0}, 0.5, {})
 
 

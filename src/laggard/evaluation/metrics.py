@@ -63,7 +63,8 @@ def summarise(nodes: pl.DataFrame, at_fpr: float | None) -> dict[str, Any]:
 
 
 def _rate(events: pl.Series, trials: pl.Series) -> tuple[float | None, list[float] | None]:
-    """With a 95% interval from resampling whole runs, since one run's nodes share their luck."""
+    """With a 95% cluster bootstrap interval (Efron, 1979): a run's nodes are correlated, so runs are drawn.
+    """
     hits, totals = events.to_numpy(), trials.to_numpy()
     if not totals.sum():
         return None, None
@@ -71,7 +72,7 @@ def _rate(events: pl.Series, trials: pl.Series) -> tuple[float | None, list[floa
     rates = np.minimum(hits[picks].sum(axis=1) / np.maximum(totals[picks].sum(axis=1), 1), 1)
     low, high = np.quantile(rates, [0.025, 0.975]).tolist()
     if not hits.sum():
-        # Resampling no events gives no width. The rule of three bounds what could have gone unseen.
+        # With no events the bootstrap has no width, so the rule of three gives the upper limit.
         high = min(1.0, 3 / int(totals.sum()))
     return min(1.0, float(hits.sum() / totals.sum())), [low, high]
 

@@ -26,7 +26,7 @@ from laggard.schema.progress import no_progress
 
 _BASELINE_FPR = 0.002
 _BLOCK_STEPS = (5, 10, 20)
-# One wrong drain costs more than one late finding, so the bar is never under these odds.
+# One wrong drain costs more than one late finding, so the threshold is never below these odds.
 _MIN_THRESHOLD = 0.9
 
 

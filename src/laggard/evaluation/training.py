@@ -24,7 +24,7 @@ _MIN_EXAMPLES = 30
 _LEARNING_RATE = 0.05
 # A fault shows in the longest window for a while after it has ended.
 _AFTERGLOW_STEPS = 64
-# Heat and clock are left out: alone, they mark a warm or a slow-binned healthy GPU as often as a sick one.
+# Heat and clock are left out: alone, they mark a warm or slow-binned healthy GPU as often as a faulty one.
 _ALARM_FEATURES = (
     *("margin", "height", "length", "chronic", "intermittent", "mates", "inferred", "whole_node"),
     *("sampled", "throttled", "power", "idle", "input"),
@@ -68,7 +68,7 @@ def enough_to_fit(examples: Sequence[Example]) -> bool:
 
 
 def fit(examples: Sequence[Example], base: Model) -> Model:
-    """Logistic regression, calibrated by Platt's method on jobs that each fold did not see."""
+    """Logistic regression, calibrated by Platt scaling (Platt, 1999) on folds that are grouped by job."""
     rows = np.array([[example.features[name] for name in _ALARM_FEATURES] for example in examples])
     slow = np.array([example.slow for example in examples])
     classifier = LogisticRegression(C=3, max_iter=1000)
@@ -84,7 +84,10 @@ def fit(examples: Sequence[Example], base: Model) -> Model:
 
 
 def _fit_causes(examples: Sequence[Example]) -> dict[Cause, Weights]:
-    """On the faults whose GPUs were sampled. A slow GPU that no counter shows stands for `unknown`."""
+    """Multinomial logistic regression, on the faults whose GPUs were sampled.
+
+    A slow GPU that no counter shows is labelled `unknown`.
+    """
     shown = [e for e in examples if e.cause in ("thermal", "power", "cpu", "gpu") and e.features["sampled"]]
     causes = ["unknown" if example.cause == "gpu" else example.cause for example in shown]
     if len(set(causes)) < 3 or len(shown) < _MIN_EXAMPLES:
@@ -102,7 +105,7 @@ def _weights(names: Sequence[str], weights: Sequence[float], bias: float) -> Wei
 
 
 def learn(examples: Sequence[Example], base: Model) -> Model:
-    """Moves `base` a step towards each example, in order. One label cannot undo what it knows."""
+    """Online logistic regression from `base`: one small step of stochastic gradient descent per example."""
     learner = linear_model.LogisticRegression(optim.SGD(_LEARNING_RATE), intercept_lr=_LEARNING_RATE)
     # River starts from zero, so it learns a correction, given the base model's log odds as a fixed offset.
     correction = 0.0

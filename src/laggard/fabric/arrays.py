@@ -77,7 +77,7 @@ def occurrences(keys: Ints) -> Ints:
 
 
 def components(count: int, item: Ints, shared: Ints) -> Ints:
-    """A label for each of `count` items, the same for those that (item, shared) pairs join."""
+    """Connected components: a label for each of `count` items, joined by (item, shared) pairs."""
     vertices = count + int(shared.max(initial=-1)) + 1
     graph = coo_array((np.ones(len(item), bool), (item, count + shared)), shape=(vertices, vertices))
     return np.asarray(connected_components(graph, directed=False)[1][:count], np.int64)

@@ -119,7 +119,7 @@ class Clos(Network[Reach]):
         return Reach(up[self.port_up], up[self.leaf_up], up[self.spine_up])
 
     def route(self, src: ArrayLike, dst: ArrayLike, source_ports: ArrayLike = FIRST_SOURCE_PORT) -> Routes:
-        """Each switch hashes the connection over its next hops. A failure moves only those it cuts."""
+        """ECMP: each switch hashes the connection over its next hops. A failure moves only those it cuts."""
         src, dst, ports = as_connections(src, dst, source_ports)
         hashes = mix(mix(self.hash_seed, src, dst, ports)[:, None], np.arange(4))
         links, reachable = self.paths(src, dst, hashes, self.view(self.nominal))

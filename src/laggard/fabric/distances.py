@@ -1,4 +1,4 @@
-"""Shortest ways in RailX: between the chips of a node's mesh, and between nodes."""
+"""Shortest paths in RailX: between the chips of a node's mesh, and between nodes."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ def mesh_cables(side: int) -> Ints:
 
 
 class MeshRoutes:
-    """Shortest paths inside every node: X before Y, and around dead cables. Like nodes share a table."""
+    """Dimension-order (XY) routes inside every node, around dead cables. Identical nodes share a table."""
 
     def __init__(self, side: int, cables_up: Flags):
         """`cables_up` is by node and cable."""
@@ -77,7 +77,7 @@ class Distances:
 
 
 def node_distances(far_node: Ints, port_up: Flags) -> Ints:
-    """Breadth-first search from all nodes at once, with one bit for each."""
+    """Bit-parallel breadth-first search from all nodes at once."""
     count = len(far_node)
     own = np.arange(count)[:, None]
     neighbours = np.sort(np.where(port_up, far_node, own), axis=1)

@@ -111,7 +111,7 @@ class RailX(Network[Distances]):
         return np.stack(np.split(stack(found), len(found)), axis=1)
 
     def _least_loaded(self, choices: Ints) -> Ints:
-        """Connections start a few at a time, each on the path that those before it crowd least."""
+        """Greedy adaptive routing: connections start a few at a time, each on its least congested path."""
         with np.errstate(divide="ignore"):
             per_flow = np.append(self.nominal.min() / self.capacity, 0)
         flows = np.ones(len(per_flow))

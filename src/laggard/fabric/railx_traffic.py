@@ -28,7 +28,7 @@ def ring_2d_all_reduce(fabric: RailX, size_bytes: float) -> list[Flows]:
 
 
 def mesh_first_all_reduce(fabric: RailX, size_bytes: float) -> list[Flows]:
-    """Hierarchical: each mesh scatters, like chips of all nodes reduce their shard, each mesh gathers."""
+    """Hierarchical: reduce-scatter in each mesh, all-reduce each shard across nodes, then all-gather."""
     chips, side = _chips(fabric), fabric.settings.mesh
     inside = all_reduce_2d(chips.reshape(-1, side, side), size_bytes)
     like_chips = chips.transpose(2, 3, 0, 1).reshape(-1, fabric.height, fabric.width)

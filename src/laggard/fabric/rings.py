@@ -1,4 +1,7 @@
-"""Rail rings: K - 1 directed cycles through K nodes that use every ordered pair once."""
+"""Rail rings: a Hamiltonian decomposition of the complete directed graph on K nodes.
+
+Its K - 1 cycles use every ordered pair once. One exists for every K but 4 and 6 (Tillson, 1980).
+"""
 
 import random
 from functools import cache

@@ -23,9 +23,10 @@ def _own_limits(count: int, limits: Floats | None) -> Floats:
 
 
 def _fill(flow: Ints, link: Ints, spare: Floats, rates: Floats) -> Floats:
-    """Water-filling over (flow, link) pairs. `rates` comes in as the limits, and is lowered in place.
+    """Max-min fairness by progressive filling (Bertsekas and Gallager, Data Networks, 1992).
 
-    A round settles every link whose equal share is the best offer that any of its flows has.
+    It works on (flow, link) pairs. `rates` comes in as the limits, and is lowered in place. Each round fixes
+    every link that is the bottleneck of all its remaining flows.
     """
     while len(flow):
         share = (spare / np.maximum(np.bincount(link, minlength=len(spare)), 1))[link]

@@ -1,4 +1,4 @@
-"""Carries out one action. Asking again for the same action never does it twice."""
+"""Carries out one action, idempotently."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ class Actuator:
     def _conclude(self, action: Action, finished: Finished) -> Outcome:
         if action.kind != "sweep":
             return Outcome("done" if finished.status == 0 else "failed", finished.summary)
-        # A sweep's exit status of 0 is no pass: only its measurements count.
+        # A sweep passes on its measurements, not on an exit status of 0.
         readings = parse_measurements(finished.output, "its output")
         if readings.measurements:
             return Outcome("done", verdicts=tuple(self.judge(readings)))

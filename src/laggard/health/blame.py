@@ -47,7 +47,7 @@ def weigh(draft: Draft, findings: Sequence[Finding], seen: Observation) -> set[s
 def _weigh_node(draft: Draft, finding: Finding, name: str, seen: Observation) -> None:
     node = draft.node(name)
     if detected_s(finding) <= node.returned_s:
-        return  # A pass or a person has answered this evidence already.
+        return  # The evidence is older than the node's last return to service.
     # A node that was quarantined while only observing is still in service.
     if node.out and (node.drain != "none" or node.held or not draft.policy.acts):
         if detected_s(finding) > node.left_s and draft.is_new("blamed", finding.id, name):
@@ -62,7 +62,7 @@ def _weigh_node(draft: Draft, finding: Finding, name: str, seen: Observation) ->
 
 
 def _doubt(draft: Draft, finding: Finding) -> str:
-    """Why the finding does not take its node out, or not yet."""
+    """Why the finding does not quarantine its node, or not yet. Empty if it does."""
     policy = draft.policy
     if not is_worth_acting_on(finding, policy):
         return "It costs the job little."
@@ -141,7 +141,7 @@ def _follows_the_rank(draft: Draft, finding: Finding, seen: Observation) -> bool
     for index, strike in enumerate(strikes):
         # A job that is submitted again has a new name and the same size.
         same_job = strike.job == finding.job or (job and job.ranks == strike.job_ranks)
-        # A bug strikes again next. Over weeks of other faults, a rank is struck twice by chance.
+        # A bug recurs at the next failure or within a day. Over weeks, a rank can fail twice by chance.
         if (
             (strike is last or (same_job and draft.now_s - strike.time_s < DAY_S))
             and strike.kind == finding.kind

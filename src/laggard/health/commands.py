@@ -101,7 +101,7 @@ def _try_lock(lock: BinaryIO) -> bool:
 
 
 def _stop(folder: Path) -> None:
-    """The lock is held, so the process id is still our shell's. One that is just starting waits a turn."""
+    """The lock is held, so the process id is still our shell's. One just starting is stopped next time."""
     asked = folder / "stopping"
     with suppress(FileNotFoundError, ValueError, ProcessLookupError):
         group = int((folder / "started").read_text())

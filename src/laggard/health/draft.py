@@ -1,4 +1,4 @@
-"""A decision in the making: a private copy of the fleet, with the log lines that explain each change."""
+"""A decision being built: a working copy of the fleet, with the log lines that explain each change."""
 
 import hashlib
 from dataclasses import replace

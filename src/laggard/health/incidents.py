@@ -20,7 +20,7 @@ def track_incidents(draft: Draft, findings: Sequence[Finding], seen: Observation
     incidents = []
     for group in _merged(groups):
         before = next((old for old in known if group.intersection(old.findings)), None)
-        # Two parts of one incident cannot drift apart, because its own group holds them together.
+        # Findings of one incident stay together, because the incident is itself one of the groups.
         incidents.append(_describe(draft, [by_id[name] for name in sorted(group)], before))
     for old in known:
         if all(old.id != incident.id for incident in incidents):

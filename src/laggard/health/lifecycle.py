@@ -1,4 +1,4 @@
-"""A node's way from quarantine, through sweeps and repairs, back into service."""
+"""The node state machine: from quarantine, through sweeps and repairs, back into service."""
 
 from laggard.health.draft import HOUR_S, Draft
 from laggard.schema.node_health import Machine, Node, Observation
@@ -24,7 +24,7 @@ def drain(draft: Draft, name: str, reason: str, overrule: bool = False) -> None:
 
 def give_back(draft: Draft, name: str, reason: str) -> None:
     draft.cancel(name, reason)
-    # While only observing, the order waits for mode = "act", so that the node is not forgotten.
+    # While only observing, the action waits for mode = "act", so that the node is not forgotten.
     if draft.node(name).taken:
         draft.order("resume", reason, node=name)
     until_s = draft.now_s + draft.policy.probation_hours * HOUR_S
@@ -39,7 +39,7 @@ def note_their_drain(draft: Draft, name: str, their_reason: str) -> None:
 
 
 def follow_scheduler(draft: Draft, seen: Observation) -> None:
-    """What a person does in the scheduler is that person's word."""
+    """A drain or resume that a person makes in the scheduler overrides our state."""
     for node in list(draft.nodes.values()):
         machine = (seen.machines or {}).get(node.name)
         changing = any(action.kind in ("drain", "resume") for action in draft.work_on(node.name))
@@ -140,7 +140,7 @@ def _sweep(draft: Draft, node: Node, seen: Observation) -> None:
 
 
 def _partners(draft: Draft, seen: Observation, in_use: set[str]) -> list[str]:
-    """Those that passed a sweep most recently are the best known to be good."""
+    """Idle healthy nodes to pair with, those that passed a sweep most recently first."""
     idle = (
         draft.node(name)
         for name, machine in (seen.machines or {}).items()

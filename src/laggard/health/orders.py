@@ -1,4 +1,4 @@
-"""An operator's word. It is not subject to the caps, and it is logged under their name."""
+"""Operators' orders. They are not subject to the caps, and are logged under the operator's name."""
 
 from laggard.health import caps, lifecycle
 from laggard.health.draft import Draft
@@ -26,7 +26,7 @@ def apply_order(fleet: Fleet, word: Order, policy: PolicyConfig, now_s: float) -
 
 
 def _quarantine(draft: Draft, node: Node, word: Order) -> None:
-    """Held, because a sweep may be blind to what the operator knows."""
+    """The node is held, because a sweep may not detect the fault that the operator knows of."""
     if not node.out:
         lifecycle.take(draft, node.name, word.reason, held=True)
         return
@@ -54,7 +54,7 @@ def _release(draft: Draft, node: Node, word: Order) -> None:
 
 
 def _adopt(draft: Draft, node: Node, word: Order) -> None:
-    """From here the loop has it: it is swept, and returns if it passes."""
+    """Hands the node to the health loop: it is swept, and returns to service if it passes."""
     _forgive_if_replaced(draft, node)
     draft.cancel(node.name, f"{word.who} has it swept afresh")
     draft.move(
@@ -79,7 +79,7 @@ def _label(draft: Draft, node: Node, word: Order) -> None:
 
 
 def _forgive_if_replaced(draft: Draft, node: Node) -> None:
-    """A retired node comes back with new parts. The strikes of its old GPUs stay with those GPUs."""
+    """Clears a retired node's strikes, as it has new parts. Those of its old GPUs stay with the GPUs."""
     if node.state == "retired":
         strikes = draft.memory.strikes
         draft.memory.strikes = [strike for strike in strikes if strike.node != node.name or strike.gpu_uuids]

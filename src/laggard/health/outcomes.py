@@ -1,4 +1,4 @@
-"""What follows from a finished action or a sweep's verdict. Pure, like the decision."""
+"""State changes after a finished action or a sweep's verdict. These are pure functions, like `decide`."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -36,7 +36,7 @@ def accept_verdicts(
 
 def _settle(draft: Draft, action: Action, outcome: Outcome, seen: Observation) -> None:
     name = action.node
-    # Giving up on a resume would strand a sound node.
+    # Giving up on a resume would leave a healthy node drained.
     if outcome.status == "retry" and (action.tries + 1 < _TRIES or action.kind == "resume"):
         wait_s = min(_FIRST_RETRY_S * 2 ** min(action.tries, _TRIES), _LONGEST_RETRY_S)
         draft.pending[action.id] = replace(action, tries=action.tries + 1, retry_s=draft.now_s + wait_s)
@@ -88,7 +88,7 @@ def _swept(draft: Draft, name: str, verdicts: Iterable[SweepVerdict], seen: Obse
 
 
 def _accept(draft: Draft, verdict: SweepVerdict, seen: Observation) -> str:
-    """Returns why the verdict settles nothing, if so."""
+    """Returns why the verdict changes nothing, if that is so."""
     name, node = verdict.node, draft.node(verdict.node)
     missing = [test for test in draft.policy.sweep.required if test not in verdict.tests]
     if verdict.verdict == "inconclusive" or (verdict.verdict == "pass" and missing):
@@ -96,7 +96,7 @@ def _accept(draft: Draft, verdict: SweepVerdict, seen: Observation) -> str:
         draft.log("sweep_inconclusive", why, name)
         return f"the sweep was inconclusive: {why}"
     passed = verdict.verdict == "pass"
-    # After a repair the verdict no longer speaks of the node that the detectors saw.
+    # After a repair, the verdict says nothing about the state that the detectors saw.
     if not (node.out and node.repairs):
         draft.decision.labels.append(Label(name, passed, "sweep", verdict.reason, draft.now_s))
     draft.log("sweep_passed" if passed else "sweep_failed", verdict.reason, name)

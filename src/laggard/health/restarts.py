@@ -55,7 +55,7 @@ def consider(draft: Draft, findings: Sequence[Finding], seen: Observation) -> No
         if job is None or job.attempt != finding.attempt or not is_worth_acting_on(finding, draft.policy):
             continue
         isolated = any(draft.node(name).out for name in finding.nodes)
-        # A hung network with no culprit still needs a restart. A job that has ended is slow no longer.
+        # A hung network with no culprit still needs a restart. A slow job that has ended does not.
         if (isolated or not finding.nodes) if is_fatal(finding) else (isolated and not job.ended):
             by_job[finding.job, finding.attempt].append(finding)
     for (name, attempt), own in by_job.items():
@@ -102,7 +102,7 @@ def _obstacle(draft: Draft, job: str, nodes: list[str]) -> str:
     if draft.memory.breaker.tripped:
         return "the breaker is tripped"
     if not nodes and job in draft.memory.blind_restarts_s:
-        # A fault that comes and goes would otherwise stop the job for ever, and nobody would look for it.
+        # Otherwise an intermittent fault would restart the job for ever, and nobody would investigate.
         return "it hangs again after a restart, and no node is to blame"
     if sum(name == job for _, name, _ in draft.memory.restarts) >= limit:
         return f"restart.per_job_per_day = {limit} is reached"

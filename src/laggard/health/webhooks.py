@@ -12,7 +12,7 @@ from laggard.schema.findings import FORMAT, timestamp
 from laggard.schema.node_health import Entry
 
 _TIMEOUT_S = 10
-# The receiver has understood, and refuses this one message. Any other error may pass.
+# With these statuses the receiver rejects this one message. Any other error may be transient.
 _REFUSALS = (400, 413, 415, 422)
 
 

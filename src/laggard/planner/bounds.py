@@ -1,4 +1,4 @@
-"""Times that no plan can beat."""
+"""Lower bounds on a plan's time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,7 +28,10 @@ class _Regions:
 def cut_bound(
     fabric: Clos | RailX, src: Ints, dst: Ints, sizes: Floats, capacity: Floats, whole: bool
 ) -> float:
-    """The longest that any region needs to send or receive. `whole`: a connection's bytes cannot shift."""
+    """The cut bound: the longest that any region needs to send or receive.
+
+    With `whole`, a connection's bytes cannot be moved to another connection.
+    """
     bound = 0.0
     for regions in _clos_regions(fabric) if isinstance(fabric, Clos) else _railx_regions(fabric):
         start, end = regions.of_endpoint[src], regions.of_endpoint[dst]
@@ -83,7 +86,10 @@ def _railx_regions(fabric: RailX) -> Iterator[_Regions]:
 
 
 def split_flow_bound(choices: Choices, sizes: Floats, seconds_per_byte: Floats, scale_s: float) -> float:
-    """The best time if connections could spread over all their paths; 0 where that is too large to solve."""
+    """The linear programming relaxation: a multicommodity flow in which connections may split over paths.
+
+    Returns 0 where that is too large to solve.
+    """
     options: list[Ints] = []
     total = 0
     for connection in range(len(sizes)):

@@ -49,7 +49,10 @@ def _sides(fabric: Clos, src: Ints, dst: Ints) -> Ints:
 
 
 def even_colours(left: Ints, right: Ints, colours: int) -> Ints:
-    """A colour per edge, such that at each vertex every run of `colours` edges has each colour once."""
+    """Balanced bipartite edge colouring, by vertex splitting and repeated perfect matchings.
+
+    At each vertex, every run of `colours` edges has each colour once.
+    """
     if colours == 1 or not len(left):
         return np.zeros(len(left), np.int64)
     # Split vertices until none has more edges than there are colours, then fill them all up with spare edges.

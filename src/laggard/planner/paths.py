@@ -67,7 +67,7 @@ class _Problem:
         )
         self.ecmp = self._ecmp_samples()
 
-        # Links of single-port NICs carry what they must. The rest are balanced even if those take longer.
+        # Links of single-port NICs have a fixed load. The rest are balanced even if those take longer.
         free_capacity = fabric.capacity.copy()
         choices: Choices
         if isinstance(fabric, Clos):
@@ -82,7 +82,7 @@ class _Problem:
         )
 
     def _ecmp_samples(self) -> list[tuple[float, Ints]]:
-        """Times and paths for many draws of source ports, the quickest first."""
+        """Monte Carlo samples of ECMP: times and paths for many draws of source ports, the quickest first."""
         samples = []
         for seed in range(int(np.clip(_ECMP_ROUTES // len(self.src), *_ECMP_SEEDS))):
             routes = self.fabric.route(self.src, self.dst, mix(seed, np.arange(len(self.src))) % (1 << 16))

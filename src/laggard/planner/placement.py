@@ -51,7 +51,8 @@ def localities(fabric: Clos | RailX) -> list[Ints]:
 
 
 def _take(nodes: Ints, count: int, levels: Sequence[Ints]) -> list[int]:
-    """Whole groups, the largest first, and then the smallest that holds the rest, which spares large ones."""
+    """Best fit: whole groups, largest first, then the smallest that holds the rest, to keep large ones free.
+    """
     if not levels:
         return list(nodes[:count].tolist())
     label = levels[0][nodes]

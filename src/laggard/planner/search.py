@@ -1,4 +1,4 @@
-"""Moves connections between paths to relieve the busiest link. Effort is counted in moves, so runs repeat."""
+"""Local search that lowers the busiest link's load. Effort is counted in moves, so runs are repeatable."""
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class Assignment:
         self._load[path] += self.sizes[row]
 
     def place(self, chosen: Flags) -> None:
-        """Takes these connections off, then gives each, the largest first, the path that it crowds least."""
+        """Greedy placement, largest first (LPT): each chosen connection takes its least congested path."""
         self.reset(np.where(chosen[:, None], NO_LINK, self.links))
         rows = np.flatnonzero(chosen)
         for row in rows[np.argsort(-self.sizes[rows], kind="stable")].tolist():
@@ -51,7 +51,7 @@ class Assignment:
             self._put(row, paths[(busy * busy).sum(axis=1).argmin()])
 
     def improve(self, floor_s: float, moves: int) -> None:
-        """Bisects between a time that no plan beats and the best one so far."""
+        """Bisects between a lower bound and the best time so far."""
         for _ in range(_TARGETS):
             if self.seconds <= floor_s * _CLOSE_ENOUGH or moves <= 0:
                 break
@@ -61,10 +61,11 @@ class Assignment:
                 floor_s = target_s
 
     def _negotiate(self, target_s: float, moves: int) -> int:
-        """Reroutes what crosses a link that is over the target; a link that stays over grows dearer.
+        """Negotiated congestion routing, as in PathFinder (McMurchie and Ebeling, 1995).
 
-        That pushes connections onto full links elsewhere, whose own connections then move on. Keeps the best
-        paths seen, and returns the moves spent.
+        Connections on a link that is over the target are ripped up and rerouted, and the link's price rises
+        while it stays over. That pushes them onto full links elsewhere, whose own connections then move on.
+        Keeps the best paths seen, and returns the moves spent.
         """
         best_links, best_s = self.links.copy(), self.seconds
         price = np.ones(len(self._cost))

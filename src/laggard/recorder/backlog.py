@@ -10,7 +10,7 @@ import torch
 from laggard.recorder.errors import count, failed, guarded
 from laggard.recorder.groups import Group
 
-# Listing the entries holds the interpreter lock for about 0.1 s, so a moving rank is spared it.
+# Listing the entries holds the GIL for about 0.1 s, so it is not done while a rank makes progress.
 STUCK_BEATS = 2
 _TASK = "see unfinished collectives, so a hang may show only as a stall"
 _OPS = {
@@ -87,7 +87,7 @@ class FlightRecorder:
             failed(_TASK, "the Flight Recorder is off; set TORCH_FR_BUFFER_SIZE=2000")
 
     def _learn_nccl_ids(self, groups: list[Group]) -> None:
-        # Listing entries queries CUDA events, which a healthy rank that captures a graph must be spared.
+        # Listing entries queries CUDA events, which would break a healthy rank's CUDA graph capture.
         for group in groups:
             if (process_group := group.process_group()) is not None:
                 backend = process_group._get_backend(torch.device("cuda"))

@@ -96,7 +96,7 @@ class Groups:
 
     @guarded("describe a process group")
     def of(self, process_group: Any) -> Group | None:
-        """None for a group of one, which waits for nobody."""
+        """None for a group of one rank, which never waits."""
         group = self._by_name.get(process_group.group_name)
         if group is None or group.process_group() is None:
             group = self._by_name[process_group.group_name] = Group(process_group)

@@ -15,7 +15,7 @@ class Heartbeat:
         self._waiting: list[Row] = []
 
     def beat(self, groups: list[Group], step: int, phase: str | None) -> list[Row]:
-        # Read first, so that an operation issued in between cannot pass for finished.
+        # Read first, so that an operation issued in between is not counted as finished.
         entered = {group: count for group in groups if (count := group.entered()) is not None}
         backlogs: dict[str, Backlog] = {}
         for backend, flight_recorder in self._flight_recorders.items():

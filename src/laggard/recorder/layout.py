@@ -10,7 +10,7 @@ from laggard.recorder.groups import Group
 
 
 def member_rows(group: Group, rank: int) -> list[Row]:
-    """Every rank names itself. The first member names all, for the sake of those that never report."""
+    """Every rank lists itself. The first member lists all, in case some never report."""
     ranks = group.members if rank == group.members[0] else [rank]
     return [{"group": group.name, "rank": member, "kind": group.kind} for member in ranks]
 

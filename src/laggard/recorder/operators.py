@@ -1,4 +1,4 @@
-"""Stands in the dispatcher before the c10d operators, where calls from C++ pass too."""
+"""Intercepts the c10d operators in torch's dispatcher, which also sees calls from C++."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

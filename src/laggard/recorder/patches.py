@@ -1,4 +1,4 @@
-"""Changes to torch that can be taken back."""
+"""Monkey patches of torch that can be undone."""
 
 import functools
 from collections.abc import Callable
@@ -44,7 +44,7 @@ class Patch:
             return self._around(original, *args, **kwargs) if active else original(*args, **kwargs)
 
         def restore() -> None:
-            # Where someone has patched over us or kept a reference, we stay and only pass calls on.
+            # If someone has patched over ours or kept a reference, the patch stays and only forwards calls.
             nonlocal active
             active = False
             if getattr(owner, name) is patched:

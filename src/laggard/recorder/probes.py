@@ -100,7 +100,7 @@ class Probes:
             self._end(activity, begin)
 
     def _around_wait(self, run: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """A wait that does not say what for is put down to the latest operation."""
+        """A wait that does not name its operation is attributed to the latest one."""
         begin = self._begin()
         try:
             return run(*args, **kwargs)

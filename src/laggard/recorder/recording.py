@@ -1,4 +1,4 @@
-"""Joins the parts to the life of the training process."""
+"""Connects the recorder's parts to the lifecycle of the training process."""
 
 import atexit
 import os
@@ -26,7 +26,7 @@ from laggard.recorder.steps import LeadOptimizer, Steps
 from laggard.recorder.writer import Writer
 
 MAX_MESSAGE_CHARS = 2000
-# Gloo's words, and those of NCCL's blocking wait. A data loader's or a socket's timeout is the rank's own.
+# The messages of gloo and of NCCL's blocking wait. A data loader's or socket's timeout is the rank's own.
 _COLLECTIVE_TIMEOUT = re.compile(r"Timed out waiting \d+ms for|collective operation timeout")
 _NOTHING_SEEN = "no process group and no step in this process; if it spawns the ranks, call start() in each"
 
@@ -70,7 +70,7 @@ class RecordedAttempt:
             if message is None:
                 writer.send_event("finished", errors.summary())
             elif not isinstance(error, KeyboardInterrupt):
-                # An interrupt is no crash, and "finished" would deny the hang that led someone to send it.
+                # An interrupt is not a crash, and "finished" would hide the hang that led someone to send it.
                 writer.send_event("crashed", message, error_ns)
             writer.close(crashed=error is not None, timed_out=bool(_COLLECTIVE_TIMEOUT.search(message or "")))
             errors.log_summary()
@@ -126,7 +126,7 @@ class Recorder:
 
     @guarded("leave a forked process")
     def _disown(self) -> None:
-        """A forked data loader worker is no rank. A process forked before the job began may become one."""
+        """A forked data loader worker is not a rank. A process forked before the job began may become one."""
         if self.running and self._attempt.writer:
             self.running = False
             self._undo.close()

@@ -1,4 +1,4 @@
-"""Which steps are timed. Ranks agree on this without talking."""
+"""Which steps are timed. Ranks agree on this without communicating."""
 
 import math
 import statistics
@@ -13,10 +13,10 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 def is_timed(step: int, every: float) -> bool:
-    """Picks one step in `every`, evenly spread.
+    """Picks one step in `every`, by the golden-ratio low-discrepancy (Kronecker) sequence.
 
-    A fixed stride would fall in with whatever a job does every so many steps. Steps picked for a larger
-    `every` are also picked for a smaller one, so ranks that differ still time the sparsest rank's steps.
+    A fixed stride would alias with whatever a job does every so many steps. Steps picked for a larger `every`
+    are also picked for a smaller one, so ranks that differ still time the sparsest rank's steps.
     """
     return step * _GOLDEN_RATIO % 1 * every < 1
 

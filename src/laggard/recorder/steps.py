@@ -1,4 +1,4 @@
-"""Cuts training into steps, and writes a row for each."""
+"""Splits training into steps, and writes a row for each."""
 
 import weakref
 from collections import Counter, deque
@@ -95,7 +95,7 @@ class Steps:
     @guarded("time a step")
     def _close(self, timeline: Timeline, has_peers: bool) -> bool:
         self._sampler.note_timed_step(timeline.operations, timeline.clock.cost_per_operation_ns)
-        # With no operation in sight, as in a CUDA graph, waiting for peers would pass for compute.
+        # If no operation was seen, as in a CUDA graph, waiting for peers would be counted as compute.
         return timeline.close() and self._probes.saw_all_waits and (timeline.operations > 0 or not has_peers)
 
     def _send_readable(self, max_unread: int) -> None:

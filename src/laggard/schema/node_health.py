@@ -156,7 +156,7 @@ class Breaker:
 
 @dataclass
 class Memory:
-    """What the policy remembers beside its nodes and actions."""
+    """The policy's state other than its nodes and actions."""
 
     breaker: Breaker = Breaker()
     strikes: list[Strike] = field(default_factory=list)
@@ -230,7 +230,7 @@ class Decision:
 
 @dataclass(frozen=True)
 class Order:
-    """What an operator says of a node, or of the breaker."""
+    """An operator's command for a node or for the circuit breaker."""
 
     verb: Literal["quarantine", "release", "adopt", "label", "reset"]
     who: str

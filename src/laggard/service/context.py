@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class FeedStatus:
-    """How the telemetry is arriving. The thread that reads it writes this; others only look."""
+    """How the telemetry is arriving. Only the thread that reads the feed writes to it."""
 
     reachable: bool = True
     caught_up: bool = False

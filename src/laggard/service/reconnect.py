@@ -1,4 +1,4 @@
-"""Workers and servers outlast an outage of any length."""
+"""Keeps workers and servers running through a broker outage of any length."""
 
 import logging
 import threading

@@ -14,7 +14,7 @@ Task = Callable[[threading.Event], None]
 
 
 def every(seconds: float, work: Callable[[], object]) -> Task:
-    """Does `work` now and then. A failure is logged, and the next turn tries again."""
+    """Calls `work` periodically. A failure is logged, and the next call tries again."""
 
     def task(stop: threading.Event) -> None:
         while not stop.is_set():

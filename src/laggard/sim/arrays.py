@@ -20,7 +20,7 @@ def nanoseconds(seconds: Floats | float) -> Ints:
 
 
 class Wander:
-    """Standard normal series, one per column, that forget their past over `memory_steps`."""
+    """Standard normal AR(1) series, one per column, with a correlation time of `memory_steps`."""
 
     def __init__(self, rng: np.random.Generator, columns: int, memory_steps: float) -> None:
         self._rng = rng

@@ -95,7 +95,7 @@ class Emulation:
             job.skip(self.now_s)
 
     def truth(self) -> list[Truth]:
-        """The faults that jobs have felt so far, and their look-alikes."""
+        """The faults that have affected jobs so far, and their look-alikes."""
         return [truth for job in self.jobs.values() for truth in job.ledger.truths()]
 
     def nodes_of(self, job: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Faults: where each sits, when it holds, and what it does to own time and to links."""
+"""Faults: where each is, when it is active, and what it does to own time and to links."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -103,7 +103,7 @@ class Fault:
         return kind, "gpu" if self.spec.hardware else cause
 
     def level(self, ticks: Floats | Ints) -> Floats:
-        """0 where it does not hold, and 1 at full strength."""
+        """0 where it is inactive, and 1 at full strength."""
         age = np.floor(ticks).astype(np.int64) - self.start
         grown = np.minimum((age + 1) / self.ramp, 1) * self._pattern[age % len(self._pattern)]
         return np.where((age >= 0) & (ticks < self.end), grown, 0.0)
@@ -130,7 +130,7 @@ Levels = Sequence[tuple[Fault, Floats]]
 
 
 def _pattern(spec: FaultSpec, rng: np.random.Generator) -> Floats:
-    """The level by age, repeated: irregular spells if intermittent, and bursts for other tenants' traffic."""
+    """The level by age, repeated: irregular on and off times if intermittent, and bursts for congestion."""
     pattern = np.ones(_PATTERN_SPELLS * len(_BURSTS))
     if spec.shape == "intermittent":
         spells = rng.uniform(0.5, 1.5, (_PATTERN_SPELLS, 2)) * spec.period * [spec.duty, 1 - spec.duty]

@@ -13,10 +13,10 @@ from laggard.sim.layout import ParallelLayout
 from laggard.sim.scenario import JobSpec
 from laggard.sim.truth_log import TruthLog
 
-# Bounds on one stretch of steps, and so on memory.
+# Bounds on one batch of steps, and so on memory.
 _RANK_SAMPLES_AT_ONCE = 1 << 18
 _PASSES_AT_ONCE = 1 << 21
-# Jobs feel each other's faults and ends only between stretches.
+# A job sees other jobs' faults and ends only between batches of steps.
 _STEPS_BESIDE_OTHERS = 16
 _STEPS_BEFORE_RELAPSE = 10
 _SAMPLED_STEPS = 8
@@ -66,7 +66,7 @@ class EmulatedJob:
         self.attempt = self._begin(self.attempt.number + 1)
 
     def advance(self, until_s: float) -> None:
-        """Works out one stretch, which ends at most about a step after `until_s`."""
+        """Computes one batch of steps, which ends at most about a step after `until_s`."""
         if self._stuck:
             self._wait(self._stuck, until_s)
             return
@@ -109,7 +109,7 @@ class EmulatedJob:
         self._site.network.carry(self.name, None)
 
     def _steps_until(self, until_s: float) -> float:
-        """It aims short, and stops where steps may grow longer, so that commands take effect in time."""
+        """An underestimate that stops where steps may grow longer, so that commands take effect in time."""
         if until_s == math.inf:
             return math.inf if self.step > self.attempt.first_step else 1
         if self.step - self.attempt.first_step <= self.spec.warmup_steps:
@@ -170,7 +170,7 @@ class EmulatedJob:
         return fault.owner.ticks_at(self.time_s + ahead * self.step_s)
 
     def _levels(self, ahead: Ints) -> Levels:
-        """Of the faults that slow these coming steps. Enters them in the ledger."""
+        """Of the faults that slow these coming steps. Records them in the truth log."""
         levels = []
         for fault in self._site.faults:
             if fault.fatal:

@@ -24,7 +24,7 @@ PIPELINE_TRAFFIC = ("forward", "backward")
 
 @dataclass(frozen=True)
 class Damage:
-    """What a fault does to the network, for as long as it holds."""
+    """What a fault does to the network while it is active."""
 
     links: tuple[int, ...] = ()
     factor: float = 1.0

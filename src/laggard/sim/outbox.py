@@ -1,4 +1,4 @@
-"""Rows on their way out: held until their time, and lost, delayed or repeated where the scenario says so."""
+"""Rows waiting to be emitted: held until due, and lost, delayed or repeated where the scenario says so."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

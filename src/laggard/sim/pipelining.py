@@ -1,4 +1,4 @@
-"""The 1F1B pipeline schedule. Bubbles are whatever its dependencies leave."""
+"""The 1F1B pipeline schedule (Narayanan et al., 2021). Bubbles follow from its dependencies."""
 
 from dataclasses import dataclass
 from functools import cache

@@ -1,4 +1,4 @@
-"""Turns what a fault says about its place into GPUs, NICs and links."""
+"""Resolves a fault's location to GPUs, NICs and links."""
 
 from collections.abc import Collection
 
@@ -30,7 +30,7 @@ class Placer:
     def place(
         self, spec: FaultSpec, job: EmulatedJob, taken: Collection[int], rng: np.random.Generator
     ) -> FaultSite:
-        """A node that is left to chance is not among `taken`, while others remain."""
+        """A node that is drawn at random is not among `taken`, while others remain."""
         if self._fabric.kind == "railx" and spec.kind in ("pcie", "nvlink", "nic_failover", "switch"):
             raise LaggardError(f"RailX has nothing that a fault of kind '{spec.kind}' could strike")
         if spec.kind in FABRIC_KINDS:

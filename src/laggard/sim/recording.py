@@ -36,7 +36,7 @@ def record(emulation: Emulation, folder: Path, on_progress: OnProgress = no_prog
 
 
 def _flush(waiting: dict[str, list[pl.DataFrame]], folder: Path, part: int) -> None:
-    """A file gets its name when it is whole, so that the folder can be followed, or a run interrupted."""
+    """A file is renamed once complete, so that the folder can be followed, or a run interrupted."""
     for table, frames in waiting.items():
         pl.concat(frames).write_parquet(folder / _UNFINISHED, compression="lz4", metadata=_MARK)
         (folder / _UNFINISHED).replace(folder / f"{table}-{part:06}.parquet")

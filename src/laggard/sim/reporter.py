@@ -24,7 +24,7 @@ _HEARTBEAT_SPREAD_S = 0.2
 
 @dataclass(frozen=True)
 class Stretch:
-    """Consecutive steps, worked out together."""
+    """Consecutive steps, computed together."""
 
     steps: Ints
     since_start: Ints

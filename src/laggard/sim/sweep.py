@@ -1,4 +1,4 @@
-"""What stress tests would measure on idle nodes. Judging the numbers is left to others."""
+"""What stress tests would measure on idle nodes. `laggard.health.sweep` gives the verdicts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The ground truth: which faults each attempt really felt, from when to when, and how hard."""
+"""The ground truth: which faults affected each attempt, from when to when, and how strongly."""
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class TruthLog:
         self._look_alikes += attempt.workload.look_alikes(attempt.number)
 
     def held(self, attempt: EmulatedAttempt, fault: Fault, steps: Ints) -> None:
-        """The fault held in these steps."""
+        """The fault was active in these steps."""
         key = attempt.number, fault
         if key not in self._felt:
             self._felt[key] = self._describe(attempt, fault, int(steps[0]))

@@ -108,7 +108,7 @@ class WorkModel:
         )
 
     def _disturbance(self, shape: tuple[int, int]) -> Floats:
-        """Heavy-tailed jitter per rank, slow swings per host and per job, and rare hiccups."""
+        """Heavy-tailed jitter per rank, AR(1) drift per host and per job, and rare spikes."""
         noise = self._noise
         tails = self._jitter.standard_t(_TAIL_FREEDOM, shape).clip(-_TAIL_LIMIT / 4, _TAIL_LIMIT)
         unit = np.sqrt((_TAIL_FREEDOM - 2) / _TAIL_FREEDOM)
@@ -118,7 +118,7 @@ class WorkModel:
         )
         chance = self._spikes.random(shape)
         hit = chance < noise.spike_rate
-        # Given a hit, chance / rate is uniform, so its logarithm gives an exponential size.
+        # Inverse transform sampling: given a hit, chance / rate is uniform, so its log is exponential.
         factor[hit] *= 1 - noise.spike_size * np.log(chance[hit] / noise.spike_rate)
         return factor
 

@@ -1,4 +1,4 @@
-"""Evaluations of detectors, and the stored candidates that labels speak of."""
+"""Evaluations of detectors, and the stored candidates that labels refer to."""
 
 import json
 from typing import Any

@@ -31,7 +31,7 @@ def load_fleet(store: Database) -> Fleet:
 
 
 def commit(store: Database, before: Fleet, decision: Decision) -> None:
-    """States, log and actions change together, so a crash cannot part an action from its decision."""
+    """States, log and actions are written in one transaction, so a crash cannot separate them."""
     after = decision.fleet
     changed = [node for node in after.nodes.values() if node != before.nodes.get(node.name)]
     with store.transaction():

@@ -46,7 +46,7 @@ def known_jobs(store: Database) -> list[KnownJob]:
 def brief_findings(
     store: Database, *, job: str | None = None, node: str | None = None, current: Iterable[str] = ()
 ) -> list[Finding]:
-    """The newest, with only the advice for evidence. Open ones of the `current` jobs are cut last."""
+    """The newest, with only the advice for evidence. Open ones of the `current` jobs are dropped last."""
     sql = """
         SELECT * REPLACE (evidence ->> 'advice' AS evidence) FROM (
             SELECT * FROM findings

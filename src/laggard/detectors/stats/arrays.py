@@ -55,7 +55,7 @@ def row_maxima(table: Floats) -> Floats:
 
 
 def spread(values: Floats) -> float:
-    """A standard deviation that outliers do not move."""
+    """The median absolute deviation (MAD), scaled to estimate a normal standard deviation."""
     return MAD_TO_SIGMA * median(np.abs(values - median(values)))
 
 
@@ -99,7 +99,7 @@ def extremes_by(pick: np.ufunc, values: Floats, labels: Ints) -> Floats:
 
 
 def medians_of_others(values: Floats, labels: Ints) -> Floats:
-    """For each value, the median of the other values with its label."""
+    """Leave-one-out medians: for each value, the median of the other values with its label."""
     order, starts, counts = _sorted_by_label(values, labels)
     start, others = starts[labels[order]], counts[labels[order]] - 1
     place = np.arange(order.size) - start
@@ -118,7 +118,7 @@ def pair_labels(first: Ints, second: Ints) -> Ints:
 
 
 def linked_labels(size: int, members: Ints, groups: Ints) -> Ints:
-    """Dense labels for `size` items, equal for items that a chain of shared groups joins."""
+    """Connected components by label propagation: a dense label for each item, joined through its groups."""
     labels = np.arange(size)
     while members.size:
         lowest = np.full(int(groups.max()) + 1, size)

@@ -1,4 +1,7 @@
-"""The recent log times of many units, with running sums over windows of several lengths."""
+"""Winsorised moving means of many units' log times, over windows of several lengths.
+
+A ring buffer holds the latest steps. Older ones are summed with exponential forgetting.
+"""
 
 from dataclasses import dataclass, field
 
@@ -9,8 +12,8 @@ from laggard.detectors.stats.arrays import MAD_TO_SIGMA, Floats, Ints, Mask, col
 DEPTH = 64
 WINDOWS = np.array([8, 10, 16, 32, DEPTH])
 
-# Two channels. The fine one cuts each value at three sigmas, so pauses do not drown a small lasting shift.
-# The coarse one cuts at a factor of two, so it still sees large and intermittent faults.
+# Two channels. The fine one is winsorised at three sigmas, so pauses do not hide a small lasting shift.
+# The coarse one is winsorised at a factor of two, so it still shows large and intermittent faults.
 FINE, COARSE, _COUNT = 0, 1, 2
 _FINE_SIGMAS = 3.0
 _COARSE_REACH = float(np.log(2))
@@ -20,9 +23,9 @@ _SCALE = 2048
 _MISSING = np.iinfo(np.int16).min
 _MIN_NOISE = 0.002
 _NOISE_STEPS = 32
-# A unit's centre is set again at these ages, so that an unlabelled warm-up leaves no mark.
+# A unit's centre is reset to its median at these ages, so that an unlabelled warm-up does not bias it.
 _RECENTRE_AT = (4, 8, 16, 32)
-# The past fades this slowly: a creeping fault is not learned as normal, and a day's drift is.
+# The forgetting time: long enough that a creeping fault is not learned as normal, while daily drift is.
 _PAST_STEPS = 4096
 
 
@@ -89,7 +92,7 @@ class History:
         return int(self.steps[(self.length - back) % DEPTH])
 
     def bases(self, before: int, units: Ints | slice = slice(None)) -> Floats:
-        """The units' usual levels, leaving out the latest `before` steps."""
+        """The units' baselines (winsorised means), leaving out the latest `before` steps."""
         latest = self.cut[..., units][self._slots(before)].sum(axis=0)
         total = self.sums[-1][:, units] + self.older[:, units] - latest
         return np.where(
@@ -122,6 +125,7 @@ class History:
         )
 
     def _measure_noise(self, deviations: Floats) -> None:
+        """The moving median of each step's scaled median absolute deviation (MAD) across units."""
         if deviations.size:
             self.recent_noise = [*self.recent_noise[1 - _NOISE_STEPS :], MAD_TO_SIGMA * median(deviations)]
             self.noise = max(median(np.array(self.recent_noise)), _MIN_NOISE)

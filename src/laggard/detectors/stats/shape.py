@@ -1,4 +1,8 @@
-"""Tells a lasting slowdown from a burst, by the shape of one unit's recent excess."""
+"""Tells a lasting slowdown from a burst, by the shape of one unit's recent excess.
+
+It is a generalised likelihood ratio (GLR) test for a shift in a Gaussian mean (Lorden, 1971): the best step
+change that lasts until now is compared with the best short pulse.
+"""
 
 from dataclasses import dataclass
 
@@ -32,7 +36,7 @@ def slowdown_shape(excess: Floats, noise: float, min_steps: int, first_in_job: b
     values = excess[places]
     if values.size < min_steps:
         return None
-    # One huge step must not count for many: cut the values at what a quarter of the shortest run reaches.
+    # Winsorise at a high order statistic, so that one huge step does not count as many slow ones.
     height = max(float(np.sort(values)[-max(3, min_steps // 2)]), 0.0)
     cut = np.clip(values, -height - 2 * noise, height + 2 * noise)
     slow = cut > max(height / 2, 3 * noise)
@@ -47,7 +51,7 @@ def slowdown_shape(excess: Floats, noise: float, min_steps: int, first_in_job: b
     if median(values[-length:]) >= _GROSS:
         longest_burst = min(longest_burst, _GROSS_BURST_STEPS)
     lasts = fits[length - 1] - _best_burst(cut, longest_burst) > _LASTING_EVIDENCE * noise**2
-    # Two bursts close together fit a constant better than one burst does, and are still two bursts.
+    # Two bursts close together fit a step change better than one pulse, so runs with gaps are rejected.
     gaps = height > 6 * noise and slow[-length:].mean() < (1 if length < 2 * min_steps else 0.85)
     if lasts and not gaps:
         steady = values[-length:]
@@ -73,7 +77,7 @@ def _best_burst(values: Floats, longest: int) -> float:
 
 
 def _scheduled(starts: Ints, lengths: Ints, first_in_job: bool) -> bool:
-    """Checkpoints and logging take one step at a fixed period; rank 0 may also evaluate for a few."""
+    """Whether the slow runs are periodic, like checkpoints and logging (one step) or rank 0's evaluation."""
     if starts.size < 3:
         return False
     periods = np.diff(starts)

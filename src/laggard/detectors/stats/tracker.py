@@ -1,8 +1,9 @@
-"""Builds up evidence, step by step, that a unit (a rank, a connection or a group) is slow.
+"""Tests at each step whether a unit (a rank, a connection or a group) is slow: a multiscale scan test.
 
-Each step gives one log time per unit. Its mean over windows of several lengths is compared with the unit's
-own past (a change), and with its peers (a fault that was there from the start). How far such means stray is
-measured on the job's other hosts, window by window, so correlated noise and bursts raise the bar.
+Each step gives one log time per unit. Its winsorised mean over windows of several lengths is compared with
+the unit's own past (a two-sample test for a change point), and with its peers (a fault that was there from
+the start). The null distribution is estimated for each window on the job's other hosts, so correlated noise
+and bursts raise the threshold.
 """
 
 from dataclasses import dataclass, field
@@ -24,7 +25,7 @@ _HEALTHY_FLEET, _MORE_PER_DOUBLING = 512, 0.004
 _NORMAL_JUMP = 1.6
 _SCREEN_SIGMAS = 3.0
 _REST_STEPS = 12
-# Evidence this far from the bar is looked at only every few steps.
+# A unit this far below the threshold is examined only every few steps.
 _NEAR_MARGIN, _BRIEF_REST_STEPS = 0.7, 3
 _CALM_STEPS = 12
 _CALM_STEPS_INTERMITTENT = 40
@@ -63,7 +64,7 @@ class Candidate:
 
 @dataclass
 class Watch:
-    """A unit known to be slow. Nothing is learned from it until it is back."""
+    """A unit known to be slow. Its baseline is frozen until it recovers."""
 
     base: float
     line: float
@@ -132,7 +133,7 @@ class Tracker:
         self.moments[2] += squared * upper
 
     def _reference_units(self, units: Ints, latest_score: Floats, host: Ints, limits: Limits) -> Mask:
-        """The units that show what is normal: all but the hosts that are slow right now."""
+        """The units that the null distribution is estimated from: all but the hosts that are slow now."""
         high = units[latest_score[units] >= _SCREEN_SIGMAS * self.history.noise]
         hosts = list(dict.fromkeys(host[high[np.argsort(-latest_score[high], kind="stable")]].tolist()))
         reporting = np.bincount(host, self.history.seen) > 0
@@ -141,13 +142,18 @@ class Tracker:
         return normal[host]
 
     def _null(self, others: Mask, host: Ints, units: int, limits: Limits) -> tuple[Floats, Floats, Floats]:
-        """For each window and channel: the noise, the size of its jumps, and how many sigmas to ask for."""
+        """For each window and channel: the noise, the size of its jumps, and the critical value in sigmas.
+
+        The false alarm rate is divided among the units (Bonferroni correction). The normal quantile is then
+        widened to approximate Student's t, because the noise is itself estimated. The caller adds a
+        Cornish-Fisher style term for skew, from the jump size.
+        """
         total, squares, cubes = (self.moments @ others.astype(np.float32)).astype(np.float64)
         sigma = np.maximum(np.sqrt(2 * squares / np.maximum(total, 1)), self.history.noise)
-        # Noise that wanders only grows with the window, and the long windows have had least time to show it.
+        # Autocorrelated noise grows with the window, and long windows have the fewest samples to show it.
         sigma = np.maximum.accumulate(sigma, axis=0)
         jump = np.maximum(cubes / np.maximum(squares, 1e-12) - _NORMAL_JUMP * sigma, 0)
-        # Windows overlap and ranks of a host move together, so a young or small job has seen little noise.
+        # Windows overlap and a host's ranks are correlated, which lowers the effective degrees of freedom.
         alike = np.sqrt(np.count_nonzero(np.bincount(host[others])) / max(others.sum(), 1))
         freedom = 8 + alike * np.maximum(total / WINDOWS[:, None], others.sum()) / 2
         sigmas = -NormalDist().inv_cdf(limits.false_alarm_rate / units)
@@ -167,7 +173,7 @@ class Tracker:
         floor = np.log1p(limits.min_chronic)
         others = others & np.isfinite(over[0])
         for window in np.flatnonzero((over[:, units] >= floor).any(axis=1)):
-            # A host that is slow from the start shows no change, so it is still among the witnesses.
+            # A host that is slow from the start shows no change, so it is still among the reference units.
             levels = over[window, others & (count[window] >= limits.min_steps)]
             scatter = _lower_spread(levels) if levels.size >= 8 else 0.0
             needed = sigmas[window, COARSE]
@@ -175,7 +181,7 @@ class Tracker:
                 bar[window, COARSE] / np.sqrt(np.maximum(count[window, units], 1)),
                 needed * np.sqrt(max(scatter**2 - (1.25 * _HEALTHY_SIGMA) ** 2, 0)),
             )
-            # Among many GPUs the slowest healthy one is slower.
+            # The maximum of a sample grows with its size, so larger jobs get a wider healthy range.
             most = _HEALTHY_MOST + _MORE_PER_DOUBLING * np.log2(max(levels.size / _HEALTHY_FLEET, 1))
             threshold = np.minimum(np.hypot(needed * _HEALTHY_SIGMA, stray), most + stray)
             slowest = -NormalDist().inv_cdf(0.05 / max(levels.size, 1)) * min(scatter, _HEALTHY_SIGMA)
@@ -191,7 +197,7 @@ class Tracker:
         known = series[np.isfinite(series)]
         own_noise = MAD_TO_SIGMA * median(np.abs(np.diff(known))) / np.sqrt(2)
         noise = max(self.history.noise, own_noise if known.size >= 16 else 0)
-        # A unit that is always noisier than the rest is held to its own noise.
+        # A unit that is always noisier than the rest is tested against its own noise.
         handicap = min(1.0, 1.5 * self.history.noise / noise) if _two_sided(known, noise) else 1.0
         found = []
         for chronic, margin in ((False, max(by_change) * handicap), (True, by_peers)):
@@ -207,7 +213,8 @@ class Tracker:
             floor = np.log1p(limits.min_chronic if chronic else limits.min_change)
             if not shape or min(shape.height, shape.excess) < 0.9 * floor:
                 continue
-            # One checkpoint or pause lifts a coarse mean, and says nothing of a small steady excess.
+            # One checkpoint or pause raises a coarse mean, so it must not count towards a small steady
+            # excess.
             if not shape.intermittent and chronic:
                 margin *= min(1.0, (shape.height + noise / 4) / shape.excess)
             elif not shape.intermittent and shape.height < _SCREEN_SIGMAS * self.history.noise:
@@ -230,7 +237,7 @@ class Tracker:
         self.forget(candidate.unit, None if candidate.chronic else shape.length)
 
     def dismiss(self, candidate: Candidate) -> None:
-        """Not now: the unit is offered again later, when it may have grown worse or found company."""
+        """Skips the unit for a few steps. By then it may be slower, or other units may be slow too."""
         self.resting[candidate.unit] = self.history.length + _REST_STEPS
 
     def forget(self, unit: int, latest: int | None = None) -> None:
@@ -263,7 +270,7 @@ class Tracker:
 
 
 def _lower_spread(levels: Floats) -> float:
-    """The scatter of the healthy ones: the slowest third is left out if it stands apart."""
+    """The scaled MAD. In a small sample it is capped by that of the fastest two thirds."""
     ordered = np.sort(levels)
     core = ordered[: ordered.size * 2 // 3]
     return min(spread(ordered), 1.6 * spread(core)) if ordered.size < 32 else spread(ordered)

@@ -9,7 +9,7 @@ _CHANGE = 1.10
 
 
 class GreyhoundStyle(Baseline):
-    """Once the step time has risen by a tenth, whatever takes 1.2x the median of its like is slow."""
+    """Once the step time has risen by a tenth, whatever takes 1.2x the median of its peers is slow."""
 
     defaults = Tuning(threshold=0.20, steps=5)
     _fastest_ns = np.inf

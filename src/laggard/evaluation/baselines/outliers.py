@@ -24,7 +24,7 @@ def _node_features(block: Block) -> Floats:
 
 
 class HalfSpaceTrees(Baseline):
-    """River's, with its own defaults but for a mass window that a short job can fill."""
+    """River's Half-Space Trees (Tan, Ting and Liu, 2011), with a mass window that a short job can fill."""
 
     defaults = Tuning(threshold=0.9, steps=10)
     _trees: Any = None
@@ -42,7 +42,10 @@ class HalfSpaceTrees(Baseline):
 
 
 class IsolationForest(Baseline):
-    """scikit-learn's, fitted on the job's first windows. Its own threshold is a score of one half."""
+    """scikit-learn's Isolation Forest (Liu, Ting and Zhou, 2008), fitted on the job's first windows.
+
+    Its own threshold is a score of one half.
+    """
 
     defaults = Tuning(threshold=0.5, steps=10)
 

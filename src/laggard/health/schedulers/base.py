@@ -1,4 +1,4 @@
-"""What every scheduler offers, and the rule that they share: another's drain is left alone."""
+"""The scheduler interface. A node that someone else has drained is left alone."""
 
 import os
 import subprocess
@@ -18,7 +18,7 @@ class SchedulerError(LaggardError):
 
 
 class Scheduler(ABC):
-    """`drain` and `resume` look before they write, so doing either twice is harmless."""
+    """`drain` and `resume` read the node's state before they write, so both are idempotent."""
 
     def __init__(self, command: Sequence[str]) -> None:
         self._command = list(command)
@@ -33,7 +33,7 @@ class Scheduler(ABC):
     def _resume(self, name: str, machine: Machine) -> None: ...
 
     def drain(self, name: str, reason: str, overrule: bool = False) -> Outcome:
-        # Only a name that the scheduler itself lists is sent to it: `ALL` and `gpu[1-99]` are no nodes.
+        # Only a name that the scheduler lists is sent to it, because `ALL` or `gpu[1-99]` would match many.
         machine = self.machines().get(name)
         if machine is None:
             return Outcome("failed", f"the scheduler has no node named {name!r}")

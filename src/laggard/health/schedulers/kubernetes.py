@@ -24,7 +24,7 @@ class Kubernetes(Scheduler):
         has_gpus = {
             name for name, node in self._nodes.items() if _names_a_gpu(node["status"].get("capacity"))
         }
-        # A control-plane or storage node is no spare for a GPU node.
+        # Control-plane and storage nodes cannot replace a GPU node.
         usable = has_gpus or self._nodes.keys()
         return {
             name: _machine(node, name in usable and name not in busy) for name, node in self._nodes.items()
@@ -43,7 +43,7 @@ class Kubernetes(Scheduler):
         node = self._nodes[name]
         taints = [taint for taint in node["spec"].get("taints", []) if taint["key"] != TAINT]
         patch = {
-            # With the version, the server refuses the patch if anyone has changed the node since we looked.
+            # With the version, the server refuses the patch if the node has changed since it was read.
             "metadata": {"resourceVersion": node["metadata"]["resourceVersion"], "annotations": annotations},
             "spec": {"unschedulable": bool(our_taints), "taints": taints + our_taints},
         }

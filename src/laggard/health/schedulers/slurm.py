@@ -95,6 +95,6 @@ def _machine(block: str, held: bool) -> Machine:
     if flags & _NO_NEW_JOBS:
         drain = "ours" if reason.startswith(_OURS) else "theirs"
     free = "IDLE" in flags and not flags & _NOT_FREE and "*" not in state
-    # A node in someone's reservation is no spare.
+    # A node in someone's reservation does not count as a spare.
     reserved = drain == "none" and bool(flags & {"RESERVED", "MAINTENANCE", "MAINT"})
     return Machine(free and not reserved, drain, reason)

@@ -1,1 +1,1 @@
-"""Sweeps: measuring idle nodes, and judging the measurements."""
+"""Sweeps: stress tests of idle nodes, and the pass or fail verdicts on their measurements."""

@@ -1,4 +1,4 @@
-"""Pass, fail or inconclusive for each node, against like measurements."""
+"""Pass, fail or inconclusive for each node, against measurements of the same test and setup."""
 
 import math
 from collections import defaultdict
@@ -10,7 +10,7 @@ from laggard.schema.config.policy import Sweeps
 from laggard.schema.node_health import Measurement, SweepReadings, SweepResult, SweepTest, SweepVerdict
 from laggard.schema.wording import listed
 
-# Of two that differ, either may be the odd one.
+# With only two measurements that differ, either could be the outlier.
 _FEWEST_PEERS = 3
 _NAMES: dict[SweepTest, str] = {
     "matmul": "matrix multiplication",

@@ -30,7 +30,7 @@ _START_S = 300
 
 
 def rounds(members: Sequence[T]) -> list[list[tuple[T, T]]]:
-    """Every pair once, in rounds of pairs that share no member: a round-robin tournament."""
+    """Every pair once, in rounds of disjoint pairs: the circle method for a round-robin tournament."""
     seats: list[T | None] = [*members, *[None] * (len(members) % 2)]
     schedule = []
     for _ in range(len(seats) - 1):
@@ -138,7 +138,7 @@ class Probe:
         ]
 
     def _between(self, sound: dict[str, list[int]]) -> list[list[tuple[int, int]]]:
-        """Each device meets its like on the other node, so every NIC is measured by itself."""
+        """Each device is paired with the same index on the other node, so every NIC is measured alone."""
         return [
             [ranks for one, other in pairs for ranks in zip(sound[one], sound[other], strict=False)]
             for pairs in rounds(list(sound))[:_PAIRING_ROUNDS]
@@ -186,7 +186,7 @@ class Probe:
         return count * message.numel() * 32 / 1e9 / busy_s, "wrong sums" if wrong.item() else ""
 
     def _turns(self, control: Any, seconds: float) -> Iterator[None]:
-        """Both ranks must take the same number of turns, whatever their clocks say."""
+        """Agrees on the number of iterations, which must be equal on both ranks whatever their clocks say."""
         end_s, over = time.perf_counter() + seconds, self.torch.zeros(1)
         while not over.item():
             yield

@@ -151,7 +151,10 @@ def _need(hardware: RailXSettings, kind: str, exchange: GroupTraffic, local: int
 
 
 def allocate(hardware: RailXSettings, job: Workload, timing: Timing, reconfigure: bool) -> Allocation:
-    """The exact optimum. With `reconfigure`, CP and EP take turns on the same rails."""
+    """The exact optimum, by enumerating the axes and min-plus convolution over the rails.
+
+    With `reconfigure`, CP and EP take turns on the same rails.
+    """
     needs = needs_of(hardware, job)
     lanes: list[Lane] = [(need,) for need in needs if need.nodes > 1]
     flops = timing.chip_tflops * 1e12

@@ -32,7 +32,10 @@ class Grid:
 
 
 def largest_grid(size: int, failed: Iterable[tuple[int, int]]) -> tuple[Grid, bool]:
-    """The grid, and whether it is proven to be the largest."""
+    """The grid, and whether it is proven to be the largest.
+
+    This is the maximum edge biclique problem, which is NP-hard (Peeters, 2003).
+    """
     failures, search = frozenset(failed), _Search()
     options = search.options(failures)
     _, dropped = options[max(options, key=lambda rows: (size - rows) * (size - options[rows][0]))]
@@ -44,7 +47,7 @@ def largest_grid(size: int, failed: Iterable[tuple[int, int]]) -> tuple[Grid, bo
 
 
 class _Search:
-    """Failures that share no row or column are solved apart, and their options are added up."""
+    """Exact branching search. Connected components of the failures are solved apart, and then combined."""
 
     def __init__(self) -> None:
         self.branches = 0
@@ -63,7 +66,7 @@ class _Search:
         return total
 
     def _branch(self, cluster: Failures) -> Options:
-        """Either the row with the most failures goes, or all the columns where they are."""
+        """Either the row with the most failures is dropped, or all the columns where they are."""
         counts = Counter(row for row, _ in cluster)
         self.branches += len(counts) > 1
         if self.branches > MAX_BRANCHES or len(counts) > _MAX_DEPTH:
@@ -117,7 +120,7 @@ def _clusters(failures: Failures) -> Iterator[Failures]:
 
 
 def random_failures(size: int, rate: float, samples: int, seed: int) -> list[list[tuple[int, int]]]:
-    """In each draw, every node fails by itself with this chance."""
+    """In each draw, every node fails independently with this probability."""
     random = np.random.default_rng(seed)
     draws = (np.argwhere(random.random((size, size)) < rate).tolist() for _ in range(samples))
     return [[(row, column) for row, column in draw] for draw in draws]
@@ -145,7 +148,7 @@ def _turned(grid: Grid | None) -> Grid | None:
 
 
 def _fit(free: Flags, height: int, width: int) -> Grid | None:
-    """Starts from the fullest row that will do, so that empty rows are left for later jobs."""
+    """Best fit: starts from the fullest row that will do, so that empty rows are left for later jobs."""
     room = free.sum(axis=1)
     for first in sorted(np.flatnonzero(room >= width).tolist(), key=room.__getitem__):
         rows, columns = [first], free[first].copy()

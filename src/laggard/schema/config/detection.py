@@ -20,12 +20,12 @@ class DetectionConfig(Settings):
     min_network_excess: float = Field(default=0.15, gt=0)
     # Less is enough where all the connections of one NIC or board move together, and no others do.
     min_nic_excess: float = Field(default=0.04, gt=0)
-    # The chance that noise alone blames some rank of a job in one step. It is shared among the job's ranks.
+    # The chance that noise alone blames some rank in one step. It is divided among the ranks (Bonferroni).
     false_alarm_rate: float = Field(default=1e-5, gt=0, lt=0.1)
 
     # An embedding or a loss layer makes the end stages about 5% heavier in a well-balanced pipeline.
     min_stage_excess: float = Field(default=0.12, gt=0)
-    # The smallest whole-job change worth a line: BLOOM's slow GPU cost 5.7%.
+    # The smallest whole-job change worth reporting: BLOOM's slow GPU cost 5.7%.
     min_job_change: float = Field(default=0.04, gt=0)
 
     # Guard acts at the next checkpoint at about 10%, and at once from 20%.

@@ -76,13 +76,13 @@ class PolicyConfig(Settings):
     webhooks: tuple[SecretStr, ...] = ()
     tick_s: float = Field(default=10.0, gt=0)
 
-    # An open finding is revised every few steps, so an older one speaks of a job that is gone.
+    # An open finding is revised every few steps, so an older one belongs to a job that has ended.
     max_evidence_age_s: float = Field(default=600.0, gt=0)
-    # Blame drawn from silence alone has 0.7. A hung job loses nothing by leaving that node out.
+    # Blame inferred from silence alone has confidence 0.7. A hung job loses nothing by excluding that node.
     min_confidence: float = Field(default=0.7, ge=0, le=1)
-    # Time for other jobs to report the same slowdown, before one node is taken for it.
+    # Time for other jobs to report the same slowdown, before one node is drained for it.
     settle_s: float = Field(default=60.0, ge=0)
-    # Passing slowdowns last about ten minutes. One that can wait for a checkpoint can wait this out.
+    # Transient slowdowns last about ten minutes, and one that can wait for a checkpoint is not urgent.
     confirm_s: float = Field(default=900.0, ge=0)
     # A loss too small for the detectors to ask for a restart adds up: 1% is a quarter of an hour a day.
     small_slowdown: float = Field(default=1.01, gt=1)
@@ -109,7 +109,7 @@ class PolicyConfig(Settings):
     caps: Caps = Field(default_factory=Caps)
     restart: Restarts = Field(default_factory=Restarts)
     sweep: Sweeps = Field(default_factory=Sweeps)
-    # Guard's ladder: ever more invasive, with a sweep after each.
+    # Guard's escalation: each repair is more invasive than the last, and is followed by a sweep.
     repairs: tuple[Repair, ...] = Field(
         default_factory=lambda: tuple(Repair(name=name) for name in ("reset the GPUs", "reboot", "reimage"))
     )

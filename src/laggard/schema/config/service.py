@@ -9,7 +9,7 @@ class ServiceConfig(Settings):
     # Long enough to look back at last week's incident. Findings and placements never expire.
     keep_summaries_days: float = Field(default=14.0, gt=0)
 
-    # Agents ship every second, so a minute without a row is no hiccup.
+    # Agents ship every second, so a minute without a row is more than a passing delay.
     job_silence_s: float = Field(default=60.0, gt=0)
     # A job without heartbeats is quiet for a whole step, however long that takes.
     job_silence_steps: float = Field(default=5.0, gt=1)
@@ -17,7 +17,7 @@ class ServiceConfig(Settings):
     # Heat and throttling last minutes, and `nvidia-smi` is too slow to run every second.
     sample_every_s: float = Field(default=5.0, gt=0)
 
-    # A finding stays open when its job dies of it. Alerts should outlast the death, and then end.
+    # A finding stays open when its job dies of it. Its alert should last a while longer, and then end.
     alert_after_end_s: float = Field(default=3600.0, ge=0)
 
     # Ranks say that they finished at different moments, and their last rows may still be on the way.

@@ -121,7 +121,7 @@ def _keep_latest(latest: dict[int, int], rows: pl.DataFrame, value: pl.Expr) -> 
 
 
 def _reporting(seen: _Seen) -> set[int]:
-    """Ranks that keep up with the foremost: in steps, or by heartbeats where steps are short."""
+    """Ranks that keep up with the furthest one: in steps, or by heartbeats where steps are short."""
     last_step, last_beat_ns = (
         max(seen.last_step.values(), default=0),
         max(seen.last_beat_ns.values(), default=0),
@@ -146,7 +146,7 @@ def _who_reports(job: str, seen: _Seen, reporting: set[int]) -> Check:
 
 
 def _clocks(job: str, seen: _Seen) -> list[Check]:
-    """Ranks end a step together, so where their clocks say otherwise, the clocks differ."""
+    """Estimates clock offsets from the ends of steps, which ranks reach at nearly the same moment."""
     if seen.step_ends is None or seen.step_ends["rank"].n_unique() < 2:
         return []
     late_ns = pl.col("end_ns") - pl.col("end_ns").min().over("step")

@@ -1,4 +1,4 @@
-"""Gathers what `doctor` looks at, from Kafka or from files."""
+"""Collects the input of `doctor`, from Kafka or from files."""
 
 import time
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ def examine_files(paths: Sequence[Path], nodelist: str | None) -> DoctorReport:
 
 
 def examine_topic(broker: Broker, nodelist: str | None, store: Store | None = None) -> DoctorReport:
-    """Looks at the last two minutes. A job's layout was sent before that, so `store` is asked for it."""
+    """Reads the last two minutes. A job's layout was sent before that, so it comes from `store`."""
     topic, roll, totals, unreadable = broker.telemetry_topic(), RollCall(), LiveRows(), []
     parts = topic.all_partitions()
     with broker.explained(), closing(broker.consumer(fetch_max_wait_ms=50)) as consumer:

@@ -1,4 +1,4 @@
-"""Who may ask, and who may change things."""
+"""Authentication for the routes that read and for those that write."""
 
 import base64
 import ipaddress
@@ -24,7 +24,7 @@ ServiceDep = Annotated[Service, Depends(_service)]
 
 def may_read(request: Request, service: ServiceDep) -> None:
     if service.token is None:
-        # A web page can point a name of its own at 127.0.0.1, and would then be allowed to read our answers.
+        # This prevents DNS rebinding, where a web page points its own name at 127.0.0.1 to read our answers.
         if not is_loopback(request.url.hostname or ""):
             raise HTTPException(403, "a server without a token answers only as localhost or 127.0.0.1")
     elif not _presents(request, service.token, ("bearer", "basic")):
@@ -39,7 +39,7 @@ def may_change(request: Request, service: ServiceDep) -> None:
     """Needs the token even on loopback, which every user of the machine can reach."""
     if service.token is None:
         raise HTTPException(403, f"changes need a token: start the server with {TOKEN_VARIABLE} set")
-    # A browser would add a remembered password to another site's requests too.
+    # A browser would add a remembered password to another site's requests too (CSRF).
     if not _presents(request, service.token, ("bearer",)):
         raise HTTPException(401, f"changes need the server's token: set {TOKEN_VARIABLE}")
 

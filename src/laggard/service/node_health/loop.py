@@ -50,7 +50,7 @@ class HealthLoop:
         self.scheduler_up = True
 
     def tick(self, caught_up: bool = True) -> None:
-        """Until the feed has caught up, a finding that looks open may be long over, so none is weighed."""
+        """Findings are assessed only once the feed has caught up: until then an open one may be long over."""
         with self._lock:
             self._act()
             looked_s, fleet = time.time(), health.load_fleet(self._store)

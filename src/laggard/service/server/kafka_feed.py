@@ -120,7 +120,7 @@ class ResultsConsumer:
         return Results(findings=[finding])
 
     def _look(self) -> bool:
-        """Updates the status, and checks for silence. Returns whether there is nothing left to do."""
+        """Polls the end offsets, updates the status and checks for silence. Returns whether lag is zero."""
         status, asked_at_s = self._service.status, time.time()
         try:
             held = held_offsets(self._consumer, list(self._stored), PROBE_TIMEOUT_MS)
@@ -145,7 +145,7 @@ class ResultsConsumer:
         if judged_until_s is not None:
             check_silence(self._service, self._listening_since_s, judged_until_s)
         status.reachable = True
-        # A busy stream is never read to its very end, so a look or two behind counts as keeping up.
+        # A busy topic is never read to its very end, so a poll or two behind counts as caught up.
         status.caught_up = not self._looks or (judged_until_s is not None and asked_at_s - judged_until_s < 5)
         status.lag_messages = sum(max(0, end - reached[part]) for part, end in ends.items())
         status.dead_letters = sum(self._dead_letters.values())

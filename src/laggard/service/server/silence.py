@@ -1,4 +1,4 @@
-"""Says when a whole job has fallen silent: the one verdict that needs a real clock."""
+"""Reports a job that has stopped sending telemetry. It is the only finding that uses the wall clock."""
 
 from datetime import UTC, datetime
 
@@ -9,7 +9,7 @@ from laggard.service.context import Service
 from laggard.service.data_gaps import gap_finding
 from laggard.store import stream
 
-# It stands where a finding names its model, and tells these findings from the detectors' own.
+# Stored as the finding's `model`, to tell these findings from the detectors' own.
 _MODEL = "server"
 _ADVICE = (
     "This is no sign of a hang: a hung job still sends heartbeats. "
@@ -20,8 +20,9 @@ _ADVICE = (
 def check_silence(service: Service, listening_since_s: float, judged_until_s: float) -> None:
     """Both times are on the server's clock.
 
-    Since the first, telemetry could arrive without a break. All that arrived before the second is judged and
-    stored. So neither an outage nor lag counts as silence.
+    Telemetry could arrive without a break since `listening_since_s`. All that arrived before
+    `processed_until_s` has been through the detectors and is stored. So neither an outage nor lag counts as
+    silence.
     """
     store, limits = service.store, service.config.service
     with store.transaction():

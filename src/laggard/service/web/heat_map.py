@@ -18,7 +18,7 @@ _COLUMNS = 80
 _ALL_NAMED_UP_TO = 40
 _SLOWEST = 12
 _BANDS = 64
-# The top of the scale. With a lower one noise would look like a fault; with a higher, a fault like noise.
+# The top of the scale. A lower one would make noise look like a fault, and a higher one would hide faults.
 _SCALE_TOP = (1.3, 2.0)
 
 

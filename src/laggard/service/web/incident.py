@@ -40,7 +40,7 @@ def incident(source: ViewData, id: str) -> str:
     evidence = finding.evidence
     others = [one for one in views.incident_findings(store, finding) if one.id != finding.id]
     alike = [one for one in others if one.status == finding.status]
-    # The card tells of the whole incident, with the advice of its most urgent finding.
+    # The card describes the whole incident, with the advice of its most urgent finding.
     lead, *rest = sorted([finding, *alike], key=urgency)
     shown = incident_of(source, [finding if lead is finding else store.finding(lead.id), *rest])
     around, until = steps_around(source, finding)
@@ -111,7 +111,7 @@ def _chain(source: ViewData, finding: Finding) -> list[tuple[_Party, str, _Party
 
     def party(members: list[int]) -> _Party:
         hosts = list(dict.fromkeys(nodes[rank] for rank in members if rank in nodes))
-        # A long list may have been cut, so it is never given as if it were whole.
+        # A long list may have been truncated, so it is not shown as if it were complete.
         text = rank_list(members) if len(members) <= _RANKS_NAMED else f"{rank_list(members[:3])} and others"
         where = ", ".join(hosts[:2]) + (" and others" if len(hosts) > 2 else "")
         return _Party(text, where, not set(members).isdisjoint(finding.ranks))

@@ -21,7 +21,7 @@ def overview(source: ViewData) -> str:
     ranked = by_cost(incidents)
     current = [one for one in ranked if one.current]
     past = [one for one in ranked if not one.current][:_PAST_ROWS]
-    # A cheap incident that needs a person is never cut.
+    # An incident that needs a person is always listed, however little it costs.
     listed = current[:_CURRENT_ROWS] + [one for one in current[_CURRENT_ROWS:] if one.needs_action]
     jobs = sorted(running, key=lambda job: VERDICTS.index(job.verdict))
     jobs += [job for job in source.jobs.values() if not source.is_current(job)]

@@ -43,7 +43,7 @@ def report(source: ViewData, emulated: bool = False) -> str:
 
 
 def _page(plotly_source: str, may_ask: str, report: dict[str, object] | None) -> str:
-    """The policy lets only our two scripts run, and keeps the page from reaching any other host."""
+    """The Content Security Policy lets only our two scripts run, and blocks requests to other hosts."""
     script, style = (
         (files(__package__) / "assets" / name).read_text(encoding="utf-8") for name in ("page.js", "page.css")
     )
@@ -55,7 +55,7 @@ def _page(plotly_source: str, may_ask: str, report: dict[str, object] | None) ->
 
 
 def _reachable_views(source: ViewData) -> dict[str, str]:
-    """Follows links from the tabs, nearest first, while there is room."""
+    """Follows links from the tabs, breadth first, until the size limit is reached."""
     views: dict[str, str] = {}
     waiting, room = deque(_TABS), _REPORT_VIEWS_BYTES
     while waiting:

@@ -26,7 +26,7 @@ class ViewData:
         return {(job.job, job.attempt): job for job in known_jobs(self.store)}
 
     def is_current(self, job: KnownJob) -> bool:
-        """A finding stays open when its job dies, and must not lead the page for ever."""
+        """A finding stays open when its job dies, so it also has to be recent to count as current."""
         return job.latest and _last_news_s(job) >= self._present_s - self.limits.alert_after_end_s
 
     def silent_s(self, job: KnownJob) -> float | None:

@@ -1,4 +1,4 @@
-"""The truth of the cluster: its faults, its jobs, and the people who step in when nothing else does."""
+"""The cluster's ground truth: its faults, its jobs, and the operators who handle what automation does not."""
 
 import heapq
 from collections import Counter, defaultdict
@@ -150,7 +150,7 @@ class StudyCluster:
             self._caught[fault] += 1
             if (
                 self._caught[fault] > 1
-            ):  # Whoever finds the same fault twice mends it, whatever the tests say.
+            ):  # An operator who finds the same fault twice repairs it, whatever the tests say.
                 self.repair(node)
             self._hand_over(node)
         self.restart(job)

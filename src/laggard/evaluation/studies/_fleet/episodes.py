@@ -1,4 +1,4 @@
-"""Emulates one fault or one sweep, and asks the real detectors or the real judge about it."""
+"""Emulates one fault or one sweep, and runs the real detectors or the real sweep rules on it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,14 +26,14 @@ _END_SHARE = 0.25
 
 @dataclass(frozen=True)
 class Sighting:
-    """What the detectors said, this long after the fault began."""
+    """The detectors' findings, this long after the fault began."""
 
     after_s: float
     findings: list[Finding]
 
 
 class Episodes:
-    """Remembers its answers, so that the configurations of one run share them."""
+    """Caches its results, so that the configurations of one run share them."""
 
     def __init__(self) -> None:
         self._model = load_model(None)
@@ -85,7 +85,7 @@ def _slowdown(case: FaultCase) -> float:
 
 
 def _sweep(cases: tuple[FaultCase, ...], seconds: float, seed: int) -> list[Measurement]:
-    """Of a node with these faults, and two sound partners."""
+    """Of a node with these faults, and two healthy partners."""
     emulation = Emulation(Scenario.of({"seed": seed, "cluster": {"nodes": 3}}))
     for case in cases:
         # To the emulator a silent host is a hung process. A stress test would find it dead.

@@ -1,4 +1,5 @@
-"""The faults of a run, drawn from a seed or read from a real history. Every configuration meets the same."""
+"""The faults of a run, drawn from a seed or read from a real history. All configurations get the same ones.
+"""
 
 import json
 import math

@@ -13,7 +13,7 @@ Phase = Literal["running", "detection", "diagnosis", "queue", "restart"]
 
 @dataclass(frozen=True)
 class Trouble:
-    """A fault that the present attempt feels."""
+    """A fault that affects the current attempt."""
 
     node: str
     began_s: float
@@ -39,7 +39,7 @@ class StudyJob:
 
     @property
     def slowdown(self) -> float:
-        """The slowest rank sets the pace."""
+        """The step time is that of the slowest rank."""
         return max((trouble.slowdown for trouble in self.troubles.values()), default=1)
 
     def advance(self, now_s: float) -> None:

@@ -128,12 +128,12 @@ class Operation:
         )
 
     def _findings(self, job: StudyJob) -> Iterator[Finding]:
-        """The detectors' last word on a fault stands for as long as the job feels it."""
+        """The detectors' latest findings on a fault are reused for as long as it affects the job."""
         for fault, trouble in job.troubles.items():
             past = [one for one in trouble.sightings if trouble.began_s + one.after_s <= self._cluster.now_s]
             if not past or (job.phase != "running" and not fault.case.stops_job):
                 continue
-            # The case is turned round the job until its node is the one that has the fault.
+            # The case's nodes are rotated, so that its faulty node is the one that has the fault here.
             turn = job.nodes.index(trouble.node) - fault.case.node
             for finding in past[-1].findings:
                 first = next(one for one in past if any(other.id == finding.id for other in one.findings))
