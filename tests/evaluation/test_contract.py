@@ -6,7 +6,7 @@ import pytest
 
 from laggard import Alarm
 from laggard.detectors.model import load_model
-from laggard.evaluation.registry import built_in_names, entrant
+from laggard.evaluation.registry import built_in_names, named_detector
 from laggard.ingest import read_logs
 from laggard.pipeline.step_buffer import StepBuffer
 from laggard.schema.config import Config
@@ -29,7 +29,7 @@ def rows(labelled):
 
 
 def alarms(name, given):
-    detector = entrant(name, Config(), load_model(None)).make()
+    detector = named_detector(name, Config(), load_model(None)).make()
     return [(alarm, window) for window in given for alarm in detector.update(window)]
 
 

@@ -51,7 +51,7 @@ def test_a_trained_model_is_a_new_version_that_replay_uses(labelled, cli, tmp_pa
     assert (tmp_path / "ours.json").read_bytes() == before
 
 
-def test_an_operators_word_becomes_the_next_model(labelled, cli, tmp_path):
+def test_an_operators_order_becomes_the_next_model(labelled, cli, tmp_path):
     db = tmp_path / "results.duckdb"
     seen = json.loads(laggard.replay(labelled, db=db).node_scores.filter(node="node3")["features"][0])
     assert "nothing to learn from" in cli("train", "--db", db, "--out", tmp_path / "next.json").err

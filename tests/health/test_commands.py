@@ -42,7 +42,7 @@ def target(request, tmp_path):
     return "--url", request.getfixturevalue("served")
 
 
-def test_an_operators_word_is_logged_and_a_failed_node_needs_force(cli, target, tmp_path):
+def test_an_operators_order_is_logged_and_a_failed_node_needs_force(cli, target, tmp_path):
     assert cli("node", "quarantine", "n5", "--reason", "fan \x1b[2J alarm", *target).status == 0
     assert cli("node", "quarantine", "n6", "--reason", "x", "--dry-run", *target).status == 0
     cli("node", "quarantine", "a,b; reboot", "--reason", "odd", *target)

@@ -149,7 +149,7 @@ def test_a_storm_trips_the_breaker_and_only_a_person_resets_it(bench):
     assert "n20" in b.out()
 
 
-def test_slow_nodes_that_keep_proving_sound_trip_the_breaker(bench):
+def test_slow_nodes_that_keep_proving_healthy_trip_the_breaker(bench):
     b = bench(caps={"breaker_acquittals_per_day": 2})
     for name in ("n5", "n6"):
         assert not b.fleet.memory.breaker.tripped

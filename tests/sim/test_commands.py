@@ -52,15 +52,15 @@ def test_hardware_hangs_stay_with_the_node_and_bugs_with_the_rank(fault, replace
 
 def test_an_injected_fault_lasts_until_its_repair():
     running = emulation(steps=100)
-    sound = tables(running.advance(30))["steps"]
+    healthy = tables(running.advance(30))["steps"]
     running.inject(FaultSpec(kind="cpu", node="node3", factor=2))
     slow = tables(running.advance(60))["steps"]
     running.repair("node3")
-    mended = tables(running.advance(60))["steps"]
+    repaired = tables(running.advance(60))["steps"]
     (truth,) = running.truth()
-    assert slow["duration_ns"].median() > 1.5 * sound["duration_ns"].median()
-    assert mended["duration_ns"].median() == pytest.approx(sound["duration_ns"].median(), rel=0.01)
-    assert sound["step"].max() < truth.first_step < truth.last_step <= mended["step"].min()
+    assert slow["duration_ns"].median() > 1.5 * healthy["duration_ns"].median()
+    assert repaired["duration_ns"].median() == pytest.approx(healthy["duration_ns"].median(), rel=0.01)
+    assert healthy["step"].max() < truth.first_step < truth.last_step <= repaired["step"].min()
 
 
 def test_skipping_gets_as_far_as_emulating_and_stops_at_a_hang():

@@ -35,16 +35,16 @@ def test_the_truth_gives_exactly_who_slowed_and_by_how_much(kind, ranks):
 )
 def test_counters_show_only_their_own_fault(kind, signs):
     got, _ = run({"kind": kind, "node": 1, "gpu": 2, "shape": "chronic"}, telemetry=EVERY_SECOND)
-    sound, _ = run(telemetry=EVERY_SECOND)
+    healthy, _ = run(telemetry=EVERY_SECOND)
 
     def against_peers(gpus, gauge):
         return gpus.filter(node="node1", gpu=2)[gauge].mean() / gpus[gauge].mean()
 
     gauges = ["temperature_c", "sm_clock_mhz", "power_w", "utilization"]
     assert {
-        g for g in gauges if abs(against_peers(got["gpus"], g) - against_peers(sound["gpus"], g)) > 0.07
+        g for g in gauges if abs(against_peers(got["gpus"], g) - against_peers(healthy["gpus"], g)) > 0.07
     } == signs
-    assert got["steps"].equals(sound["steps"]) == (kind == "hot_gpu")
+    assert got["steps"].equals(healthy["steps"]) == (kind == "hot_gpu")
 
 
 def slowdowns(**shape):
@@ -60,8 +60,8 @@ def test_faults_keep_their_shape():
     assert creeping == sorted(creeping) and (creeping[9], creeping[29], creeping[49]) == (1, 1.5, 2)
     passing, truth = slowdowns(shape="passing", start=10, end=30)
     assert passing == [1] * 10 + [2] * 20 + [1] * 70 and (truth.first_step, truth.last_step) == (10, 29)
-    spells, truth = slowdowns(shape="intermittent", start=0, period=10, duty=0.3)
-    assert set(spells) == {1, 2} and 20 < spells.count(2) < 40 and truth.last_step is None
+    factors, truth = slowdowns(shape="intermittent", start=0, period=10, duty=0.3)
+    assert set(factors) == {1, 2} and 20 < factors.count(2) < 40 and truth.last_step is None
 
 
 def slowed_connections(got):

@@ -42,14 +42,14 @@ def run_demo(out: Path, on_progress: OnProgress = no_progress) -> Demo:
     report = diagnose([recording.path], db=db, on_progress=on_progress)
     plan = plan_api.ecmp_against_planned()
     with Store.open(db) as store:
-        _weigh_nodes(store, report)
+        _assess_nodes(store, report)
         write_plan(store, _railx_plan())
         write_plan(store, plan)
     write_report(page, db, emulated=True)
     return Demo(recording, db, report, compare(recording.truth, report.findings), plan, page)
 
 
-def _weigh_nodes(store: Store, report: Report) -> None:
+def _assess_nodes(store: Store, report: Report) -> None:
     """Gives nodes the states that a server would as the last job ends. The default policy only observes."""
     fleet = health.load_fleet(store)
     seen = Observation(report.findings, {job.job: job for job in report.jobs})

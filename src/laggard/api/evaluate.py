@@ -16,7 +16,7 @@ from laggard.evaluation import suite
 from laggard.evaluation.cases import recorded_cases, suite_cases
 from laggard.evaluation.metrics import summarise
 from laggard.evaluation.parallel import over_cases
-from laggard.evaluation.registry import built_in_names, entrant
+from laggard.evaluation.registry import built_in_names, named_detector
 from laggard.evaluation.trial import score_case
 from laggard.schema.config import load_config
 from laggard.schema.errors import LaggardError
@@ -84,7 +84,9 @@ def evaluate(
         [detectors] if isinstance(detectors, str) or callable(detectors) else detectors or built_in_names()
     )
     settings, weights = load_config(config), load_model(model)
-    entrants = list({each.name: each for each in (entrant(one, settings, weights) for one in given)}.values())
+    entrants = list(
+        {each.name: each for each in (named_detector(one, settings, weights) for one in given)}.values()
+    )
     cases = recorded_cases(folders) if folders else suite_cases(part, jobs)
     with ExitStack() as stack:
         # Opened first, so that a locked database is not found out after minutes of work.

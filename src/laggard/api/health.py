@@ -21,17 +21,19 @@ def overview(db: Path, url: str | None, node: str | None = None) -> Overview:
         return health.overview(store, node)
 
 
-def apply_order(word: Order, db: Path, url: str | None, config: Path | None) -> list[Entry]:
+def apply_order(order: Order, db: Path, url: str | None, config: Path | None) -> list[Entry]:
     if url:
-        return [from_plain(Entry, entry) for entry in Client(url).post("/v1/orders", asdict(word))["entries"]]
+        return [
+            from_plain(Entry, entry) for entry in Client(url).post("/v1/orders", asdict(order))["entries"]
+        ]
     policy = load_config(config).policy
     if not db.exists():
         # Neither a dry run nor a refused order should leave a new database behind.
-        entries = orders.apply_order(Fleet(), word, policy, time.time()).entries
-        if word.dry_run:
+        entries = orders.apply_order(Fleet(), order, policy, time.time()).entries
+        if order.dry_run:
             return entries
-    with Store.open(db, read_only=word.dry_run) as store:
-        return HealthLoop(store, policy).apply_order(word)
+    with Store.open(db, read_only=order.dry_run) as store:
+        return HealthLoop(store, policy).apply_order(order)
 
 
 def accept_sweep(

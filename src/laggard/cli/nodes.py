@@ -157,15 +157,15 @@ def reset(
     _order(Order("reset", _user(), reason), as_json, db, url, config)
 
 
-def _order(word: Order, as_json: bool, *target: Any) -> None:
+def _order(order: Order, as_json: bool, *target: Any) -> None:
     from laggard.api.health import apply_order
 
-    entries = apply_order(word, *target)
+    entries = apply_order(order, *target)
     if as_json:
-        print_json({"format": FORMAT, "dry_run": word.dry_run, "entries": [asdict(one) for one in entries]})
+        print_json({"format": FORMAT, "dry_run": order.dry_run, "entries": [asdict(one) for one in entries]})
         return
     _print_entries(entries)
-    if word.dry_run:
+    if order.dry_run:
         print("A dry run: nothing has changed.")
 
 
@@ -239,7 +239,7 @@ def register(app: typer.Typer) -> None:
     groups = (
         (
             "node",
-            "Give your word on a node.",
+            "Quarantine, release, adopt or label a node.",
             "quarantine gpu-041 --reason fan",
             (quarantine, release, adopt, label),
         ),

@@ -131,7 +131,7 @@ def serve(
     until_idle: Annotated[
         float | None,
         typer.Option(
-            metavar="SECONDS", min=0, help="After this long with no telemetry, judge the rest and stop."
+            metavar="SECONDS", min=0, help="After this long with no telemetry, process the rest and stop."
         ),
     ] = None,
     config: ConfigOption = None,

@@ -24,7 +24,7 @@ def sweep(
     paths: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[PATH]...", help="Judge these nccl-tests logs or saved results; measure nothing."
+            metavar="[PATH]...", help="Check these nccl-tests logs or saved results; measure nothing."
         ),
     ] = None,
     seconds: Annotated[

@@ -63,8 +63,7 @@ def summarise(nodes: pl.DataFrame, at_fpr: float | None) -> dict[str, Any]:
 
 
 def _rate(events: pl.Series, trials: pl.Series) -> tuple[float | None, list[float] | None]:
-    """With a 95% cluster bootstrap interval (Efron, 1979): a run's nodes are correlated, so runs are drawn.
-    """
+    """With a 95% percentile bootstrap interval (Efron, 1979) over runs, as a run's nodes are correlated."""
     hits, totals = events.to_numpy(), trials.to_numpy()
     if not totals.sum():
         return None, None

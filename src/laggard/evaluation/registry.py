@@ -82,7 +82,7 @@ def built_in_names(ablation: bool = False) -> list[str]:
     ]
 
 
-def entrant(given: str | Callable[[], Detector], config: Config, model: Model) -> NamedDetector:
+def named_detector(given: str | Callable[[], Detector], config: Config, model: Model) -> NamedDetector:
     if not isinstance(given, str):
         return NamedDetector(getattr(given, "__name__", str(given)), given)
     variants = {

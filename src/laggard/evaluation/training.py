@@ -13,7 +13,7 @@ from sklearn.model_selection import GroupKFold, cross_val_predict
 from laggard.detectors.model import BIAS, UNTRAINED, Model, Weights
 from laggard.evaluation.cases import Case
 from laggard.evaluation.parallel import over_cases
-from laggard.evaluation.registry import DefaultDetector, entrant
+from laggard.evaluation.registry import DefaultDetector, named_detector
 from laggard.evaluation.trial import runs_of
 from laggard.schema.config import Config
 from laggard.schema.findings import Cause
@@ -47,7 +47,7 @@ def examples_from(cases: Sequence[Case], config: Config, on_progress: OnProgress
 
 def _examples_of(case: Case, config: Config) -> list[Example]:
     examples = []
-    for run in runs_of(case, [entrant("default", config, UNTRAINED)], config):
+    for run in runs_of(case, [named_detector("default", config, UNTRAINED)], config):
         (detector,) = run.detectors
         assert isinstance(detector, DefaultDetector)
         faults, name = run.faults(case.truth), f"{case.name}/{run.stream.job}/{run.stream.attempt}"

@@ -30,7 +30,7 @@ class Actuator:
             if not command:
                 return Outcome("failed", "its command is no longer in the configuration")
             finished = self.commands.run(action.id, fill(command, _placeholders(action)))
-            return None if finished is None else self._conclude(action, finished)
+            return None if finished is None else self._outcome_of(action, finished)
         except (SchedulerError, OSError) as error:
             return Outcome("retry", str(error))
         except LaggardError as error:
@@ -48,7 +48,7 @@ class Actuator:
             return next((one.command for one in self.policy.repairs if one.name == action.repair), ())
         return self.policy.sweep.command if action.kind == "sweep" else self.policy.restart.command
 
-    def _conclude(self, action: Action, finished: Finished) -> Outcome:
+    def _outcome_of(self, action: Action, finished: Finished) -> Outcome:
         if action.kind != "sweep":
             return Outcome("done" if finished.status == 0 else "failed", finished.summary)
         # A sweep passes on its measurements, not on an exit status of 0.

@@ -31,7 +31,7 @@ def record_past(draft: Draft, finding: Finding) -> None:
         draft.log("past", reason, name, job=finding.job, finding=finding.id)
 
 
-def weigh(draft: Draft, findings: Sequence[Finding], seen: Observation) -> set[str]:
+def assess(draft: Draft, findings: Sequence[Finding], seen: Observation) -> set[str]:
     """Watches or quarantines each blamed node. Returns the ids of the findings that blame the job."""
     software = set()
     # The caps may allow only some, so the costliest come first.
@@ -40,11 +40,11 @@ def weigh(draft: Draft, findings: Sequence[Finding], seen: Observation) -> set[s
             software.add(finding.id)
             continue
         for name in finding.nodes:
-            _weigh_node(draft, finding, name, seen)
+            _assess_node(draft, finding, name, seen)
     return software
 
 
-def _weigh_node(draft: Draft, finding: Finding, name: str, seen: Observation) -> None:
+def _assess_node(draft: Draft, finding: Finding, name: str, seen: Observation) -> None:
     node = draft.node(name)
     if detected_s(finding) <= node.returned_s:
         return  # The evidence is older than the node's last return to service.
@@ -53,15 +53,15 @@ def _weigh_node(draft: Draft, finding: Finding, name: str, seen: Observation) ->
         if detected_s(finding) > node.left_s and draft.is_new("blamed", finding.id, name):
             draft.log("blamed", finding.summary, name, job=finding.job, finding=finding.id)
         return
-    if doubt := _doubt(draft, finding):
-        _watch(draft, finding, name, "watched", f"{finding.summary} {doubt}")
+    if why_not := _reason_to_wait(draft, finding):
+        _watch(draft, finding, name, "watched", f"{finding.summary} {why_not}")
     elif cap := caps.claim_drain(draft, name, seen):
         _watch(draft, finding, name, "capped", f"not drained, because {cap}: {finding.summary}")
     else:
         _quarantine(draft, finding, name, seen)
 
 
-def _doubt(draft: Draft, finding: Finding) -> str:
+def _reason_to_wait(draft: Draft, finding: Finding) -> str:
     """Why the finding does not quarantine its node, or not yet. Empty if it does."""
     policy = draft.policy
     if not is_worth_acting_on(finding, policy):
@@ -112,7 +112,7 @@ def _quarantine(draft: Draft, finding: Finding, name: str, seen: Observation) ->
             ranks=() if finding.cause in HARDWARE_CAUSES else tuple(finding.ranks),
         )
     )
-    lifecycle.take(draft, name, finding.summary, finding.job, finding.id)
+    lifecycle.quarantine(draft, name, finding.summary, finding.job, finding.id)
     if relapses >= policy.relapses:
         draft.hold(name, f"it relapsed after each of its last {relapses} sweeps, which cannot see its fault")
     elif strikes >= policy.strikes:

@@ -78,7 +78,7 @@ class Draft:
     def hold(self, name: str, reason: str) -> None:
         self.move(name, "triage", reason, held=True)
 
-    def order(self, kind: ActionKind, reason: str, **fields: Any) -> None:
+    def add_action(self, kind: ActionKind, reason: str, **fields: Any) -> None:
         self.memory.actions_made += 1
         action = Action(stable_id(self.memory.actions_made, self.now_s), kind, reason, **fields)
         self.pending[action.id] = action

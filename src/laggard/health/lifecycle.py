@@ -7,7 +7,9 @@ _PARTNERS = 2
 _OUTSIDE = "scheduler"
 
 
-def take(draft: Draft, name: str, reason: str, job: str = "", finding: str = "", held: bool = False) -> None:
+def quarantine(
+    draft: Draft, name: str, reason: str, job: str = "", finding: str = "", held: bool = False
+) -> None:
     draft.cancel(name, "the node is quarantined")
     fresh = {"sweep": None, "sweep_tries": 0, "repairs": 0, "due_s": 0}
     draft.move(name, "quarantined", reason, job, finding, held=held, **fresh)
@@ -17,16 +19,16 @@ def take(draft: Draft, name: str, reason: str, job: str = "", finding: str = "",
 def drain(draft: Draft, name: str, reason: str, overrule: bool = False) -> None:
     if draft.policy.acts:
         draft.change(name, drain="asked")
-        draft.order("drain", reason, node=name, overrule=overrule)
+        draft.add_action("drain", reason, node=name, overrule=overrule)
     else:
         draft.log("would_drain", "observe-only: nothing is sent to the scheduler", name)
 
 
-def give_back(draft: Draft, name: str, reason: str) -> None:
+def return_to_service(draft: Draft, name: str, reason: str) -> None:
     draft.cancel(name, reason)
     # While only observing, the action waits for mode = "act", so that the node is not forgotten.
     if draft.node(name).taken:
-        draft.order("resume", reason, node=name)
+        draft.add_action("resume", reason, node=name)
     until_s = draft.now_s + draft.policy.probation_hours * HOUR_S
     draft.move(name, "probation", reason, held=False, due_s=until_s, returned_s=draft.now_s)
 
@@ -47,7 +49,7 @@ def follow_scheduler(draft: Draft, seen: Observation) -> None:
             continue
         who, draft.who = draft.who, _OUTSIDE
         if machine.drain == "none":
-            give_back(draft, node.name, "someone returned it to service in the scheduler")
+            return_to_service(draft, node.name, "someone returned it to service in the scheduler")
             draft.change(node.name, drain="ours" if node.taken else "none")
         elif machine.drain == "theirs":
             note_their_drain(draft, node.name, machine.reason)
@@ -85,7 +87,7 @@ def _advance_node(draft: Draft, node: Node, machine: Machine | None, seen: Obser
     if node.held or node.state == "retired" or node.drain == "theirs" or draft.work_on(node.name):
         return
     if node.sweep == "pass":
-        give_back(draft, node.name, "it passed its sweep")
+        return_to_service(draft, node.name, "it passed its sweep")
     elif node.drain != "ours" or machine is None or not draft.policy.acts or draft.now_s < node.due_s:
         return
     elif not machine.idle:
@@ -107,7 +109,7 @@ def _repair(draft: Draft, node: Node) -> None:
         draft.change(node.name, repairs=node.repairs + 1)
         if repair.command:
             deadline_s = draft.now_s + repair.timeout_s
-            draft.order("repair", node.reason, node=node.name, repair=repair.name, deadline_s=deadline_s)
+            draft.add_action("repair", node.reason, node=node.name, repair=repair.name, deadline_s=deadline_s)
             draft.log("repair", f"repair {node.repairs + 1} of {len(ladder)}: {repair.name}", node.name)
         else:
             draft.hold(node.name, f"{node.reason}. Next: {repair.name}, and then `node adopt` has it swept")
@@ -128,7 +130,7 @@ def _sweep(draft: Draft, node: Node, seen: Observation) -> None:
         if len(partners) < _PARTNERS:
             _wait(draft, node, f"{_PARTNERS} idle, sound nodes to pair with")
             return
-    draft.order(
+    draft.add_action(
         "sweep",
         node.reason,
         node=node.name,
@@ -146,8 +148,8 @@ def _partners(draft: Draft, seen: Observation, in_use: set[str]) -> list[str]:
         for name, machine in (seen.machines or {}).items()
         if machine.idle and machine.drain == "none" and name not in in_use
     )
-    sound = [n for n in idle if n.state == "healthy" or (n.state == "probation" and n.sweep == "pass")]
-    return [node.name for node in sorted(sound, key=lambda node: (-node.passed_s, node.name))[:_PARTNERS]]
+    good = [n for n in idle if n.state == "healthy" or (n.state == "probation" and n.sweep == "pass")]
+    return [node.name for node in sorted(good, key=lambda node: (-node.passed_s, node.name))[:_PARTNERS]]
 
 
 def _wait(draft: Draft, node: Node, what: str) -> None:

@@ -9,76 +9,76 @@ from laggard.schema.node_health import Decision, Fleet, Label, Node, Order
 _LONGEST_NAME = 253
 
 
-def apply_order(fleet: Fleet, word: Order, policy: PolicyConfig, now_s: float) -> Decision:
-    if not word.reason.strip():
+def apply_order(fleet: Fleet, order: Order, policy: PolicyConfig, now_s: float) -> Decision:
+    if not order.reason.strip():
         raise LaggardError("--reason is empty; the log needs to say why")
-    draft = Draft(fleet, policy, now_s, word.who)
-    if word.verb == "reset":
+    draft = Draft(fleet, policy, now_s, order.who)
+    if order.verb == "reset":
         if not fleet.memory.breaker.tripped:
             raise LaggardError("the breaker is not tripped")
-        caps.reset_breaker(draft, word.reason)
-    elif not word.node.strip() or len(word.node) > _LONGEST_NAME:
+        caps.reset_breaker(draft, order.reason)
+    elif not order.node.strip() or len(order.node) > _LONGEST_NAME:
         raise LaggardError(f"a node's name has 1 to {_LONGEST_NAME} characters")
     else:
         verbs = {"quarantine": _quarantine, "release": _release, "adopt": _adopt, "label": _label}
-        verbs[word.verb](draft, draft.node(word.node), word)
+        verbs[order.verb](draft, draft.node(order.node), order)
     return draft.decision
 
 
-def _quarantine(draft: Draft, node: Node, word: Order) -> None:
+def _quarantine(draft: Draft, node: Node, order: Order) -> None:
     """The node is held, because a sweep may not detect the fault that the operator knows of."""
     if not node.out:
-        lifecycle.take(draft, node.name, word.reason, held=True)
+        lifecycle.quarantine(draft, node.name, order.reason, held=True)
         return
-    draft.cancel(node.name, f"{word.who} holds the node", ("sweep", "repair"))
-    draft.move(node.name, "retired" if node.state == "retired" else "quarantined", word.reason, held=True)
+    draft.cancel(node.name, f"{order.who} holds the node", ("sweep", "repair"))
+    draft.move(node.name, "retired" if node.state == "retired" else "quarantined", order.reason, held=True)
     if node.drain == "none":
-        lifecycle.drain(draft, node.name, word.reason)
+        lifecycle.drain(draft, node.name, order.reason)
 
 
-def _release(draft: Draft, node: Node, word: Order) -> None:
+def _release(draft: Draft, node: Node, order: Order) -> None:
     if node.state == "healthy":
         raise LaggardError(f"{node.name} is in service already; `laggard nodes` lists those that are not")
-    if not word.force and (node.sweep == "fail" or node.state == "retired"):
+    if not order.force and (node.sweep == "fail" or node.state == "retired"):
         why = "failed its last sweep" if node.sweep == "fail" else "is retired"
         raise LaggardError(f"{node.name} {why}. Sweep it again, or release it with --force")
     if not node.out:
-        draft.move(node.name, "healthy", word.reason, returned_s=draft.now_s, sweep=None)
+        draft.move(node.name, "healthy", order.reason, returned_s=draft.now_s, sweep=None)
         return
-    _forgive_if_replaced(draft, node)
-    lifecycle.give_back(draft, node.name, word.reason)
+    _clear_strikes_if_replaced(draft, node)
+    lifecycle.return_to_service(draft, node.name, order.reason)
     draft.change(node.name, sweep=None)
     if node.drain == "theirs":
         draft.change(node.name, drain="none")
         draft.log("theirs", "it stays drained in the scheduler, because someone else drained it", node.name)
 
 
-def _adopt(draft: Draft, node: Node, word: Order) -> None:
+def _adopt(draft: Draft, node: Node, order: Order) -> None:
     """Hands the node to the health loop: it is swept, and returns to service if it passes."""
-    _forgive_if_replaced(draft, node)
-    draft.cancel(node.name, f"{word.who} has it swept afresh")
+    _clear_strikes_if_replaced(draft, node)
+    draft.cancel(node.name, f"{order.who} has it swept afresh")
     draft.move(
         node.name,
         "quarantined",
-        word.reason,
+        order.reason,
         held=False,
         sweep="fail" if node.sweep == "fail" else None,
         sweep_tries=0,
         repairs=node.repairs if node.out and node.state != "retired" else 0,
         due_s=0,
     )
-    lifecycle.drain(draft, node.name, word.reason, overrule=True)
+    lifecycle.drain(draft, node.name, order.reason, overrule=True)
 
 
-def _label(draft: Draft, node: Node, word: Order) -> None:
-    if word.healthy is None:
+def _label(draft: Draft, node: Node, order: Order) -> None:
+    if order.healthy is None:
         raise LaggardError("say what the node is: --healthy or --unhealthy")
-    draft.decision.labels.append(Label(node.name, word.healthy, "operator", word.reason, draft.now_s))
+    draft.decision.labels.append(Label(node.name, order.healthy, "operator", order.reason, draft.now_s))
     draft.change(node.name)
-    draft.log("labelled", f"{'healthy' if word.healthy else 'unhealthy'}: {word.reason}", node.name)
+    draft.log("labelled", f"{'healthy' if order.healthy else 'unhealthy'}: {order.reason}", node.name)
 
 
-def _forgive_if_replaced(draft: Draft, node: Node) -> None:
+def _clear_strikes_if_replaced(draft: Draft, node: Node) -> None:
     """Clears a retired node's strikes, as it has new parts. Those of its old GPUs stay with the GPUs."""
     if node.state == "retired":
         strikes = draft.memory.strikes

@@ -78,12 +78,12 @@ def _failed(draft: Draft, action: Action, why: str) -> None:
 
 def _swept(draft: Draft, name: str, verdicts: Iterable[SweepVerdict], seen: Observation) -> None:
     who, draft.who = draft.who, "sweep"
-    doubt = "the sweep did not measure this node"
+    why_not = "the sweep did not measure this node"
     for verdict in verdicts:
         why = _accept(draft, verdict, seen)
-        doubt = why if verdict.node == name else doubt
-    if doubt:
-        lifecycle.sweep_gave_nothing(draft, name, doubt)
+        why_not = why if verdict.node == name else why_not
+    if why_not:
+        lifecycle.sweep_gave_nothing(draft, name, why_not)
     draft.who = who
 
 
@@ -130,7 +130,7 @@ def _did_not_pass(draft: Draft, verdict: SweepVerdict, seen: Observation) -> Non
             draft.move(name, "watched", reason, due_s=until_s, sweep="fail")
             draft.log("capped", f"not drained, because {cap}", name, alert=stable_id(name, draft.now_s))
             return
-        lifecycle.take(draft, name, reason)
+        lifecycle.quarantine(draft, name, reason)
     node = draft.change(name, sweep="fail", sweep_tries=0, due_s=0)
     if node.state != "retired" and not node.held:
         draft.move(name, "triage", reason)

@@ -19,7 +19,7 @@ def decide(fleet: Fleet, seen: Observation, policy: PolicyConfig, now_s: float) 
     explained = incidents.track_incidents(draft, current, seen)
     own = [finding for finding in current if finding.id not in explained]
     lifecycle.follow_scheduler(draft, seen)
-    software = blame.weigh(draft, own, seen)
+    software = blame.assess(draft, own, seen)
     restarts.consider(draft, [finding for finding in own if finding.id not in software], seen)
     lifecycle.advance(draft, seen)
     return draft.decision

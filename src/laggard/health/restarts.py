@@ -85,7 +85,7 @@ def _consider_job(draft: Draft, findings: list[Finding], seen: Observation) -> N
         draft.memory.restarts.append((draft.now_s, job, attempt))
         if not nodes:
             draft.memory.blind_restarts_s[job] = draft.now_s
-        draft.order(
+        draft.add_action(
             "restart", reason, job=job, others=tuple(nodes), evidence_s=max(map(detected_s, findings))
         )
         draft.log("restart", reason, node, **about)

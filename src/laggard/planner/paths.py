@@ -21,7 +21,7 @@ from laggard.schema.wording import counted, listed
 PLAN_MOVES, REPLAN_MOVES = 30_000, 2_000
 """About 2 s and 0.15 s of search at most."""
 WORTH_MOVING = 1.05
-"""In a re-plan, connections on sound links move only for this gain: each move interrupts a running job."""
+"""In a re-plan, connections on healthy links move only for this gain: each move interrupts a running job."""
 _ECMP_ROUTES, _ECMP_SEEDS = 1 << 16, (8, 64)
 """Small cases vary most from seed to seed, and get the most seeds."""
 

@@ -66,7 +66,7 @@ class Node:
     reason: str = ""
     drain: Drain = "none"
     held: bool = False
-    """Nothing more happens to it until a person speaks."""
+    """Nothing more happens to it until an operator gives an order."""
     sweep: SweepResult | None = None
     """The latest verdict since it left service, other than inconclusive."""
     sweep_tries: int = 0

@@ -19,7 +19,7 @@ class FeedStatus:
 
     reachable: bool = True
     caught_up: bool = False
-    """Every message that was there at the last look has been judged, and its results are stored."""
+    """Every message that was there at the last poll has been processed, and its results are stored."""
     lag_messages: int = 0
     dead_letters: int = 0
 

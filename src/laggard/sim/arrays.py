@@ -19,7 +19,7 @@ def nanoseconds(seconds: Floats | float) -> Ints:
     return np.asarray(np.rint(np.multiply(seconds, 1e9)), dtype=np.int64)
 
 
-class Wander:
+class AR1Noise:
     """Standard normal AR(1) series, one per column, with a correlation time of `memory_steps`."""
 
     def __init__(self, rng: np.random.Generator, columns: int, memory_steps: float) -> None:

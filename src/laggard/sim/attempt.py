@@ -13,7 +13,7 @@ from laggard.sim.layout import ParallelLayout
 from laggard.sim.network import EmulatedNetwork, Traffic, Wire
 from laggard.sim.outbox import Outbox
 from laggard.sim.positions import SequenceCounts, behind_rank, inside_collective
-from laggard.sim.reporter import Reporter, Sheet, Stretch, sample_times
+from laggard.sim.reporter import Reporter, RowWriter, StepBatch, sample_times
 from laggard.sim.scenario import WIRE_KINDS, Scenario
 from laggard.sim.timeline import build_timeline
 from laggard.sim.workload import WorkModel
@@ -23,7 +23,7 @@ _ECC_ERROR = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
 
 
 @dataclass(frozen=True)
-class Site:
+class SharedCluster:
     """What all jobs share."""
 
     scenario: Scenario
@@ -45,18 +45,18 @@ class Stuck:
 
 class EmulatedAttempt:
     def __init__(
-        self, site: Site, layout: ParallelLayout, number: int, nodes: Ints, step: int, now_s: float
+        self, shared: SharedCluster, layout: ParallelLayout, number: int, nodes: Ints, step: int, now_s: float
     ) -> None:
-        scenario, hardware, name = site.scenario, site.hardware, layout.spec.name
-        self._site, self._layout = site, layout
+        scenario, hardware, name = shared.scenario, shared.hardware, layout.spec.name
+        self._shared, self._layout = shared, layout
         self.number, self.first_step, self._started_s = number, step, now_s
         self.gpus = hardware.gpus_of(nodes)
         self.traffic = Traffic(layout, self.gpus, hardware.gpus_per_node)
         self.workload = WorkModel(scenario, layout, number, hardware.slowness[self.gpus])
-        sheet = Sheet(site.outbox, name, number)
-        self.reporter = Reporter(scenario, hardware, layout, self.gpus, sheet)
-        self._counters = CounterModel(hardware, nodes, sheet, scenario.seed, name, number)
-        site.network.carry(name, self.traffic)
+        writer = RowWriter(shared.outbox, name, number)
+        self.reporter = Reporter(scenario, hardware, layout, self.gpus, writer)
+        self._counters = CounterModel(hardware, nodes, writer, scenario.seed, name, number)
+        shared.network.carry(name, self.traffic)
         self.reporter.started(now_s)
 
     def ranks_under(self, fault: Fault) -> Ints:
@@ -64,7 +64,7 @@ class EmulatedAttempt:
             return np.array([fault.place.rank])
         return np.flatnonzero(np.isin(self.gpus, fault.place.gpus))
 
-    def work_out(self, steps: Ints, now_s: float, levels: Levels) -> tuple[Stretch, Load]:
+    def compute(self, steps: Ints, now_s: float, levels: Levels) -> tuple[StepBatch, Load]:
         since_start = steps - self.first_step
         work = self.workload.draw(steps, since_start, self._started_s)
         working_s, launching_s = work.compute_s.copy(), np.zeros_like(work.compute_s)
@@ -87,7 +87,7 @@ class EmulatedAttempt:
         bounds_s = np.concatenate([[now_s], timeline.step_s]).cumsum()
         idle_s = launching_s + work.input_s + work.gc_s + work.saving_s
         load = Load(working_s / timeline.step_s[:, None], idle_s / timeline.step_s[:, None])
-        return Stretch(steps, since_start, bounds_s, work, timeline, wires, wire_of_step), load
+        return StepBatch(steps, since_start, bounds_s, work, timeline, wires, wire_of_step), load
 
     def _wires(self, levels: Levels, steps: int) -> tuple[list[Wire], Ints]:
         """Each state of the network in these steps, and the state of each step."""
@@ -96,21 +96,21 @@ class EmulatedAttempt:
             tuple(fault.damage(level[row]) for fault, level in on_wire if level[row]) for row in range(steps)
         ]
         numbers = {state: number for number, state in enumerate(dict.fromkeys(states))}
-        wires = [self._site.network.wire(self._layout.spec.name, state) for state in numbers]
+        wires = [self._shared.network.wire(self._layout.spec.name, state) for state in numbers]
         return wires, np.array([numbers[state] for state in states])
 
-    def report(self, stretch: Stretch, load: Load, levels: Levels) -> None:
-        self.reporter.report(stretch, self.traffic)
-        every_s = self._site.scenario.telemetry.counters_s
-        times_s = sample_times(stretch.bounds_s[0], stretch.bounds_s[-1], every_s)
-        rows, into_s = stretch.locate(times_s)
+    def report(self, batch: StepBatch, load: Load, levels: Levels) -> None:
+        self.reporter.report(batch, self.traffic)
+        every_s = self._shared.scenario.telemetry.counters_s
+        times_s = sample_times(batch.bounds_s[0], batch.bounds_s[-1], every_s)
+        rows, into_s = batch.locate(times_s)
         sampled = [(fault, level[rows]) for fault, level in levels]
         self._counters.sample_gpus(times_s, Load(load.working[rows], load.idle[rows]), sampled)
 
-        nics, totals = self._counters.nics, self._site.hardware.nic_sent
-        per_step = np.stack([wire.nic_bytes[nics] for wire in stretch.wires]).round()[stretch.wire_of_step]
+        nics, totals = self._counters.nics, self._shared.hardware.nic_sent
+        per_step = np.stack([wire.nic_bytes[nics] for wire in batch.wires]).round()[batch.wire_of_step]
         after = totals[nics] + per_step.cumsum(axis=0)
-        unsent = per_step[rows] * (1 - into_s / stretch.timeline.step_s[rows])[:, None]
+        unsent = per_step[rows] * (1 - into_s / batch.timeline.step_s[rows])[:, None]
         self._counters.sample_nics(times_s, after[rows] - unsent, sampled, every_s)
         totals[nics] = after[-1]
 
@@ -119,7 +119,7 @@ class EmulatedAttempt:
         if fault.kind in ("rank_hang", "crash"):
             position = behind_rank(layout, rank, int(fault.trait * layout.spec.microbatches))
         else:
-            per_node = self._site.hardware.gpus_per_node
+            per_node = self._shared.hardware.gpus_per_node
             position, kind = inside_collective(layout, rank, fault.kind == "network_hang", per_node)
             if fault.kind == "mismatch":
                 odd_ops[kind] = pl.Series(np.where(layout.ranks == rank, "all_gather", "all_reduce"))
@@ -131,14 +131,14 @@ class EmulatedAttempt:
 
     def report_stuck(self, stuck: Stuck, start_s: float, end_s: float, lasting: list[Fault]) -> None:
         """Heartbeats and counters while nothing moves. `lasting` are the other faults that show meanwhile."""
-        telemetry, waiting = self._site.scenario.telemetry, stuck.position.waiting
+        telemetry, waiting = self._shared.scenario.telemetry, stuck.position.waiting
         self._beat_stuck(stuck, sample_times(start_s, end_s, telemetry.heartbeat_s), timed_out=False)
         times_s = sample_times(start_s, end_s, telemetry.counters_s)
         levels = [(fault, np.ones(len(times_s))) for fault in (stuck.fault, *lasting)]
         self._counters.sample_gpus(
             times_s, Load(np.zeros(waiting.shape), np.where(waiting, 0.0, 1.0)), levels
         )
-        sent = self._site.hardware.nic_sent[self._counters.nics]
+        sent = self._shared.hardware.nic_sent[self._counters.nics]
         self._counters.sample_nics(times_s, sent, levels, telemetry.counters_s)
 
     def time_out(self, stuck: Stuck) -> float:

@@ -8,7 +8,7 @@ import polars as pl
 from laggard.sim.arrays import Floats, Ints, stream
 from laggard.sim.faults import Fault, Levels
 from laggard.sim.hardware import Hardware
-from laggard.sim.reporter import Sheet
+from laggard.sim.reporter import RowWriter
 
 # Guard reports 1.93 GHz at 50 C, 1.38 GHz at 77 C, and faulty GPUs that draw 10-15% too little.
 _CLOCK_MHZ, _COOL_C = 1930.0, 50.0
@@ -34,15 +34,17 @@ class Load:
 
 
 class CounterModel:
-    def __init__(self, hardware: Hardware, nodes: Ints, sheet: Sheet, seed: int, *purpose: object) -> None:
-        self._hardware, self._sheet = hardware, sheet
+    def __init__(
+        self, hardware: Hardware, nodes: Ints, writer: RowWriter, seed: int, *purpose: object
+    ) -> None:
+        self._hardware, self._writer = hardware, writer
         self._gpus, self.nics = hardware.gpus_of(nodes), hardware.nics_of(nodes)
         self._noise, self._capped, self._errors = (
             stream(seed, *purpose, name) for name in ("gauges", "capped", "errors")
         )
 
     def sample_gpus(self, times_s: Floats, load: Load, levels: Levels) -> None:
-        if not self._sheet.wants("gpus"):
+        if not self._writer.wants("gpus"):
             return
         hardware, gpus, shape = self._hardware, self._gpus, (len(times_s), len(self._gpus))
         noise = self._noise.standard_normal((shape[0], 4, shape[1])).transpose(1, 0, 2)
@@ -70,7 +72,7 @@ class CounterModel:
 
     def sample_nics(self, times_s: Floats, sent: Floats, levels: Levels, every_s: float) -> None:
         """`sent` is each NIC's counter at each time."""
-        if not self._sheet.wants("nics") or not len(times_s):
+        if not self._writer.wants("nics") or not len(times_s):
             return
         hardware, nics, shape = self._hardware, self.nics, (len(times_s), len(self.nics))
         errors_per_s, up = np.full(shape, _STRAY_ERRORS_PER_S), np.ones(shape, bool)
@@ -96,7 +98,7 @@ class CounterModel:
     def _post(self, table: str, times_s: Floats, nodes: Ints, **columns: object) -> None:
         due_s, hardware = times_s[:, None], self._hardware
         names, time_ns = hardware.node_names.gather(nodes), hardware.clock_ns(nodes, due_s)
-        self._sheet.post(table, (len(times_s), len(nodes)), due_s, node=names, time_ns=time_ns, **columns)
+        self._writer.post(table, (len(times_s), len(nodes)), due_s, node=names, time_ns=time_ns, **columns)
 
 
 def _show(fault: Fault, level: Floats, gauges: dict[str, np.ndarray]) -> None:

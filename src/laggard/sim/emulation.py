@@ -11,7 +11,7 @@ from laggard.schema.errors import LaggardError
 from laggard.schema.tables import Batch
 from laggard.schema.truth import Truth
 from laggard.sim.arrays import stream
-from laggard.sim.attempt import Site
+from laggard.sim.attempt import SharedCluster
 from laggard.sim.faults import Fault
 from laggard.sim.hardware import Hardware
 from laggard.sim.job import EmulatedJob
@@ -40,13 +40,15 @@ class Emulation:
         scenario = self.scenario
         hardware = self._hardware = Hardware(scenario, epoch_ns)
         network = EmulatedNetwork(hardware, scenario.cluster.nvlink_gbps)
-        self._site = Site(scenario, hardware, network, Outbox(scenario.telemetry, scenario.seed), [])
+        self._shared = SharedCluster(
+            scenario, hardware, network, Outbox(scenario.telemetry, scenario.seed), []
+        )
         self._placer = Placer(hardware, network)
         self._sweeps = stream(scenario.seed, "sweeps")
         self.nodes: list[str] = hardware.node_names.to_list()
         *shares, idle = np.split(np.arange(hardware.node_count), np.cumsum(scenario.job_nodes()))
         self.jobs = {
-            spec.name: EmulatedJob(self._site, spec, nodes)
+            spec.name: EmulatedJob(self._shared, spec, nodes)
             for spec, nodes in zip(scenario.jobs, shares, strict=True)
         }
         self.spares: list[str] = [self.nodes[node] for node in idle]
@@ -70,7 +72,7 @@ class Emulation:
 
         While a batch is being handled, `now_s` is the time at which its last row exists.
         """
-        outbox = self._site.outbox
+        outbox = self._shared.outbox
         while self._active() or outbox.last_due_s:
             if every_s:
                 yield from self.advance(every_s)
@@ -96,7 +98,7 @@ class Emulation:
 
     def truth(self) -> list[Truth]:
         """The faults that have affected jobs so far, and their look-alikes."""
-        return [truth for job in self.jobs.values() for truth in job.ledger.truths()]
+        return [truth for job in self.jobs.values() for truth in job.truth_log.truths()]
 
     def nodes_of(self, job: str) -> list[str]:
         """In rank order, with the replacements that the next attempt will use."""
@@ -143,7 +145,7 @@ class Emulation:
             for end, gpus in (("src", traffic.src_gpu[rows]), ("dst", traffic.dst_gpu[rows])):
                 nodes, nics = np.divmod(hardware.nic_of(gpus), hardware.nics_per_node)
                 columns |= {end: hardware.node_names.gather(nodes), f"{end}_nic": nics}
-            wire_s = self._site.network.wire(job.name).connection_s[rows]
+            wire_s = self._shared.network.wire(job.name).connection_s[rows]
             frames.append(
                 pl.DataFrame({**columns, "bytes": traffic.bytes[rows].astype(np.int64), "seconds": wire_s})
             )
@@ -158,7 +160,7 @@ class Emulation:
                 for end in ("src", "dst")
             )
             pins[src, dst].append(Pin(tuple((flow["path"] or ())[1:-1]), flow["source_port"], flow["weight"]))
-        self._site.network.pin(dict(pins))
+        self._shared.network.pin(dict(pins))
 
     def sweep(
         self, nodes: Sequence[str], pairs: Sequence[tuple[str, str]] = (), seconds: float = 3600
@@ -167,11 +169,11 @@ class Emulation:
         number = self._hardware.node_number
         alone = np.array([number(node) for node in nodes], np.int64)
         together = [(number(first), number(second)) for first, second in pairs]
-        return run_sweep(self._site, alone, together, self.now_s, seconds, self._sweeps)
+        return run_sweep(self._shared, alone, together, self.now_s, seconds, self._sweeps)
 
     def _release(self, until_s: float) -> Iterator[Batch]:
         self.now_s = max(self.now_s, until_s)
-        return self._site.outbox.release(self.now_s)
+        return self._shared.outbox.release(self.now_s)
 
     def _active(self) -> list[EmulatedJob]:
         return [job for job in self.jobs.values() if job.active]
@@ -193,17 +195,17 @@ class Emulation:
 
     def _faults_on(self, node: str) -> list[Fault]:
         gpus = self._hardware.gpus_of(np.array([self._hardware.node_number(node)]))
-        return [f for f in self._site.faults if not f.repaired and np.isin(f.place.gpus, gpus).any()]
+        return [f for f in self._shared.faults if not f.repaired and np.isin(f.place.gpus, gpus).any()]
 
     def _add_fault(self, spec: FaultSpec, default_start: float, taken: set[int]) -> None:
-        owner, rng = self._owner(spec), stream(self.scenario.seed, "fault", len(self._site.faults))
+        owner, rng = self._owner(spec), stream(self.scenario.seed, "fault", len(self._shared.faults))
         place = self._placer.place(spec, owner, taken, rng)
         start = self.scenario.step_at(default_start if spec.start is None else spec.start)
         fault = Fault(spec, place, owner, start, self.scenario, rng)
         if spec.kind == "link_down" and owner.active:
-            self._site.network.wire(
+            self._shared.network.wire(
                 owner.name, (fault.damage(1),)
             )  # Refuses now one that would cut a job in two.
         gpus = place.gpus if place.rank is None else owner.attempt.gpus[[place.rank]]
         taken.update((gpus // self._hardware.gpus_per_node).tolist())
-        self._site.faults.append(fault)
+        self._shared.faults.append(fault)

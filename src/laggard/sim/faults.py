@@ -36,7 +36,7 @@ _LABELS: dict[str, tuple[Kind, Cause]] = {
 _DEFAULT_COMPUTE_FACTOR = 1.25
 _DEFAULT_WIRE_FACTOR = 3.0
 _PASSING_SHARE = 0.25
-_PATTERN_SPELLS = 64
+_PATTERN_CYCLES = 64
 _BURSTS = (0.75, 1.0, 1.25)
 # Each strength of a network fault costs one solution of the whole network.
 _WIRE_LEVELS = 16
@@ -131,8 +131,8 @@ Levels = Sequence[tuple[Fault, Floats]]
 
 def _pattern(spec: FaultSpec, rng: np.random.Generator) -> Floats:
     """The level by age, repeated: irregular on and off times if intermittent, and bursts for congestion."""
-    pattern = np.ones(_PATTERN_SPELLS * len(_BURSTS))
+    pattern = np.ones(_PATTERN_CYCLES * len(_BURSTS))
     if spec.shape == "intermittent":
-        spells = rng.uniform(0.5, 1.5, (_PATTERN_SPELLS, 2)) * spec.period * [spec.duty, 1 - spec.duty]
-        pattern = np.repeat(np.tile([1.0, 0.0], _PATTERN_SPELLS), spells.round().clip(1).astype(int).ravel())
+        lengths = rng.uniform(0.5, 1.5, (_PATTERN_CYCLES, 2)) * spec.period * [spec.duty, 1 - spec.duty]
+        pattern = np.repeat(np.tile([1.0, 0.0], _PATTERN_CYCLES), lengths.round().clip(1).astype(int).ravel())
     return pattern * rng.choice(_BURSTS, len(pattern)) if spec.kind == "congestion" else pattern

@@ -7,7 +7,7 @@ import numpy as np
 
 from laggard.schema.errors import LaggardError
 from laggard.sim.arrays import Floats, Ints
-from laggard.sim.attempt import EmulatedAttempt, Site, Stuck
+from laggard.sim.attempt import EmulatedAttempt, SharedCluster, Stuck
 from laggard.sim.faults import Fault, Levels
 from laggard.sim.layout import ParallelLayout
 from laggard.sim.scenario import JobSpec
@@ -23,12 +23,12 @@ _SAMPLED_STEPS = 8
 
 
 class EmulatedJob:
-    def __init__(self, site: Site, spec: JobSpec, nodes: Ints) -> None:
-        self._site, self.spec, self.name = site, spec, spec.name
+    def __init__(self, shared: SharedCluster, spec: JobSpec, nodes: Ints) -> None:
+        self._shared, self.spec, self.name = shared, spec, spec.name
         self.nodes = nodes
         """Of the next attempt."""
-        self.layout = ParallelLayout(spec, len(nodes) * site.hardware.gpus_per_node)
-        self.ledger = TruthLog(site, spec.name)
+        self.layout = ParallelLayout(spec, len(nodes) * shared.hardware.gpus_per_node)
+        self.truth_log = TruthLog(shared, spec.name)
         self.state: Literal["running", "stuck", "crashed", "finished"] = "running"
         self.time_s = 0.0
         """How far it has been worked out."""
@@ -40,8 +40,8 @@ class EmulatedJob:
         """The mean of the latest ordinary steps."""
 
     def _begin(self, number: int) -> EmulatedAttempt:
-        attempt = EmulatedAttempt(self._site, self.layout, number, self.nodes, self.step, self.time_s)
-        self.ledger.begin(attempt)
+        attempt = EmulatedAttempt(self._shared, self.layout, number, self.nodes, self.step, self.time_s)
+        self.truth_log.begin(attempt)
         return attempt
 
     @property
@@ -75,12 +75,12 @@ class EmulatedJob:
         )
         if len(ahead):
             levels = self._levels(ahead)
-            stretch, load = self.attempt.work_out(self.step + ahead, self.time_s, levels)
-            self.attempt.report(stretch, load, levels)
-            ordinary = ~(stretch.work.saving | stretch.work.warming)
+            batch, load = self.attempt.compute(self.step + ahead, self.time_s, levels)
+            self.attempt.report(batch, load, levels)
+            ordinary = ~(batch.work.saving | batch.work.warming)
             if ordinary.any():
-                self.step_s = float(stretch.timeline.step_s[ordinary][-_SAMPLED_STEPS:].mean())
-            self._move(len(ahead), float(stretch.bounds_s[-1]))
+                self.step_s = float(batch.timeline.step_s[ordinary][-_SAMPLED_STEPS:].mean())
+            self._move(len(ahead), float(batch.bounds_s[-1]))
 
     def skip(self, until_s: float) -> None:
         """Like `advance` with no telemetry: a few sampled steps stand for all up to the next change."""
@@ -93,20 +93,20 @@ class EmulatedJob:
         if not (count := self._steps_before_stop(wanted)):
             return
         ahead = np.unique(np.linspace(0, count - 1, _SAMPLED_STEPS).astype(np.int64))
-        stretch, _ = self.attempt.work_out(self.step + ahead, self.time_s, self._levels(ahead))
-        self.step_s = float((stretch.timeline.step_s - stretch.work.saving_s[:, 0]).mean())
+        batch, _ = self.attempt.compute(self.step + ahead, self.time_s, self._levels(ahead))
+        self.step_s = float((batch.timeline.step_s - batch.work.saving_s[:, 0]).mean())
         count = min(count, math.ceil((until_s - self.time_s) / (self.step_s + saving_s)))
         self._move(count, self.time_s + count * (self.step_s + saving_s))
 
     def _move(self, steps: int, time_s: float) -> None:
         self.step, self.ticks, self.time_s = self.step + steps, self.ticks + steps, time_s
-        if self.step >= self._site.scenario.steps:
+        if self.step >= self._shared.scenario.steps:
             self._end("finished")
 
     def _end(self, state: Literal["crashed", "finished"]) -> None:
         self.state = state
         self.attempt.reporter.job_event(state, self.time_s)
-        self._site.network.carry(self.name, None)
+        self._shared.network.carry(self.name, None)
 
     def _steps_until(self, until_s: float) -> float:
         """An underestimate that stops where steps may grow longer, so that commands take effect in time."""
@@ -119,7 +119,7 @@ class EmulatedJob:
             steps = min(steps, every - self.step % every)
         unsteady = [
             fault.factor
-            for fault in self._site.faults
+            for fault in self._shared.faults
             if not (fault.repaired or fault.fatal)
             and fault.start < fault.owner.ticks + steps
             and (
@@ -131,7 +131,7 @@ class EmulatedJob:
 
     def check(self) -> None:
         """Refuses a job that its network cuts in two, or whose size is a typing error."""
-        wire_s = self._site.network.wire(self.name).connection_s.max(initial=0)
+        wire_s = self._shared.network.wire(self.name).connection_s.max(initial=0)
         if (days := (self.step_s + wire_s) / 86_400) > 1:
             raise LaggardError(
                 f"job '{self.name}' would take {days:,.1f} days for a step; "
@@ -139,9 +139,9 @@ class EmulatedJob:
             )
 
     def _steps_at_once(self) -> float:
-        layout, spec, scenario = self.layout, self.spec, self._site.scenario
+        layout, spec, scenario = self.layout, self.spec, self._shared.scenario
         telemetry = scenario.telemetry
-        slowest = max((fault.factor for fault in self._site.faults if fault.spec.factor), default=1)
+        slowest = max((fault.factor for fault in self._shared.faults if fault.spec.factor), default=1)
         longest_s = self.step_s * slowest + self._saving_s
         rows = max(1, longest_s / min(telemetry.heartbeat_s, telemetry.counters_s))
         rows += (
@@ -157,12 +157,12 @@ class EmulatedJob:
     def _steps_to_change(self) -> int:
         """Until the warm-up ends, or a fault starts, grows by a part or ends."""
         coming: list[float] = [self.attempt.first_step + self.spec.warmup_steps - self.step]
-        for fault in self._site.faults:
+        for fault in self._shared.faults:
             if not fault.repaired:
                 marks = np.append(fault.start + fault.ramp * np.linspace(0, 1, 5), fault.end)
                 ahead = (marks - self._ticks_for(fault, np.zeros(1, np.int64))) * fault.owner.step_s
                 coming += (ahead / self.step_s).round(6).tolist()
-        return math.ceil(min([self._site.scenario.steps, *(steps for steps in coming if steps > 0)]))
+        return math.ceil(min([self._shared.scenario.steps, *(steps for steps in coming if steps > 0)]))
 
     def _ticks_for(self, fault: Fault, ahead: Ints) -> Floats | Ints:
         if fault.owner is self:
@@ -172,21 +172,21 @@ class EmulatedJob:
     def _levels(self, ahead: Ints) -> Levels:
         """Of the faults that slow these coming steps. Records them in the truth log."""
         levels = []
-        for fault in self._site.faults:
+        for fault in self._shared.faults:
             if fault.fatal:
                 continue
             ticks = self._ticks_for(fault, ahead)
             if fault.repaired or ticks[-1] >= fault.end:
-                self.ledger.over(self.attempt, fault)
+                self.truth_log.over(self.attempt, fault)
             if not fault.repaired and (level := fault.level(ticks)).any():
-                self.ledger.held(self.attempt, fault, self.step + ahead[level > 0])
+                self.truth_log.held(self.attempt, fault, self.step + ahead[level > 0])
                 levels.append((fault, level))
         return levels
 
     def _steps_before_stop(self, wanted: int) -> int:
         """How many of the next steps will finish. If none, the job is now stuck."""
-        count = min(wanted, self._site.scenario.steps - self.step)
-        for fault in filter(self._threatens, self._site.faults):
+        count = min(wanted, self._shared.scenario.steps - self.step)
+        for fault in filter(self._threatens, self._shared.faults):
             ahead = np.arange(count)
             ready = (self.step + ahead - self.attempt.first_step >= _STEPS_BEFORE_RELAPSE) | (
                 not fault.strikes
@@ -195,7 +195,7 @@ class EmulatedJob:
             count = int(struck[0]) if len(struck) else count
             if not count:
                 fault.strikes += 1
-                self.ledger.held(self.attempt, fault, np.array([self.step]))
+                self.truth_log.held(self.attempt, fault, np.array([self.step]))
                 self.state, self._stuck = "stuck", self.attempt.get_stuck(fault, self.step, self.time_s)
                 break
         return count
@@ -208,14 +208,14 @@ class EmulatedJob:
         return len(self.attempt.ranks_under(fault)) > 0
 
     def _wait(self, stuck: Stuck, until_s: float) -> None:
-        telemetry = self._site.scenario.telemetry
+        telemetry = self._shared.scenario.telemetry
         beats = max(_RANK_SAMPLES_AT_ONCE // self.layout.world, 1)
         most_s = beats * min(telemetry.heartbeat_s, telemetry.counters_s)
         end_s = min(until_s, stuck.timeout_at_s, self.time_s + most_s)
         now = np.zeros(1, np.int64)
         dead_nics = [
             fault
-            for fault in self._site.faults
+            for fault in self._shared.faults
             if fault.kind == "nic_failover"
             and not fault.repaired
             and fault.level(self._ticks_for(fault, now))[0]

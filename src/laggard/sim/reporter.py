@@ -23,7 +23,7 @@ _HEARTBEAT_SPREAD_S = 0.2
 
 
 @dataclass(frozen=True)
-class Stretch:
+class StepBatch:
     """Consecutive steps, computed together."""
 
     steps: Ints
@@ -49,7 +49,7 @@ def sample_times(start_s: float, end_s: float, every_s: float) -> Floats:
     return np.arange(math.ceil(start_s / every_s), math.ceil(end_s / every_s), dtype=np.float64) * every_s
 
 
-class Sheet:
+class RowWriter:
     """Posts an attempt's rows, given as columns that broadcast to samples x entities."""
 
     def __init__(self, outbox: Outbox, job: str, attempt: int) -> None:
@@ -77,10 +77,10 @@ class Sheet:
 
 class Reporter:
     def __init__(
-        self, scenario: Scenario, hardware: Hardware, layout: ParallelLayout, gpus: Ints, sheet: Sheet
+        self, scenario: Scenario, hardware: Hardware, layout: ParallelLayout, gpus: Ints, writer: RowWriter
     ) -> None:
         self._telemetry, self._hardware, self._layout = scenario.telemetry, hardware, layout
-        self._gpus, self._nodes, self._sheet = gpus, gpus // hardware.gpus_per_node, sheet
+        self._gpus, self._nodes, self._writer = gpus, gpus // hardware.gpus_per_node, writer
         spread_s = min(_HEARTBEAT_SPREAD_S, self._telemetry.heartbeat_s / 2)
         self._beat_delay_s = stream(scenario.seed, layout.spec.name, "beats").uniform(
             0, spread_s, layout.world
@@ -88,7 +88,7 @@ class Reporter:
 
     def started(self, now_s: float) -> None:
         hardware, layout, shape = self._hardware, self._layout, (1, self._layout.world)
-        self._sheet.post(
+        self._writer.post(
             "ranks",
             shape,
             now_s,
@@ -101,7 +101,7 @@ class Reporter:
         )
         for exchange in layout.exchanges:
             kind = None if exchange is layout.barrier else exchange.kind
-            self._sheet.post(
+            self._writer.post(
                 "groups", shape, now_s, group=exchange.axis.group_names, rank=layout.ranks, kind=kind
             )
         self.job_event("started", now_s)
@@ -109,70 +109,68 @@ class Reporter:
     def job_event(self, event: str, now_s: float) -> None:
         time_ns = self._hardware.clock_ns(self._nodes[:1], now_s)
         slot = "started" if event == "started" else "ended"
-        self._sheet.post(slot, (1, 1), now_s, time_ns=time_ns, event=event, world_size=self._layout.world)
+        self._writer.post(slot, (1, 1), now_s, time_ns=time_ns, event=event, world_size=self._layout.world)
 
     def crashed(self, ranks: Ints, now_s: float, message: str) -> None:
         due_s = now_s + self._beat_delay_s[ranks]
         time_ns = self._hardware.clock_ns(self._nodes[ranks], due_s)
-        self._sheet.post(
+        self._writer.post(
             "ended", (1, len(ranks)), due_s, time_ns=time_ns, event="crashed", rank=ranks, message=message
         )
 
-    def report(self, stretch: Stretch, traffic: Traffic) -> None:
-        wants = self._sheet.wants
-        origin_ns = self._hardware.clock_ns(self._nodes, stretch.bounds_s[:, None])
+    def report(self, batch: StepBatch, traffic: Traffic) -> None:
+        wants = self._writer.wants
+        origin_ns = self._hardware.clock_ns(self._nodes, batch.bounds_s[:, None])
         if wants("steps"):
-            self._steps(stretch, origin_ns)
+            self._steps(batch, origin_ns)
         if wants("collectives"):
-            self._collectives(stretch, origin_ns[:-1])
+            self._collectives(batch, origin_ns[:-1])
         if wants("transfers"):
-            self._transfers(stretch, origin_ns[:-1], traffic)
+            self._transfers(batch, origin_ns[:-1], traffic)
         if wants("progress"):
-            times_s = sample_times(stretch.bounds_s[0], stretch.bounds_s[-1], self._telemetry.heartbeat_s)
-            rows, into_s = stretch.locate(times_s)
+            times_s = sample_times(batch.bounds_s[0], batch.bounds_s[-1], self._telemetry.heartbeat_s)
+            rows, into_s = batch.locate(times_s)
             if len(rows):
                 into_s = into_s[:, None] + self._beat_delay_s
-                position = while_running(self._layout, stretch.timeline, rows, into_s)
-                self.beat(
-                    times_s, position, stretch.steps[rows], stretch.since_start[rows], stretch.phases[rows]
-                )
+                position = while_running(self._layout, batch.timeline, rows, into_s)
+                self.beat(times_s, position, batch.steps[rows], batch.since_start[rows], batch.phases[rows])
 
     def _phases(self, phases: Ints, width: int) -> pl.Series | None:
         return _PHASES.gather(np.repeat(phases, width)) if self._telemetry.phases else None
 
-    def _steps(self, stretch: Stretch, bounds_ns: Ints) -> None:
-        work = stretch.work
+    def _steps(self, batch: StepBatch, bounds_ns: Ints) -> None:
+        work = batch.work
         own_s = {"compute_ns": work.compute_s + work.saving_s, "input_ns": work.input_s, "gc_ns": work.gc_s}
-        self._sheet.post(
+        self._writer.post(
             "steps",
-            (len(stretch.steps), self._layout.world),
-            stretch.bounds_s[1:, None],
+            (len(batch.steps), self._layout.world),
+            batch.bounds_s[1:, None],
             rank=self._layout.ranks,
-            step=stretch.steps[:, None],
+            step=batch.steps[:, None],
             start_ns=bounds_ns[:-1],
             end_ns=bounds_ns[1:],
             duration_ns=np.diff(bounds_ns, axis=0),
             tokens=work.tokens if self._telemetry.tokens else None,
-            phase=self._phases(stretch.phases, self._layout.world),
+            phase=self._phases(batch.phases, self._layout.world),
             **{name: nanoseconds(part) for name, part in own_s.items() if self._telemetry.compute_ns},
         )
 
-    def _collectives(self, stretch: Stretch, origin_ns: Ints) -> None:
+    def _collectives(self, batch: StepBatch, origin_ns: Ints) -> None:
         summed = self._telemetry.summed
-        for span in stretch.timeline.spans:
+        for span in batch.timeline.spans:
             exchange, ranks = span.exchange, self._layout.ranks[span.ranks]
             count = exchange.count if summed else 1
-            rows, done = np.divmod(np.arange(0, len(stretch.steps) * exchange.count, count), exchange.count)
+            rows, done = np.divmod(np.arange(0, len(batch.steps) * exchange.count, count), exchange.count)
             start_s, end_s, duration_s, blocked_s = span.start_s, span.end_s, span.duration_s, span.blocked_s
             if not summed:
                 start_s, end_s, blocked_s = (times_s[done, rows] for times_s in span.singles())
                 duration_s = end_s - start_s
-            self._sheet.post(
+            self._writer.post(
                 "collectives",
                 (len(rows), len(ranks)),
-                stretch.bounds_s[rows + 1, None],
+                batch.bounds_s[rows + 1, None],
                 group=exchange.axis.group_names[span.ranks],
-                seq=(stretch.since_start[rows] * exchange.count + done + 1)[:, None],
+                seq=(batch.since_start[rows] * exchange.count + done + 1)[:, None],
                 rank=ranks,
                 op=span.op,
                 start_ns=origin_ns[rows, span.ranks] + nanoseconds(start_s),
@@ -180,15 +178,15 @@ class Reporter:
                 count=count,
                 duration_ns=nanoseconds(duration_s),
                 blocked_ns=nanoseconds(blocked_s) if self._telemetry.blocked_ns else None,
-                bytes=(exchange.op_bytes * count * stretch.work.volume(exchange.kind)[rows]).astype(np.int64),
-                step=stretch.steps[rows, None],
+                bytes=(exchange.op_bytes * count * batch.work.volume(exchange.kind)[rows]).astype(np.int64),
+                step=batch.steps[rows, None],
                 peer=ranks + span.peer_offset if span.peer_offset else None,
             )
 
-    def _transfers(self, stretch: Stretch, origin_ns: Ints, traffic: Traffic) -> None:
-        layout, work = self._layout, stretch.work
+    def _transfers(self, batch: StepBatch, origin_ns: Ints, traffic: Traffic) -> None:
+        layout, work = self._layout, batch.work
         ends_s = np.zeros_like(work.compute_s)
-        for span in stretch.timeline.spans:
+        for span in batch.timeline.spans:
             if span.op == "recv" or span.exchange is layout.barrier:
                 continue
             kind = PIPELINE_TRAFFIC[span.peer_offset < 0] if span.peer_offset else span.exchange.kind
@@ -196,26 +194,26 @@ class Reporter:
             rows = traffic.remote[picked]
             src, scale = traffic.src[rows], work.volume(kind)
             ends_s[:, span.ranks] = span.end_s
-            wire_s = np.stack([wire.connection_s[rows] for wire in stretch.wires])[stretch.wire_of_step]
-            sizes = np.stack([wire.bytes[rows] for wire in stretch.wires])[stretch.wire_of_step]
-            self._sheet.post(
+            wire_s = np.stack([wire.connection_s[rows] for wire in batch.wires])[batch.wire_of_step]
+            sizes = np.stack([wire.bytes[rows] for wire in batch.wires])[batch.wire_of_step]
+            self._writer.post(
                 "transfers",
-                (len(stretch.steps), len(rows)),
-                stretch.bounds_s[1:, None],
+                (len(batch.steps), len(rows)),
+                batch.bounds_s[1:, None],
                 src_rank=src,
                 dst_rank=traffic.dst[rows],
                 connection=kind + pl.Series(traffic.lane[rows]).cast(pl.String),
                 time_ns=origin_ns[:, src] + nanoseconds(ends_s[:, src]),
                 bytes=(sizes * scale).astype(np.int64),
                 duration_ns=nanoseconds(wire_s * scale * work.wire_noise[:, src]).clip(1),
-                step=stretch.steps[:, None],
-                path=self._paths(stretch, picked) if self._telemetry.paths else None,
+                step=batch.steps[:, None],
+                path=self._paths(batch, picked) if self._telemetry.paths else None,
             )
 
     @staticmethod
-    def _paths(stretch: Stretch, picked: Ints) -> pl.Series:
-        known = pl.concat([wire.paths.gather(picked) for wire in stretch.wires], rechunk=True)
-        return known.gather((stretch.wire_of_step[:, None] * len(picked) + np.arange(len(picked))).ravel())
+    def _paths(batch: StepBatch, picked: Ints) -> pl.Series:
+        known = pl.concat([wire.paths.gather(picked) for wire in batch.wires], rechunk=True)
+        return known.gather((batch.wire_of_step[:, None] * len(picked) + np.arange(len(picked))).ravel())
 
     def beat(
         self,
@@ -245,7 +243,7 @@ class Reporter:
                 since_start[:, None] * per_step + sum(counts[key][:, ranks] for key in keys)
                 for counts in (position.entered, position.finished)
             )
-            self._sheet.post(
+            self._writer.post(
                 "progress",
                 (len(times_s), len(ranks)),
                 due_s,

@@ -8,7 +8,7 @@ import polars as pl
 
 from laggard.fabric.settings import BYTES_PER_GBIT
 from laggard.sim.arrays import Floats, Ints
-from laggard.sim.attempt import Site
+from laggard.sim.attempt import SharedCluster
 from laggard.sim.faults import Fault
 from laggard.sim.scenario import WIRE_KINDS
 
@@ -25,13 +25,13 @@ class Sweep:
     gpu_pairs: pl.DataFrame
     """node, src_gpu, dst_gpu, gbps: copies inside a node, one at a time."""
     node_pairs: pl.DataFrame
-    """src, dst, gpu, gbps: each GPU to its like on the other node, all at once, in each direction."""
+    """src, dst, gpu, gbps: each GPU to the same index on the other node, all at once, in each direction."""
     hosts: pl.DataFrame
-    """node, speed: a loop bound by the CPU and the data loader, relative to a sound host."""
+    """node, speed: a loop bound by the CPU and the data loader, relative to a healthy host."""
 
 
 def run_sweep(
-    site: Site,
+    shared: SharedCluster,
     nodes: Ints,
     pairs: Sequence[tuple[int, int]],
     start_s: float,
@@ -41,10 +41,10 @@ def run_sweep(
     into_s = np.linspace(0, seconds, _SAMPLES + 1)[1:]
     levels = [
         (fault, fault.level(fault.owner.ticks_at(np.array([start_s])) + into_s / fault.owner.step_s))
-        for fault in site.faults
+        for fault in shared.faults
         if not fault.repaired
     ]
-    sweeper = _Sweeper(site, [(fault, level) for fault, level in levels if level.any()], rng)
+    sweeper = _Sweeper(shared, [(fault, level) for fault, level in levels if level.any()], rng)
     return Sweep(
         sweeper.multiply(nodes, into_s), sweeper.copy(nodes), sweeper.exchange(pairs), sweeper.load(nodes)
     )
@@ -52,14 +52,14 @@ def run_sweep(
 
 @dataclass(frozen=True)
 class _Sweeper:
-    site: Site
+    shared: SharedCluster
     levels: list[tuple[Fault, Floats]]
     rng: np.random.Generator
 
     def multiply(self, nodes: Ints, into_s: Floats) -> pl.DataFrame:
-        hardware = self.site.hardware
+        hardware = self.shared.hardware
         gpus = hardware.gpus_of(nodes)
-        tflops = self.site.scenario.cluster.gpu_tflops / hardware.slowness[gpus, None]
+        tflops = self.shared.scenario.cluster.gpu_tflops / hardware.slowness[gpus, None]
         tflops = tflops * self.rng.lognormal(0, _COMPUTE_NOISE, (len(gpus), _SAMPLES))
         for fault, level in self.levels:
             struck = np.isin(gpus, fault.place.gpus)
@@ -80,7 +80,7 @@ class _Sweeper:
         )
 
     def copy(self, nodes: Ints) -> pl.DataFrame:
-        per_node = self.site.hardware.gpus_per_node
+        per_node = self.shared.hardware.gpus_per_node
         first, second = np.nonzero(~np.eye(per_node, dtype=bool))
         src, dst = ((nodes[:, None] * per_node + local).ravel() for local in (first, second))
         gbps = self._gbps(src, dst, np.arange(len(src)))
@@ -89,7 +89,7 @@ class _Sweeper:
         )
 
     def exchange(self, pairs: Sequence[tuple[int, int]]) -> pl.DataFrame:
-        hardware = self.site.hardware
+        hardware = self.shared.hardware
         ends = np.array([*pairs, *(pair[::-1] for pair in pairs)], np.int64).reshape(-1, 2)
         src, dst = hardware.gpus_of(ends[:, 0]), hardware.gpus_of(ends[:, 1])
         gbps = self._gbps(src, dst, np.arange(len(src)) // hardware.gpus_per_node)
@@ -103,7 +103,7 @@ class _Sweeper:
         )
 
     def load(self, nodes: Ints) -> pl.DataFrame:
-        per_node = self.site.hardware.gpus_per_node
+        per_node = self.shared.hardware.gpus_per_node
         speed = self.rng.lognormal(0, _HOST_NOISE, len(nodes))
         for fault, level in self.levels:
             if fault.kind in ("cpu", "input"):
@@ -111,7 +111,7 @@ class _Sweeper:
         return pl.DataFrame({"node": self._names(nodes * per_node), "speed": speed})
 
     def _names(self, gpus: Ints) -> pl.Series:
-        return self.site.hardware.node_names.gather(gpus // self.site.hardware.gpus_per_node)
+        return self.shared.hardware.node_names.gather(gpus // self.shared.hardware.gpus_per_node)
 
     def _gbps(self, src: Ints, dst: Ints, cohort: Ints) -> Floats:
         """The mean over the run."""
@@ -121,6 +121,6 @@ class _Sweeper:
         states = [
             tuple(f.damage(level[row]) for f, level in on_wire if level[row]) for row in range(_SAMPLES)
         ]
-        rates = {state: self.site.network.probe(src, dst, cohort, state) for state in set(states)}
+        rates = {state: self.shared.network.probe(src, dst, cohort, state) for state in set(states)}
         mean: Floats = np.mean([rates[state] for state in states], axis=0)
         return mean / BYTES_PER_GBIT / (1 + _WIRE_NOISE * self.rng.standard_exponential(len(src)))

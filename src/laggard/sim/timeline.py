@@ -9,7 +9,7 @@ import numpy as np
 from laggard.sim.arrays import Floats
 from laggard.sim.layout import Exchange, ParallelLayout
 from laggard.sim.pipelining import BACKWARD, FORWARD, Passes, run_pipeline
-from laggard.sim.singles import Singles, background_operations, layer_operations, messages
+from laggard.sim.singles import SingleOps, background_operations, layer_operations, messages
 from laggard.sim.workload import Work
 
 _PASS_SHARES = np.array([1 / 3, 2 / 3])
@@ -27,7 +27,7 @@ class Span:
     end_s: Floats
     duration_s: Floats
     blocked_s: Floats
-    singles: Callable[[], Singles]
+    singles: Callable[[], SingleOps]
     peer_offset: int = 0
     """For sends and receives, the peer's rank less one's own."""
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from laggard.schema.truth import Truth
 from laggard.sim.arrays import Ints
-from laggard.sim.attempt import EmulatedAttempt, Site
+from laggard.sim.attempt import EmulatedAttempt, SharedCluster
 from laggard.sim.faults import Fault
 from laggard.sim.scenario import WIRE_KINDS
 
@@ -12,8 +12,8 @@ _FELT = 1.001
 
 
 class TruthLog:
-    def __init__(self, site: Site, job: str) -> None:
-        self._site, self._job = site, job
+    def __init__(self, shared: SharedCluster, job: str) -> None:
+        self._shared, self._job = shared, job
         self._look_alikes: list[Truth] = []
         self._felt: dict[tuple[int, Fault], Truth | None] = {}
         self._last_step: dict[tuple[int, Fault], int] = {}
@@ -41,7 +41,7 @@ class TruthLog:
         ]
 
     def _describe(self, attempt: EmulatedAttempt, fault: Fault, step: int) -> Truth | None:
-        hardware, ranks = self._site.hardware, attempt.ranks_under(fault)
+        hardware, ranks = self._shared.hardware, attempt.ranks_under(fault)
         factor = fault.factor if fault.slows_compute else None
         if fault.kind in WIRE_KINDS:
             factor = self._wire_factor(fault)
@@ -67,7 +67,7 @@ class TruthLog:
 
     def _wire_factor(self, fault: Fault) -> float:
         """Measured on the connection that suffers most, with this fault alone at full strength."""
-        network = self._site.network
+        network = self._shared.network
         healthy, damaged = network.wire(self._job), network.wire(self._job, (fault.damage(1),))
         used = healthy.connection_s > 0
         return round(float(np.max(damaged.connection_s[used] / healthy.connection_s[used], initial=1)), 3)

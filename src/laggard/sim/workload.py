@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from laggard.schema.truth import Truth
-from laggard.sim.arrays import Flags, Floats, Ints, Wander, stream
+from laggard.sim.arrays import AR1Noise, Flags, Floats, Ints, stream
 from laggard.sim.layout import ParallelLayout
 from laggard.sim.scenario import Scenario
 
@@ -60,10 +60,10 @@ class WorkModel:
         rng = partial(stream, scenario.seed, spec.name, attempt)
         self._jitter, self._spikes, self._input = rng("jitter"), rng("spikes"), rng("input")
         self._wire, self._shares, self._warmup = rng("wire"), rng("shares"), rng("warmup")
-        self._hosts = Wander(rng("hosts"), layout.world // self._gpus_per_node, self._noise.memory_steps)
-        self._common = Wander(rng("common"), 1, self._noise.memory_steps)
-        self._lengths = Wander(rng("lengths"), layout.dp, _SKEW_MEMORY_STEPS)
-        self._experts = Wander(rng("experts"), spec.pp * spec.ep, _EXPERT_MEMORY_STEPS)
+        self._hosts = AR1Noise(rng("hosts"), layout.world // self._gpus_per_node, self._noise.memory_steps)
+        self._common = AR1Noise(rng("common"), 1, self._noise.memory_steps)
+        self._lengths = AR1Noise(rng("lengths"), layout.dp, _SKEW_MEMORY_STEPS)
+        self._experts = AR1Noise(rng("experts"), spec.pp * spec.ep, _EXPERT_MEMORY_STEPS)
         self._gc_turn = rng("gc").integers(max(spec.gc_every, 1), size=layout.world)
 
     def draw(self, steps: Ints, since_start: Ints, started_s: float) -> Work:

@@ -99,8 +99,8 @@ def move_webhook_cursor(store: Database, webhook: str, number: int) -> None:
     store.upsert("webhook_cursors", pl.DataFrame({"webhook": [webhook], "number": [number]}), ["webhook"])
 
 
-def findings_to_weigh(store: Database, stored_since_s: float, updated_since_s: float) -> list[Finding]:
-    """Those stored since the last look, and those still open and recent. They come without their evidence.
+def findings_to_assess(store: Database, stored_since_s: float, updated_since_s: float) -> list[Finding]:
+    """Those stored since the last poll, and those still open and recent. They come without their evidence.
 
     What `replay` stored is left out, however recent it is: a replay never leads to an action.
     """

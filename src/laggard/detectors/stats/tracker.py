@@ -42,7 +42,7 @@ class Limits:
     most_slow_hosts: float = 1 / 3
     """The share of hosts that can be slow at once without that being taken for noise."""
     leader: int | None = None
-    """The unit that is expected to do the job's chores: checkpoints, logging, evaluation."""
+    """The unit that is expected to do extra work: checkpoints, logging and evaluation."""
 
 
 @dataclass(frozen=True)
@@ -114,9 +114,9 @@ class Tracker:
                 & np.isfinite(values)
             )
             sigma, jump, sigmas = self._null(others, host, int(np.isfinite(values).sum()), limits)
-            bar = sigmas * sigma + sigmas**2 * jump / 6
-            change_margins = (score[..., units] / bar[..., None] * changed[..., units]).max(axis=0).T
-            chronic_margin = self._chronic_margins(units, over, count[:, 0], bar, sigmas, others, limits)
+            critical = sigmas * sigma + sigmas**2 * jump / 6
+            change_margins = (score[..., units] / critical[..., None] * changed[..., units]).max(axis=0).T
+            chronic_margin = self._chronic_margins(units, over, count[:, 0], critical, sigmas, others, limits)
             for unit, by_change, by_peers in zip(units, change_margins.tolist(), chronic_margin, strict=True):
                 if max(*by_change, by_peers) >= limits.min_margin and unit not in self.resting:
                     found += self._examine(int(unit), by_change, by_peers, peers[unit], limits)
@@ -164,7 +164,7 @@ class Tracker:
         units: Ints,
         over: Floats,
         count: Floats,
-        bar: Floats,
+        critical: Floats,
         sigmas: Floats,
         others: Mask,
         limits: Limits,
@@ -177,13 +177,13 @@ class Tracker:
             levels = over[window, others & (count[window] >= limits.min_steps)]
             scatter = _lower_spread(levels) if levels.size >= 8 else 0.0
             needed = sigmas[window, COARSE]
-            stray = np.maximum(
-                bar[window, COARSE] / np.sqrt(np.maximum(count[window, units], 1)),
+            sampling_error = np.maximum(
+                critical[window, COARSE] / np.sqrt(np.maximum(count[window, units], 1)),
                 needed * np.sqrt(max(scatter**2 - (1.25 * _HEALTHY_SIGMA) ** 2, 0)),
             )
             # The maximum of a sample grows with its size, so larger jobs get a wider healthy range.
             most = _HEALTHY_MOST + _MORE_PER_DOUBLING * np.log2(max(levels.size / _HEALTHY_FLEET, 1))
-            threshold = np.minimum(np.hypot(needed * _HEALTHY_SIGMA, stray), most + stray)
+            threshold = np.minimum(np.hypot(needed * _HEALTHY_SIGMA, sampling_error), most + sampling_error)
             slowest = -NormalDist().inv_cdf(0.05 / max(levels.size, 1)) * min(scatter, _HEALTHY_SIGMA)
             margin = over[window, units] / np.maximum(threshold, max(floor, slowest))
             margins = np.fmax(margins, np.where(over[window, units] >= floor, margin, 0))
@@ -198,9 +198,9 @@ class Tracker:
         own_noise = MAD_TO_SIGMA * median(np.abs(np.diff(known))) / np.sqrt(2)
         noise = max(self.history.noise, own_noise if known.size >= 16 else 0)
         # A unit that is always noisier than the rest is tested against its own noise.
-        handicap = min(1.0, 1.5 * self.history.noise / noise) if _two_sided(known, noise) else 1.0
+        discount = min(1.0, 1.5 * self.history.noise / noise) if _two_sided(known, noise) else 1.0
         found = []
-        for chronic, margin in ((False, max(by_change) * handicap), (True, by_peers)):
+        for chronic, margin in ((False, max(by_change) * discount), (True, by_peers)):
             if margin < limits.min_margin:
                 continue
             base = float(peers) if chronic else float(self.history.centre[unit])
@@ -218,7 +218,7 @@ class Tracker:
             if not shape.intermittent and chronic:
                 margin *= min(1.0, (shape.height + noise / 4) / shape.excess)
             elif not shape.intermittent and shape.height < _SCREEN_SIGMAS * self.history.noise:
-                margin = by_change[FINE] * handicap
+                margin = by_change[FINE] * discount
             if margin >= limits.min_margin:
                 found.append(Candidate(unit, chronic, float(margin), base, noise, shape))
         return found

@@ -16,7 +16,7 @@ from laggard.evaluation.baselines.observations import Observer, StepObservation
 class Tuning:
     threshold: float
     steps: int | None
-    """Judged together. None is as many as fill a minute."""
+    """Scored together. None means as many as fill a minute."""
     per_stage: bool = False
 
 

@@ -83,9 +83,9 @@ class Probe:
             )
         broken = self._gather(any(row["error"] for row in self.rows))
         self._load_host()
-        sound = {node: ranks for node, ranks in self.ranks_of.items() if not any(broken[r] for r in ranks)}
-        self._exchange("copy", self._inside(sound), _COPY_SHARE)
-        self._exchange("collective", self._between(sound), _COLLECTIVE_SHARE)
+        working = {node: ranks for node, ranks in self.ranks_of.items() if not any(broken[r] for r in ranks)}
+        self._exchange("copy", self._inside(working), _COPY_SHARE)
+        self._exchange("collective", self._between(working), _COLLECTIVE_SHARE)
         rows = [row for part in self._gather(self.rows) for row in part]
         if self.size > 1:
             self.dist.destroy_process_group()
@@ -130,18 +130,18 @@ class Probe:
         if self.index == 0:
             self._note("host", "", statistics.median(rates[rank] for rank in self.ranks_of[self.node]))
 
-    def _inside(self, sound: dict[str, list[int]]) -> list[list[tuple[int, int]]]:
-        schedules = [rounds(ranks) for ranks in sound.values()]
+    def _inside(self, working: dict[str, list[int]]) -> list[list[tuple[int, int]]]:
+        schedules = [rounds(ranks) for ranks in working.values()]
         longest = max(map(len, schedules), default=0)
         return [
             [pair for one in schedules if turn < len(one) for pair in one[turn]] for turn in range(longest)
         ]
 
-    def _between(self, sound: dict[str, list[int]]) -> list[list[tuple[int, int]]]:
+    def _between(self, working: dict[str, list[int]]) -> list[list[tuple[int, int]]]:
         """Each device is paired with the same index on the other node, so every NIC is measured alone."""
         return [
-            [ranks for one, other in pairs for ranks in zip(sound[one], sound[other], strict=False)]
-            for pairs in rounds(list(sound))[:_PAIRING_ROUNDS]
+            [ranks for one, other in pairs for ranks in zip(working[one], working[other], strict=False)]
+            for pairs in rounds(list(working))[:_PAIRING_ROUNDS]
         ]
 
     def _exchange(self, test: str, schedule: list[list[tuple[int, int]]], share: float) -> None:
@@ -186,7 +186,7 @@ class Probe:
         return count * message.numel() * 32 / 1e9 / busy_s, "wrong sums" if wrong.item() else ""
 
     def _turns(self, control: Any, seconds: float) -> Iterator[None]:
-        """Agrees on the number of iterations, which must be equal on both ranks whatever their clocks say."""
+        """Yields until the time is up, the same number of times on both ranks whatever their clocks say."""
         end_s, over = time.perf_counter() + seconds, self.torch.zeros(1)
         while not over.item():
             yield

@@ -34,20 +34,20 @@ def plotly(request: Request) -> Response:
 
 @router.get("/web/view")
 def view(service: ServiceDep, address: str) -> Any:
-    source = _source(service)
+    data = _view_data(service)
     return {
-        "view": draw(source, address),
-        "notice": render("notice", feed=source.feed),
-        "fed": bool(source.feed),
+        "view": draw(data, address),
+        "notice": render("notice", feed=data.feed),
+        "fed": bool(data.feed),
     }
 
 
 @router.get("/web/report")
 def report(service: ServiceDep) -> Any:
-    return {"format": FORMAT, "html": page.report(_source(service))}
+    return {"format": FORMAT, "html": page.report(_view_data(service))}
 
 
-def _source(service: Service) -> ViewData:
+def _view_data(service: Service) -> ViewData:
     return ViewData(service.store, service.config.service, service.status if service.examine else None)
 
 

@@ -79,7 +79,7 @@ def _feed(service: Service) -> Iterator[Metric]:
     read, status = service.store.input(), service.status
     yield GaugeMetricFamily("laggard_feed_up", "1 while the broker or the folder answers.", status.reachable)
     yield GaugeMetricFamily(
-        "laggard_lag_messages", "Messages not yet judged and stored.", status.lag_messages
+        "laggard_lag_messages", "Messages not yet processed and stored.", status.lag_messages
     )
     yield GaugeMetricFamily(
         "laggard_caught_up", "1 while verdicts keep up with the telemetry.", status.caught_up

@@ -19,8 +19,8 @@ def nodes(service: ServiceDep, node: str | None = None) -> Any:
 
 
 @router.post("/orders", dependencies=[Depends(may_change)])
-def order(service: ServiceDep, word: Order) -> Any:
-    return {"format": FORMAT, "entries": service.health.apply_order(word)}
+def order(service: ServiceDep, order: Order) -> Any:
+    return {"format": FORMAT, "entries": service.health.apply_order(order)}
 
 
 @router.post("/sweeps", dependencies=[Depends(may_change)])

@@ -53,23 +53,23 @@ class HealthLoop:
         """Findings are assessed only once the feed has caught up: until then an open one may be long over."""
         with self._lock:
             self._act()
-            looked_s, fleet = time.time(), health.load_fleet(self._store)
+            polled_s, fleet = time.time(), health.load_fleet(self._store)
             updated_s = self._clock() - self._policy.max_evidence_age_s
-            findings = health.findings_to_weigh(self._store, self._read_to_s, updated_s)
+            findings = health.findings_to_assess(self._store, self._read_to_s, updated_s)
             if not caught_up:
                 joined = {name for incident in fleet.memory.incidents for name in incident.findings}
                 findings = [finding for finding in findings if finding.id in joined]
             self._commit(fleet, decide(fleet, self._observe(fleet, findings), self._policy, self._clock()))
             if caught_up:
-                self._read_to_s = looked_s - _OVERLAP_S
+                self._read_to_s = polled_s - _OVERLAP_S
             self._act()
 
-    def apply_order(self, word: Order) -> list[Entry]:
+    def apply_order(self, order: Order) -> list[Entry]:
         """Returns the lines that this adds to the log."""
         with self._lock:
             fleet, last = health.load_fleet(self._store), health.last_entry(self._store)
-            decision = orders.apply_order(fleet, word, self._policy, self._clock())
-            if word.dry_run:
+            decision = orders.apply_order(fleet, order, self._policy, self._clock())
+            if order.dry_run:
                 return decision.entries
             self._commit(fleet, decision)
             self._act()

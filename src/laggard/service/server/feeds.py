@@ -7,7 +7,7 @@ from laggard.pipeline import load_model
 from laggard.service.context import Service
 from laggard.service.doctor.collect import examine_files, examine_topic
 from laggard.service.server.folder_feed import FolderFeed
-from laggard.service.server.kafka_feed import collector_task
+from laggard.service.server.kafka_feed import results_task
 from laggard.service.tasks import Task
 from laggard.service.worker.consumer import worker_task
 
@@ -20,7 +20,7 @@ def kafka_feed(
     service.examine = lambda nodelist: examine_topic(broker, nodelist, service.store)
     return [
         worker_task(broker, topics, service.config, loaded),
-        collector_task(broker, topics, service, until_idle_s),
+        results_task(broker, topics, service, until_idle_s),
     ]
 
 

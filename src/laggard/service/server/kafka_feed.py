@@ -26,11 +26,11 @@ from laggard.store import stream
 
 log = logging.getLogger(__name__)
 
-_LOOK_EVERY_S = 0.5
-_LOOKS_KEPT = 1000
+_POLL_EVERY_S = 0.5
+_POLLS_KEPT = 1000
 
 
-def collector_task(broker: Broker, topics: Topics, service: Service, until_idle_s: float | None) -> Task:
+def results_task(broker: Broker, topics: Topics, service: Service, until_idle_s: float | None) -> Task:
     def session(topics: Topics, stop: threading.Event) -> None:
         consumer = broker.consumer(fetch_max_wait_ms=100)
         try:
@@ -47,14 +47,14 @@ class ResultsConsumer:
     def __init__(self, broker: Broker, topics: Topics, consumer: Any, service: Service) -> None:
         self._broker, self._topics, self._consumer, self._service = broker, topics, consumer, service
         self._stored = dict.fromkeys(topics.results.all_partitions() + topics.telemetry.all_partitions(), 0)
-        """The offset before which everything is in the database: results as they are, telemetry as judged."""
+        """The offset before which everything is in the database: results, and telemetry's findings."""
         self._dead_letters: dict[int, int] = {}
         for topic in (topics.results, topics.telemetry):
             for number, position in stream.positions(service.store, topic.id).items():
                 self._stored[topic.partition(number)] = position.next_offset
                 if topic is topics.telemetry:
                     self._dead_letters[number] = position.dead_letters
-        self._looks: deque[tuple[float, dict[TopicPartition, int]]] = deque(maxlen=_LOOKS_KEPT)
+        self._polls: deque[tuple[float, dict[TopicPartition, int]]] = deque(maxlen=_POLLS_KEPT)
         """When we asked where the topics end, and the answer, until the database has got that far."""
         self._listening_since_s = self._busy_at_s = self._answered_at_s = time.time()
 
@@ -63,21 +63,21 @@ class ResultsConsumer:
         self._consumer.assign(results)
         for part in results:
             self._consumer.seek(part, self._stored[part])
-        looked_at, concluding = 0.0, False
+        polled_at, ending = 0.0, False
         while not stop.is_set():
             if polled := self._consumer.poll(100):
                 self._store(polled)
-            if time.monotonic() - looked_at < _LOOK_EVERY_S:
+            if time.monotonic() - polled_at < _POLL_EVERY_S:
                 continue
-            done = self._look()
-            looked_at = time.monotonic()
-            if done and concluding:
+            done = self._poll_offsets()
+            polled_at = time.monotonic()
+            if done and ending:
                 stop.set()
             elif done and until_idle_s is not None and time.time() - self._busy_at_s >= until_idle_s:
                 with closing(Sender(self._broker)) as sender:
                     send_end_of_input(sender, self._topics)
                     sender.flush()
-                concluding = True
+                ending = True
 
     def _store(self, polled: dict[TopicPartition, list[Record]]) -> None:
         """Results and offsets go in one transaction, so a crash neither loses nor repeats any."""
@@ -94,7 +94,7 @@ class ResultsConsumer:
                     log.warning("%s, offset %d, is no result: %s", record.topic, record.offset, error)
         latest = {one.partition: one for one in received.progress if one.topic_id == topics.telemetry.id}
         read = [stream.Position(part.partition, records[-1].offset + 1) for part, records in polled.items()]
-        judged = [
+        processed = [
             stream.Position(number, one.next_offset, one.dead_letters) for number, one in latest.items()
         ]
         with store.transaction():
@@ -104,10 +104,10 @@ class ResultsConsumer:
             )
             stream.write_heard(store, {job for one in received.progress for job in one.heard}, time.time())
             stream.write_positions(store, topics.results.id, read)
-            stream.write_positions(store, topics.telemetry.id, judged)
+            stream.write_positions(store, topics.telemetry.id, processed)
         self._stored |= {topics.results.partition(one.partition): one.next_offset for one in read}
-        self._stored |= {topics.telemetry.partition(one.partition): one.next_offset for one in judged}
-        self._dead_letters |= {one.partition: one.dead_letters for one in judged}
+        self._stored |= {topics.telemetry.partition(one.partition): one.next_offset for one in processed}
+        self._dead_letters |= {one.partition: one.dead_letters for one in processed}
         self._busy_at_s = time.time()
 
     def _lost(self, part: TopicPartition, next_found: int) -> Results:
@@ -119,7 +119,7 @@ class ResultsConsumer:
         finding.status = "resolved"
         return Results(findings=[finding])
 
-    def _look(self) -> bool:
+    def _poll_offsets(self) -> bool:
         """Polls the end offsets, updates the status and checks for silence. Returns whether lag is zero."""
         status, asked_at_s = self._service.status, time.time()
         try:
@@ -128,7 +128,7 @@ class ResultsConsumer:
             if status.reachable:
                 log.warning("%s does not answer (%s); waiting for it", self._broker, error)
             status.reachable = status.caught_up = False
-            self._looks.clear()
+            self._polls.clear()
             if time.time() - self._answered_at_s > self._broker.config.retry_s:
                 raise  # The topics may be gone, and a new session makes them again.
             return False
@@ -137,16 +137,18 @@ class ResultsConsumer:
             self._listening_since_s = self._busy_at_s = time.time()
         self._answered_at_s = time.time()
         ends = {part: offsets.stop for part, offsets in held.items()}
-        self._looks.append((asked_at_s, ends))
+        self._polls.append((asked_at_s, ends))
         reached = {part: max(offset, held[part].start) for part, offset in self._stored.items()}
-        judged_until_s = None
-        while self._looks and all(reached[part] >= end for part, end in self._looks[0][1].items()):
-            judged_until_s, _ = self._looks.popleft()
-        if judged_until_s is not None:
-            check_silence(self._service, self._listening_since_s, judged_until_s)
+        processed_until_s = None
+        while self._polls and all(reached[part] >= end for part, end in self._polls[0][1].items()):
+            processed_until_s, _ = self._polls.popleft()
+        if processed_until_s is not None:
+            check_silence(self._service, self._listening_since_s, processed_until_s)
         status.reachable = True
         # A busy topic is never read to its very end, so a poll or two behind counts as caught up.
-        status.caught_up = not self._looks or (judged_until_s is not None and asked_at_s - judged_until_s < 5)
+        status.caught_up = not self._polls or (
+            processed_until_s is not None and asked_at_s - processed_until_s < 5
+        )
         status.lag_messages = sum(max(0, end - reached[part]) for part, end in ends.items())
         status.dead_letters = sum(self._dead_letters.values())
-        return not self._looks
+        return not self._polls

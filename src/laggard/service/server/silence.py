@@ -17,7 +17,7 @@ _ADVICE = (
 )
 
 
-def check_silence(service: Service, listening_since_s: float, judged_until_s: float) -> None:
+def check_silence(service: Service, listening_since_s: float, processed_until_s: float) -> None:
     """Both times are on the server's clock.
 
     Telemetry could arrive without a break since `listening_since_s`. All that arrived before
@@ -35,17 +35,17 @@ def check_silence(service: Service, listening_since_s: float, judged_until_s: fl
         for job in stream.live_jobs(store):
             gap = open_gaps.get((job.job, job.attempt))
             allowed_s = max(limits.job_silence_s, limits.job_silence_steps * (job.step_seconds or 0))
-            if gap and gap.id == _gap(job, judged_until_s).id:
+            if gap and gap.id == _gap(job, processed_until_s).id:
                 del open_gaps[job.job, job.attempt]
                 stream.mark_unknown(store, job)
-            elif judged_until_s - max(job.heard_s, listening_since_s) > allowed_s:
-                changes.append(_gap(job, judged_until_s))
+            elif processed_until_s - max(job.heard_s, listening_since_s) > allowed_s:
+                changes.append(_gap(job, processed_until_s))
                 stream.mark_unknown(store, job)
         for gap in open_gaps.values():
-            gap.status, gap.revision, gap.updated_at = "resolved", gap.revision + 1, _utc(judged_until_s)
+            gap.status, gap.revision, gap.updated_at = "resolved", gap.revision + 1, _utc(processed_until_s)
             changes.append(gap)
         store.write(Results(findings=changes))
-        stream.forget_heard(store, judged_until_s - limits.abandon_after_s)
+        stream.forget_heard(store, processed_until_s - limits.abandon_after_s)
 
 
 def _gap(job: stream.LiveJob, now_s: float) -> Finding:

@@ -17,8 +17,8 @@ _COLOURS = ("--peers", "--series-3", "--series-4", "--series-5", "--muted")
 _TICKS_PERCENT = (0, 1, 5, 10, 25, 50, 100)
 
 
-def evaluation(source: ViewData) -> str:
-    result = latest_evaluation(source.store)
+def evaluation(data: ViewData) -> str:
+    result = latest_evaluation(data.store)
     # The first is the one to compare the rest with, so no other shares its colour.
     colours = chain(["--culprit"], cycle(_COLOURS))
     styled = zip(result["detectors"] if result else [], colours, cycle(_DASHES), cycle(_SYMBOLS))

@@ -30,11 +30,11 @@ class _Comparison:
     figures: dict[str, Figure]
 
 
-def fabric(source: ViewData, plan: str | None = None) -> str:
-    plans = views.plan_list(source.store, _PLANS)
+def fabric(data: ViewData, plan: str | None = None) -> str:
+    plans = views.plan_list(data.store, _PLANS)
     if not plans:
         return render("fabric", plan=None)
-    shown = read_plan(source.store, plan)
+    shown = read_plan(data.store, plan)
     links = shown.links.with_columns(
         (pl.col(f"{routing}_bytes") * 1e3 / (pl.col("gbps").replace(0, None) * BYTES_PER_GBIT)).alias(routing)
         for routing in _ROUTINGS

@@ -15,12 +15,12 @@ _ROWS = 200
 _JOB_ROWS = 20
 
 
-def fleet(source: ViewData) -> str:
-    known = health.overview(source.store)
+def fleet(data: ViewData) -> str:
+    known = health.overview(data.store)
     nodes = sorted(known.nodes, key=_natural_order)
     counts = Counter(node.state for node in nodes)
     unwell = [node for node in nodes if node.state != "healthy"]
-    incidents = incidents_of(source, views.brief_findings(source.store))
+    incidents = incidents_of(data, views.brief_findings(data.store))
     blamed = {node: one for one in reversed(incidents) if one.current for node in one.nodes}
     return render(
         "fleet",
@@ -36,20 +36,20 @@ def fleet(source: ViewData) -> str:
     )
 
 
-def node(source: ViewData, name: str) -> str:
-    known = health.overview(source.store, name)
-    incidents = by_cost(incidents_of(source, views.brief_findings(source.store, node=name)))
-    attempts = views.attempts_on(source.store, name)
+def node(data: ViewData, name: str) -> str:
+    known = health.overview(data.store, name)
+    incidents = by_cost(incidents_of(data, views.brief_findings(data.store, node=name)))
+    attempts = views.attempts_on(data.store, name)
     return render(
         "node",
-        source=source,
+        data=data,
         known=known,
         node=known.nodes[0],
         quoted=shlex.quote(name),
         history=known.history[::-1][:_ROWS],
         incidents=incidents[:_ROWS],
         blamed=any(one.current and name in one.nodes for one in incidents),
-        jobs=[job for key, job in source.jobs.items() if key in attempts][:_JOB_ROWS],
+        jobs=[job for key, job in data.jobs.items() if key in attempts][:_JOB_ROWS],
     )
 
 

@@ -34,16 +34,16 @@ class _Party:
     blamed: bool
 
 
-def incident(source: ViewData, id: str) -> str:
-    store = source.store
+def incident(data: ViewData, id: str) -> str:
+    store = data.store
     finding = store.finding(id)
     evidence = finding.evidence
     others = [one for one in views.incident_findings(store, finding) if one.id != finding.id]
     alike = [one for one in others if one.status == finding.status]
     # The card describes the whole incident, with the advice of its most urgent finding.
     lead, *rest = sorted([finding, *alike], key=urgency)
-    shown = incident_of(source, [finding if lead is finding else store.finding(lead.id), *rest])
-    around, until = steps_around(source, finding)
+    shown = incident_of(data, [finding if lead is finding else store.finding(lead.id), *rest])
+    around, until = steps_around(data, finding)
     return render(
         "incident",
         incident=shown,
@@ -54,9 +54,9 @@ def incident(source: ViewData, id: str) -> str:
         fleet=load_fleet(store),
         series=_series_chart(finding, evidence.series) if evidence.series and evidence.series.steps else None,
         counter_names=_COUNTERS,
-        chain=_chain(source, finding),
+        chain=_chain(data, finding),
         matrix=_matrix_chart(evidence.matrix) if evidence.matrix else None,
-        step_chart=around and step_chart(source, around, [shown], numbered=False),
+        step_chart=around and step_chart(data, around, [shown], numbered=False),
         job_href=link("job", name=finding.job, attempt=finding.attempt, until=until),
     )
 
@@ -104,10 +104,10 @@ def _series_chart(finding: Finding, series: Series) -> Figure:
     )
 
 
-def _chain(source: ViewData, finding: Finding) -> list[tuple[_Party, str, _Party]]:
+def _chain(data: ViewData, finding: Finding) -> list[tuple[_Party, str, _Party]]:
     chain = finding.evidence.chain
     ranks = {rank for wait in chain for rank in wait.waiting + wait.waits_for}
-    nodes = views.nodes_of_ranks(source.store, finding, ranks) if ranks else {}
+    nodes = views.nodes_of_ranks(data.store, finding, ranks) if ranks else {}
 
     def party(members: list[int]) -> _Party:
         hosts = list(dict.fromkeys(nodes[rank] for rank in members if rank in nodes))

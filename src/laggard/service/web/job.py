@@ -24,34 +24,34 @@ _LANE_PX = 26
 _TALLEST_OVER_USUAL = 1.6
 
 
-def job(source: ViewData, name: str, attempt: int = 0, until: int | None = None) -> str:
-    known = source.jobs.get((name, attempt))
+def job(data: ViewData, name: str, attempt: int = 0, until: int | None = None) -> str:
+    known = data.jobs.get((name, attempt))
     if known is None:
         raise NotFoundError(f"nothing is stored of a job {name!r}, attempt {attempt}")
-    findings = [one for one in views.brief_findings(source.store, job=name) if one.attempt == attempt]
-    ranked = by_cost(incidents_of(source, findings))
+    findings = [one for one in views.brief_findings(data.store, job=name) if one.attempt == attempt]
+    ranked = by_cost(incidents_of(data, findings))
     incidents = ranked[:_ROWS]
-    whole = views.stored_steps(source.store, name, attempt)
+    whole = views.stored_steps(data.store, name, attempt)
     page = whole and _page(whole, until)
     return render(
         "job",
-        source=source,
+        data=data,
         job=known,
-        attempts=sorted(number for job, number in source.jobs if job == name),
+        attempts=sorted(number for job, number in data.jobs if job == name),
         incidents=incidents,
         unlisted=len(ranked) - len(incidents),
         whole=whole,
         page=page,
         page_steps=_PAGE_STEPS,
-        whole_chart=whole and whole != page and step_chart(source, whole, incidents),
-        step_chart=page and step_chart(source, page, incidents),
-        maps=node_maps(source.store, page, incidents) if page else [],
+        whole_chart=whole and whole != page and step_chart(data, whole, incidents),
+        step_chart=page and step_chart(data, page, incidents),
+        maps=node_maps(data.store, page, incidents) if page else [],
     )
 
 
-def steps_around(source: ViewData, finding: Finding) -> tuple[StepRange | None, int | None]:
+def steps_around(data: ViewData, finding: Finding) -> tuple[StepRange | None, int | None]:
     """The page of steps in which a finding began, and its `until`, which the latest page does without."""
-    whole = views.stored_steps(source.store, finding.job, finding.attempt)
+    whole = views.stored_steps(data.store, finding.job, finding.attempt)
     if whole is None:
         return None, None
     start = whole.last if finding.first_step is None else finding.first_step
@@ -61,10 +61,10 @@ def steps_around(source: ViewData, finding: Finding) -> tuple[StepRange | None, 
 
 
 def step_chart(
-    source: ViewData, steps: StepRange, incidents: Sequence[IncidentView], numbered: bool = True
+    data: ViewData, steps: StepRange, incidents: Sequence[IncidentView], numbered: bool = True
 ) -> Figure | None:
     """Incidents are bars in lanes above the line. Their numbers are their places in `incidents`."""
-    points = views.step_times(source.store, steps, _POINTS)
+    points = views.step_times(data.store, steps, _POINTS)
     if points.is_empty():
         return None
     x = points["step"].to_list()

@@ -13,10 +13,10 @@ _PAST_ROWS = 25
 _JOB_ROWS = 100
 
 
-def overview(source: ViewData) -> str:
-    store = source.store
-    running = [job for job in source.jobs.values() if source.is_current(job)]
-    incidents = incidents_of(source, views.brief_findings(store, current=[job.job for job in running]))
+def overview(data: ViewData) -> str:
+    store = data.store
+    running = [job for job in data.jobs.values() if data.is_current(job)]
+    incidents = incidents_of(data, views.brief_findings(store, current=[job.job for job in running]))
     urgent = [one for one in incidents if one.needs_action]
     ranked = by_cost(incidents)
     current = [one for one in ranked if one.current]
@@ -24,11 +24,11 @@ def overview(source: ViewData) -> str:
     # An incident that needs a person is always listed, however little it costs.
     listed = current[:_CURRENT_ROWS] + [one for one in current[_CURRENT_ROWS:] if one.needs_action]
     jobs = sorted(running, key=lambda job: VERDICTS.index(job.verdict))
-    jobs += [job for job in source.jobs.values() if not source.is_current(job)]
+    jobs += [job for job in data.jobs.values() if not data.is_current(job)]
     read, fleet = store.input(), load_fleet(store)
     return render(
         "overview",
-        source=source,
+        data=data,
         cards=urgent[:_CARDS],
         urgent=len(urgent),
         current=listed,
@@ -36,7 +36,7 @@ def overview(source: ViewData) -> str:
         past=past,
         unlisted=views.incident_count(store) - len(listed) - len(past),
         running=running,
-        blind=[job for job in running if job.verdict == "unknown" or source.silent_s(job)],
+        blind=[job for job in running if job.verdict == "unknown" or data.silent_s(job)],
         stopped=[job for job in running if job.verdict in ("hung", "failed")],
         jobs=jobs[:_JOB_ROWS],
         fleet=fleet,

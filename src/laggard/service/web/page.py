@@ -28,15 +28,15 @@ def dashboard() -> str:
     return _page("'self'", "'self'", report=None)
 
 
-def report(source: ViewData, emulated: bool = False) -> str:
-    views = _reachable_views(source)
+def report(data: ViewData, emulated: bool = False) -> str:
+    views = _reachable_views(data)
     plotly = plotly_script()
     contents = {
         "overview": views["overview"],
         "views": _script_json(views),
         "plotly": plotly,
-        "notice": render("notice", feed=source.feed),
-        "made_s": source.now_s,
+        "notice": render("notice", feed=data.feed),
+        "made_s": data.now_s,
         "emulated": emulated,
     }
     return _page(_hash(plotly), "'none'", report=contents)
@@ -54,14 +54,14 @@ def _page(plotly_source: str, may_ask: str, report: dict[str, object] | None) ->
     return render("page", tabs=_TABS, script=script, style=style, policy=policy, report=report)
 
 
-def _reachable_views(source: ViewData) -> dict[str, str]:
+def _reachable_views(data: ViewData) -> dict[str, str]:
     """Follows links from the tabs, breadth first, until the size limit is reached."""
     views: dict[str, str] = {}
     waiting, room = deque(_TABS), _REPORT_VIEWS_BYTES
     while waiting:
         if (address := waiting.popleft()) in views:
             continue
-        view = draw(source, address)
+        view = draw(data, address)
         # The overview is in the file twice, so that it shows where scripts are off.
         room -= len(_script_json(view)) * (2 if address == "overview" else 1)
         if room < 0 and address not in _TABS:

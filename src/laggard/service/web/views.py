@@ -22,11 +22,11 @@ _VIEWS: dict[str, Callable[..., str]] = {
 _NUMBERS = ("attempt", "until")
 
 
-def draw(source: ViewData, address: str) -> str:
+def draw(data: ViewData, address: str) -> str:
     """An address that leads nowhere gives a view that says so."""
     try:
         view, parameters = _parse(address)
-        return view(source, **parameters)
+        return view(data, **parameters)
     except LaggardError as error:
         return render("missing", reason=str(error))
 

@@ -41,9 +41,9 @@ class People:
     notices_slowdown: float = 1.2
     notices_after_s: float = 12 * HOUR_S
     slowdown_s: float = 4 * HOUR_S
-    chore_s: float = 30 * MINUTE_S
+    manual_task_s: float = 30 * MINUTE_S
     """For a held or retired node, or the breaker."""
-    chore_wait_s: float = 2 * HOUR_S
+    manual_wait_s: float = 2 * HOUR_S
 
 
 def _minutes(*seconds: float) -> str:
@@ -59,7 +59,7 @@ def costs() -> str:
         f"diagnose a hang / crash, and is always right; the repairs take {_minutes(*REPAIRS_S.values())} "
         f"and cure {' / '.join(f'{share:.0%}' for share in CURED_BY[:-1])} of faults, and new parts take "
         f"{NEW_PARTS_S / HOUR_S:g} h; a held node or a tripped breaker waits "
-        f"{_minutes(people.chore_wait_s)} for {_minutes(people.chore_s)} of a person's time."
+        f"{_minutes(people.manual_wait_s)} for {_minutes(people.manual_task_s)} of a person's time."
     )
 
 

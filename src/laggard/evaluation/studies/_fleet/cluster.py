@@ -10,9 +10,9 @@ import numpy as np
 
 from laggard.evaluation.studies._fleet import assumptions as assumed
 from laggard.evaluation.studies._fleet.assumptions import NODES_PER_JOB
-from laggard.evaluation.studies._fleet.episodes import Episodes, Sighting
+from laggard.evaluation.studies._fleet.episodes import Detection, Episodes
 from laggard.evaluation.studies._fleet.faults import FaultSchedule, ScheduledFault
-from laggard.evaluation.studies._fleet.jobs import StudyJob, Trouble
+from laggard.evaluation.studies._fleet.jobs import ActiveFault, StudyJob
 from laggard.evaluation.studies._fleet.management import Management
 from laggard.schema.findings import Action, Finding
 
@@ -64,7 +64,7 @@ class StudyCluster:
             return 0
         was_running = job.phase == "running"
         lost_s = job.stop("queue")
-        job.troubles.clear()
+        job.active_faults.clear()
         self.incidents += was_running
         return (lost_s + assumed.RESTART_S) * was_running
 
@@ -96,7 +96,7 @@ class StudyCluster:
         job = self.jobs[fault.place // NODES_PER_JOB]
         node = job.nodes[fault.place % NODES_PER_JOB]
         if fault.nature == "passing":
-            self.after(fault.lasts_s, lambda: job.troubles.pop(fault, None))
+            self.after(fault.lasts_s, lambda: job.active_faults.pop(fault, None))
         elif fault.nature != "software":
             self.faults[node].append(fault)
         self._feel(job, node, fault)
@@ -116,12 +116,12 @@ class StudyCluster:
             return
         people, sight = self._management.people, self._management.sight
         slowdown = 1 if fault.case.stops_job else self._episodes.slowdown(fault.case)
-        sightings = self._episodes.sightings(fault.case, from_the_start) if sight == "detectors" else []
+        detections = self._episodes.detections(fault.case, from_the_start) if sight == "detectors" else []
         if sight == "perfect" and fault.nature == "lasting":
-            sightings = [Sighting(0, [_true_finding(fault, slowdown)])]
-        job.troubles[fault] = Trouble(node, self.now_s, sightings, slowdown)
-        for sighting in sightings:
-            self.after(sighting.after_s, lambda: None)
+            detections = [Detection(0, [_true_finding(fault, slowdown)])]
+        job.active_faults[fault] = ActiveFault(node, self.now_s, detections, slowdown)
+        for detection in detections:
+            self.after(detection.after_s, lambda: None)
         if fault.case.stops_job:
             self._fail(job, node, fault)
         elif fault.nature == "lasting" and slowdown >= people.notices_slowdown:
@@ -129,7 +129,7 @@ class StudyCluster:
             self.after(people.notices_after_s + people.slowdown_s, partial(self._noticed, job, node, fault))
 
     def _noticed(self, job: StudyJob, node: str, fault: ScheduledFault) -> None:
-        if fault in job.troubles:
+        if fault in job.active_faults:
             self._diagnosed(job, node, fault, self._management.people.slowdown_s)
 
     def _fail(self, job: StudyJob, node: str, fault: ScheduledFault) -> None:

@@ -19,13 +19,13 @@ from laggard.sim.scenario import FaultSpec
 SWEPT_NODE = "node0"
 # The steps that the detectors see before the fault, and how often their findings are read after it.
 _STEPS_BEFORE = {True: 6, False: 24}
-_LOOKS_S = {True: (10, 30, 45, 60, 75, 90, 120, 300, 630), False: (60, 120, 240, 420)}
+_POLLS_S = {True: (10, 30, 45, 60, 75, 90, 120, 300, 630), False: (60, 120, 240, 420)}
 _PACED_STEPS = 40
 _END_SHARE = 0.25
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Detection:
     """The detectors' findings, this long after the fault began."""
 
     after_s: float
@@ -37,9 +37,9 @@ class Episodes:
 
     def __init__(self) -> None:
         self._model = load_model(None)
-        self.slowdown, self.sightings, self.sweep = cache(_slowdown), cache(self._sightings), cache(_sweep)
+        self.slowdown, self.detections, self.sweep = cache(_slowdown), cache(self._detections), cache(_sweep)
 
-    def _sightings(self, case: FaultCase, from_the_start: bool) -> list[Sighting]:
+    def _detections(self, case: FaultCase, from_the_start: bool) -> list[Detection]:
         """The fault is alone in its job. Watching ends when a finding calls for action."""
         steps_before = 0 if from_the_start else _STEPS_BEFORE[case.stops_job]
         emulation, pipeline = (
@@ -55,16 +55,16 @@ class Episodes:
             )
         began_s = job.time_s if job.active else emulation.now_s
         latest: dict[str, Finding] = {}
-        sightings = []
-        for after_s in _LOOKS_S[case.stops_job]:
+        detections = []
+        for after_s in _POLLS_S[case.stops_job]:
             _feed(emulation, pipeline, max(began_s + after_s - emulation.now_s, 0))
             latest |= {finding.id: finding for finding in pipeline.flush().findings}
             found = [one for one in latest.values() if one.status == "open" and one.action != "none"]
             found = [one for one in found if one.nodes or one.action != "watch"]
-            sightings.append(Sighting(after_s, found))
+            detections.append(Detection(after_s, found))
             if any(one.action != "watch" for one in found) or not job.active:
                 break
-        return sightings
+        return detections
 
 
 @cache

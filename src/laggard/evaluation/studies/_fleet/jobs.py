@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from laggard.evaluation.studies._fleet.assumptions import CHECKPOINT_S, DAY_S
-from laggard.evaluation.studies._fleet.episodes import Sighting
+from laggard.evaluation.studies._fleet.episodes import Detection
 from laggard.evaluation.studies._fleet.faults import ScheduledFault
 
 Phase = Literal["running", "detection", "diagnosis", "queue", "restart"]
 
 
 @dataclass(frozen=True)
-class Trouble:
+class ActiveFault:
     """A fault that affects the current attempt."""
 
     node: str
     began_s: float
-    sightings: list[Sighting]
+    detections: list[Detection]
     slowdown: float = 1
 
 
@@ -27,7 +27,7 @@ class StudyJob:
     nodes: list[str]
     phase: Phase = "queue"
     attempt: int = -1
-    troubles: dict[ScheduledFault, Trouble] = field(default_factory=dict)
+    active_faults: dict[ScheduledFault, ActiveFault] = field(default_factory=dict)
     time_s: float = 0
     work_s: float = 0
     """At full speed. A checkpoint is written at each multiple of `CHECKPOINT_S`."""
@@ -40,7 +40,7 @@ class StudyJob:
     @property
     def slowdown(self) -> float:
         """The step time is that of the slowest rank."""
-        return max((trouble.slowdown for trouble in self.troubles.values()), default=1)
+        return max((active.slowdown for active in self.active_faults.values()), default=1)
 
     def advance(self, now_s: float) -> None:
         elapsed_s, slowdown = now_s - self.time_s, self.slowdown

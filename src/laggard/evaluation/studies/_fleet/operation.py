@@ -34,7 +34,7 @@ from laggard.schema.progress import OnProgress
 _EPOCH_S = 1_767_225_600
 _BUSY_TICK_S, _QUIET_TICK_S = 30, 3600
 _RANKS = NODES_PER_JOB * assumed.GPUS_PER_NODE
-_SOUND_SWEEPS = 16
+_HEALTHY_SWEEPS = 16
 _MACHINES = {
     (idle, ours): Machine(idle, "ours" if ours else "none")
     for idle in (False, True)
@@ -129,12 +129,12 @@ class Operation:
 
     def _findings(self, job: StudyJob) -> Iterator[Finding]:
         """The detectors' latest findings on a fault are reused for as long as it affects the job."""
-        for fault, trouble in job.troubles.items():
-            past = [one for one in trouble.sightings if trouble.began_s + one.after_s <= self._cluster.now_s]
+        for fault, active in job.active_faults.items():
+            past = [one for one in active.detections if active.began_s + one.after_s <= self._cluster.now_s]
             if not past or (job.phase != "running" and not fault.case.stops_job):
                 continue
             # The case's nodes are rotated, so that its faulty node is the one that has the fault here.
-            turn = job.nodes.index(trouble.node) - fault.case.node
+            turn = job.nodes.index(active.node) - fault.case.node
             for finding in past[-1].findings:
                 first = next(one for one in past if any(other.id == finding.id for other in one.findings))
                 places = [(int(name.removeprefix("node")) + turn) % NODES_PER_JOB for name in finding.nodes]
@@ -145,8 +145,8 @@ class Operation:
                     attempt=job.attempt,
                     nodes=[job.nodes[place] for place in places],
                     ranks=[(rank + turn * assumed.GPUS_PER_NODE) % _RANKS for rank in finding.ranks],
-                    started_at=_stamp(_EPOCH_S + trouble.began_s),
-                    detected_at=_stamp(_EPOCH_S + trouble.began_s + first.after_s),
+                    started_at=_stamp(_EPOCH_S + active.began_s),
+                    detected_at=_stamp(_EPOCH_S + active.began_s + first.after_s),
                     updated_at=_stamp(self._now_s),
                 )
 
@@ -156,9 +156,9 @@ class Operation:
             self._count(entry)
             if entry.event in ("held", "retired", "breaker_tripped"):
                 people = self._management.people
-                self._cluster.human_s += people.chore_s
-                wait_s = assumed.NEW_PARTS_S if entry.node else people.chore_s
-                self._cluster.after(people.chore_wait_s + wait_s, partial(self._do_chore, entry.node))
+                self._cluster.human_s += people.manual_task_s
+                wait_s = assumed.NEW_PARTS_S if entry.node else people.manual_task_s
+                self._cluster.after(people.manual_wait_s + wait_s, partial(self._do_manual_task, entry.node))
 
     def _count(self, entry: Entry) -> None:
         if entry.event == "quarantined" and entry.finding:
@@ -169,7 +169,7 @@ class Operation:
         elif entry.resolved and entry.node in self._wronged_s:
             self._wrong_gpu_s += (self._now_s - self._wronged_s.pop(entry.node)) * assumed.GPUS_PER_NODE
 
-    def _do_chore(self, node: str) -> None:
+    def _do_manual_task(self, node: str) -> None:
         if node:
             self._cluster.repair(node)
         self._say("adopt" if node else "reset", node)
@@ -215,7 +215,7 @@ class Operation:
             return "fail" if faults else "pass"
         shown = tuple(fault.case for fault in faults if self._cluster.shows_in_sweep(fault, action.seconds))
         self._sweeps += 1
-        seed = shown[0].seed if shown else self._sweeps % _SOUND_SWEEPS
+        seed = shown[0].seed if shown else self._sweeps % _HEALTHY_SWEEPS
         return self._management.verdict(self._episodes.sweep(shown, action.seconds, seed))
 
     def _settle(self, action: Action, outcome: Outcome) -> None:
