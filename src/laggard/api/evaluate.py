@@ -84,7 +84,7 @@ def evaluate(
         [detectors] if isinstance(detectors, str) or callable(detectors) else detectors or built_in_names()
     )
     settings, weights = load_config(config), load_model(model)
-    entrants = list(
+    named_detectors = list(
         {each.name: each for each in (named_detector(one, settings, weights) for one in given)}.values()
     )
     cases = recorded_cases(folders) if folders else suite_cases(part, jobs)
@@ -92,13 +92,18 @@ def evaluate(
         # Opened first, so that a locked database is not found out after minutes of work.
         store = None if db is None else stack.enter_context(Store.open(db))
         nodes = pl.concat(
-            over_cases(partial(score_case, entrants=entrants, config=settings), cases, "Scoring", on_progress)
+            over_cases(
+                partial(score_case, named_detectors=named_detectors, config=settings),
+                cases,
+                "Scoring",
+                on_progress,
+            )
         )
         if nodes.is_empty():
             raise LaggardError("the recordings hold no ranks to score")
-        parts = {each.name: nodes.filter(detector=each.name) for each in entrants}
+        parts = {each.name: nodes.filter(detector=each.name) for each in named_detectors}
         default_fpr = summarise(parts["default"], None)["fpr"] if "default" in parts else None
-        one = parts[entrants[0].name]
+        one = parts[named_detectors[0].name]
         summary = {
             "format": 1,
             "suite": None if folders else f"{suite.VERSION}/{part}",

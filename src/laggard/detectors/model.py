@@ -40,8 +40,7 @@ class Model:
         return 1 / (1 + math.exp(-max(self.log_odds(features), -50)))
 
     def likeliest(self, causes: Iterable[Cause], features: Mapping[str, float]) -> Cause:
-        """The best of `causes` by multinomial logistic regression. One that is not in the model comes last.
-        """
+        """The best of `causes` by multinomial logistic regression. One that the model lacks comes last."""
         return max(
             causes,
             key=lambda c: _dot(self.causes[c], features) if c in self.causes else -math.inf,

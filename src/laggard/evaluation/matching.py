@@ -1,4 +1,4 @@
-"""Sets findings beside the ground truth, entry by entry."""
+"""Matches findings to the ground truth, entry by entry."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,27 +24,27 @@ class Match:
 class Comparison:
     matches: list[Match]
     wrongly_blamed: list[Finding]
-    """They name a node, rank or link that was sound at the time. Withdrawing one does not undo that."""
+    """They name a node, rank or link that was healthy at the time. Withdrawing one does not undo that."""
     unexpected: list[Finding]
-    """They blame nobody, and answer to nothing in the truth."""
+    """They blame nobody, and match nothing in the truth."""
 
 
 def compare(truths: Sequence[Truth], findings: Sequence[Finding]) -> Comparison:
     standing = sorted((f for f in findings if f.status != "withdrawn"), key=lambda f: f.detected_step or 0)
     return Comparison(
         [_match(truth, standing) for truth in truths],
-        [finding for finding in findings if _blames_the_sound(finding, truths)],
+        [finding for finding in findings if _blames_healthy(finding, truths)],
         [
             finding
             for finding in standing
-            if not _blames(finding) and not any(_tells_of(finding, truth) for truth in truths)
+            if not _blames(finding) and not any(_describes(finding, truth) for truth in truths)
         ],
     )
 
 
 def _match(truth: Truth, findings: Sequence[Finding]) -> Match:
     later = [finding for finding in findings if _follows(finding, truth)]
-    blameless = [finding for finding in later if _tells_of(finding, truth) and not _blames(finding)]
+    blameless = [finding for finding in later if _describes(finding, truth) and not _blames(finding)]
     if not truth.has_culprit:
         return Match(truth, "found", blameless[0]) if blameless else Match(truth, "missed")
     naming = [finding for finding in later if _names(finding, truth)]
@@ -53,8 +53,8 @@ def _match(truth: Truth, findings: Sequence[Finding]) -> Match:
     return Match(truth, "partly", (naming + blameless)[0]) if naming or blameless else Match(truth, "missed")
 
 
-def _tells_of(finding: Finding, truth: Truth) -> bool:
-    """With no culprit to go by, a warning about a NIC must not pass for one about heat."""
+def _describes(finding: Finding, truth: Truth) -> bool:
+    """With no culprit to go by, a warning about a NIC must not match one about heat."""
     same_cause = truth.kind != "hardware_warning" or truth.cause in (None, finding.cause)
     return finding.kind == truth.kind and same_cause and _follows(finding, truth)
 
@@ -80,8 +80,8 @@ def _names(finding: Finding, truth: Truth) -> bool:
     )
 
 
-def _blames_the_sound(finding: Finding, truths: Sequence[Truth]) -> bool:
-    """Ranks are judged only where there is no node, because a node is what gets drained."""
+def _blames_healthy(finding: Finding, truths: Sequence[Truth]) -> bool:
+    """Ranks are checked only where there is no node, because a node is what gets drained."""
     begun = [truth for truth in truths if _follows(finding, truth)]
     return bool(
         set(finding.nodes) - {truth.node for truth in begun}

@@ -47,12 +47,12 @@ def build_model() -> Model:
 
 def tune_baselines() -> dict[str, Tuning]:
     """For each, per stage: the block length and threshold that miss least at an FPR of 0.2%."""
-    entrants = [
+    named_detectors = [
         NamedDetector(f"{name} {steps}", partial(baseline, Tuning(0, steps, per_stage=True)))
         for name, baseline in BASELINES.items()
         for steps in _BLOCK_STEPS
     ]
-    work = partial(score_case, entrants=entrants, config=Config())
+    work = partial(score_case, named_detectors=named_detectors, config=Config())
     nodes = pl.concat(over_cases(work, suite_cases("train"), "Tuning", no_progress))
     tunings = {}
     for name in BASELINES:

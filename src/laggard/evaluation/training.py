@@ -50,7 +50,7 @@ def _examples_of(case: Case, config: Config) -> list[Example]:
     for run in runs_of(case, [named_detector("default", config, UNTRAINED)], config):
         (detector,) = run.detectors
         assert isinstance(detector, DefaultDetector)
-        faults, name = run.faults(case.truth), f"{case.name}/{run.stream.job}/{run.stream.attempt}"
+        faults, name = run.faults(case.truth), f"{case.name}/{run.buffer.job}/{run.buffer.attempt}"
         for frame in detector.candidates:
             for node, step, features in frame["node", "step", "features"].rows():
                 truth = faults.get(node)

@@ -1,4 +1,4 @@
-"""Runs detectors over one case, and sets each node's alarms beside its truth. Detectors see only windows."""
+"""Runs detectors over one case, and compares alarms with the truth by node. Detectors see only windows."""
 
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
@@ -50,8 +50,8 @@ NODE_SCHEMA = pl.Schema(
 class AttemptTrial:
     """One job attempt."""
 
-    stream: StepBuffer
-    entrants: Sequence[NamedDetector]
+    buffer: StepBuffer
+    named_detectors: Sequence[NamedDetector]
     detectors: list[Detector]
     scored: list[list[Alarm]]
     observer: Observer = field(default_factory=Observer)
@@ -62,20 +62,22 @@ class AttemptTrial:
     def advance(self, config: Config, everything: bool) -> None:
         # The built-in detectors give the same alarms for any window size, and large windows are quicker.
         built_in = all(isinstance(detector, Baseline | DefaultDetector) for detector in self.detectors)
-        for window in self.stream.windows(
+        for window in self.buffer.windows(
             config.detection, everything, None if built_in else USER_WINDOW_STEPS
         ):
             self._note(window)
             observations = (
                 self.observer.read(window) if any(isinstance(d, Baseline) for d in self.detectors) else []
             )
-            for entrant, detector, scored in zip(self.entrants, self.detectors, self.scored, strict=True):
+            for named, detector, scored in zip(
+                self.named_detectors, self.detectors, self.scored, strict=True
+            ):
                 if isinstance(detector, Baseline):
                     scored += detector.scored(observations)
                 elif isinstance(detector, DefaultDetector):
                     scored += detector.update(window)
                 elif window.last_step is not None:
-                    scored += _ask(entrant.name, detector, window)
+                    scored += _ask(named.name, detector, window)
         for detector, scored in zip(self.detectors, self.scored, strict=True):
             if everything and isinstance(detector, DefaultDetector):
                 scored += detector.finish(self.last_step)
@@ -93,12 +95,12 @@ class AttemptTrial:
 
     def faults(self, truths: Iterable[Truth]) -> dict[str, Truth]:
         """Each unhealthy node's earliest fault."""
-        layout = self.stream.layout()
+        layout = self.buffer.layout()
         faults: dict[str, Truth] = {}
         own = [
             t
             for t in truths
-            if (t.job, t.attempt) == (self.stream.job, self.stream.attempt) and t.kind in _FAULTS
+            if (t.job, t.attempt) == (self.buffer.job, self.buffer.attempt) and t.kind in _FAULTS
         ]
         for truth in sorted(own, key=lambda truth: -(truth.first_step or 0)):
             blameless = truth.kind == "rank_crash" or truth.cause == "software"
@@ -120,16 +122,19 @@ def _ask(name: str, detector: Detector, window: Window) -> list[Alarm]:
         ) from None
 
 
-def runs_of(case: Case, entrants: Sequence[NamedDetector], config: Config) -> list[AttemptTrial]:
+def runs_of(case: Case, named_detectors: Sequence[NamedDetector], config: Config) -> list[AttemptTrial]:
     runs: dict[tuple[str, int], AttemptTrial] = {}
     for batch in case.batches():
         for (job, attempt), rows in split_by_attempt(batch.rows).items():
             key = job or NO_JOB, attempt or 0
             if key not in runs:
                 runs[key] = AttemptTrial(
-                    StepBuffer(*key), entrants, [each.make() for each in entrants], [[] for _ in entrants]
+                    StepBuffer(*key),
+                    named_detectors,
+                    [each.make() for each in named_detectors],
+                    [[] for _ in named_detectors],
                 )
-            runs[key].stream.add(batch.table, rows)
+            runs[key].buffer.add(batch.table, rows)
             if batch.table == "steps":
                 runs[key].advance(config, everything=False)
     for run in runs.values():
@@ -141,28 +146,28 @@ def runs_of(case: Case, entrants: Sequence[NamedDetector], config: Config) -> li
     return [run for (job, _), run in runs.items() if job != NO_JOB]
 
 
-def score_case(case: Case, entrants: Sequence[NamedDetector], config: Config) -> pl.DataFrame:
+def score_case(case: Case, named_detectors: Sequence[NamedDetector], config: Config) -> pl.DataFrame:
     """One row per detector, run and node."""
-    rows = [row for run in runs_of(case, entrants, config) for row in _node_rows(case, run)]
+    rows = [row for run in runs_of(case, named_detectors, config) for row in _node_rows(case, run)]
     return pl.DataFrame(rows, NODE_SCHEMA, orient="row")
 
 
 def _node_rows(case: Case, run: AttemptTrial) -> Iterator[tuple[object, ...]]:
-    stream, faults = run.stream, run.faults(case.truth)
-    nodes = dict.fromkeys([*stream.layout().places(stream.known_ranks.nonzero()[0].tolist()), *faults])
-    for entrant, detector, scored in zip(run.entrants, run.detectors, run.scored, strict=True):
+    buffer, faults = run.buffer, run.faults(case.truth)
+    nodes = dict.fromkeys([*buffer.layout().places(buffer.known_ranks.nonzero()[0].tolist()), *faults])
+    for named, detector, scored in zip(run.named_detectors, run.detectors, run.scored, strict=True):
         trails: dict[str, list[tuple[int, float]]] = {node: [] for node in nodes}
         for alarm in scored:
             if alarm.node not in trails:
                 raise LaggardError(
-                    f"detector {entrant.name} named '{alarm.node}', which is no node of job {stream.job}"
+                    f"detector {named.name} named '{alarm.node}', which is no node of job {buffer.job}"
                 )
             trails[alarm.node].append((alarm.step, alarm.score))
         causes: dict[str, str] = {}
         if isinstance(detector, DefaultDetector):
             causes = detector.causes
             for frame in detector.candidates:
-                for node, step, score in frame.filter(pl.col("score") < entrant.threshold)[
+                for node, step, score in frame.filter(pl.col("score") < named.threshold)[
                     "node", "step", "score"
                 ].rows():
                     trails[node].append((step, score))
@@ -175,13 +180,13 @@ def _node_rows(case: Case, run: AttemptTrial) -> Iterator[tuple[object, ...]]:
             early = [score for step, score in trail if step < onset]
             timely = [(step, score) for step, score in trail if step >= onset]
             yield (
-                *(entrant.name, case.name, stream.job, stream.attempt, node, run.seconds, truth is not None),
+                *(named.name, case.name, buffer.job, buffer.attempt, node, run.seconds, truth is not None),
                 *((truth.kind, truth.cause) if truth else (None, None)),
                 truth is not None and _SHOWN_BY.get(truth.cause or "") in run.present,
                 *((truth.factor, truth.first_step or 0) if truth else (None, None)),
                 max(early, default=None),
                 max((score for _, score in timely), default=None),
-                any(score >= entrant.threshold for score in early),
-                min((step for step, score in timely if score >= entrant.threshold), default=None),
+                any(score >= named.threshold for score in early),
+                min((step for step, score in timely if score >= named.threshold), default=None),
                 causes.get(node),
             )

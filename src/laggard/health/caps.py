@@ -27,8 +27,8 @@ def claim_drain(draft: Draft, name: str, seen: Observation) -> str:
     return ""
 
 
-def check_acquittals(draft: Draft) -> None:
-    """Many slow nodes that prove sound mean that the evidence cannot be trusted here."""
+def check_false_drains(draft: Draft) -> None:
+    """Trips the breaker if many nodes drained as slow pass their sweeps: the findings are unreliable."""
     since_s = max(draft.now_s - DAY_S, draft.memory.breaker.since_s)
     count = sum(
         strike.acquitted and strike.time_s > since_s and strike.kind not in FATAL_KINDS
@@ -52,7 +52,7 @@ def _trip(draft: Draft, why: str) -> None:
 
 
 def _unclaimed_spares(draft: Draft, seen: Observation) -> int | None:
-    """A node that we took claims a spare while it still counts as one, or its job still runs."""
+    """A node that we drained claims a spare while it still counts as one, or its job still runs."""
     if seen.spares is None or seen.machines is None:
         return None
     machines = (seen.machines.get(node.name) for node in draft.nodes.values() if node.taken)

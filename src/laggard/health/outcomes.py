@@ -119,7 +119,7 @@ def _passed(draft: Draft, name: str) -> None:
             else strike
             for strike in draft.memory.strikes
         ]
-        caps.check_acquittals(draft)
+        caps.check_false_drains(draft)
 
 
 def _did_not_pass(draft: Draft, verdict: SweepVerdict, seen: Observation) -> None:

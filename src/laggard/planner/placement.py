@@ -51,8 +51,7 @@ def localities(fabric: Clos | RailX) -> list[Ints]:
 
 
 def _take(nodes: Ints, count: int, levels: Sequence[Ints]) -> list[int]:
-    """Best fit: whole groups, largest first, then the smallest that holds the rest, to keep large ones free.
-    """
+    """Best fit: whole groups, largest first, then the smallest that holds the rest, to spare large ones."""
     if not levels:
         return list(nodes[:count].tolist())
     label = levels[0][nodes]

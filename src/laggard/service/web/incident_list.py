@@ -80,7 +80,7 @@ class IncidentView:
 
     @property
     def badge(self) -> tuple[str, str]:
-        """A tone of the style sheet, and its words."""
+        """The badge's CSS class and its text."""
         if self.lead.status != "open":
             return "past", self.lead.status.capitalize()
         if not self.current:
@@ -89,16 +89,16 @@ class IncidentView:
         return (_BADGES | _BADGES_AFTER_THE_END if over else _BADGES)[self.lead.action]
 
 
-def incident_of(source: ViewData, findings: Sequence[Finding]) -> IncidentView:
+def incident_of(data: ViewData, findings: Sequence[Finding]) -> IncidentView:
     lead = findings[0]
-    job = source.jobs.get((lead.job, lead.attempt))
-    current = lead.status == "open" and (job is None or source.is_current(job))
+    job = data.jobs.get((lead.job, lead.attempt))
+    current = lead.status == "open" and (job is None or data.is_current(job))
     return IncidentView(standing(findings), job, current)
 
 
-def incidents_of(source: ViewData, findings: Iterable[Finding]) -> list[IncidentView]:
+def incidents_of(data: ViewData, findings: Iterable[Finding]) -> list[IncidentView]:
     """The most urgent first."""
-    return [incident_of(source, group) for group in by_incident(findings)]
+    return [incident_of(data, group) for group in by_incident(findings)]
 
 
 def by_cost(incidents: Iterable[IncidentView]) -> list[IncidentView]:

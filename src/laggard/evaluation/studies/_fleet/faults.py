@@ -1,5 +1,4 @@
-"""The faults of a run, drawn from a seed or read from a real history. All configurations get the same ones.
-"""
+"""The faults of a run, drawn from a seed or read from a real history. All configurations share them."""
 
 import json
 import math
