@@ -1,8 +1,7 @@
 """An external sort: runs of rows, each in key order, that are read back by ranges of the key.
 
-Runs lie column by column in one temporary file, which stays in memory while it is small. So any slice of a
-run costs one read per column, and nothing is left on disk if the process dies. benchmarks/sort.py compares
-it with DuckDB and polars.
+Runs are stored by column in one temporary file, which stays in memory while it is small, so a slice of a run
+costs one read per column. benchmarks/sort.py shows why neither DuckDB's sort nor polars' is used.
 """
 
 import tempfile
