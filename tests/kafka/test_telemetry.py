@@ -142,7 +142,7 @@ def test_records_are_unpacked_as_the_client_unpacks_them(site, monkeypatch):
         return [record[:9] for topic in ("telemetry", "dead") for record in site.read(topic)]
 
     quick = read()
-    monkeypatch.setattr("laggard.kafka.broker.unpack_quickly", lambda consumer: None)
+    monkeypatch.setattr("laggard.kafka.broker.use_fast_fetch", lambda consumer: None)
     assert len(quick) == 48
     assert quick == read()
 
@@ -208,3 +208,17 @@ def test_a_producer_that_cannot_start_says_why(offline, run, cli, flags, words):
     ran = cli("publish", run.folder, *offline.flags, *flags)
     assert ran.status == 2
     assert words in ran.err and "secret" not in ran.err
+
+
+def test_a_later_releases_column_is_passed_over_and_its_table_costs_no_other_message():
+    rows = heartbeats(1)
+    wider = rows.with_columns(added_later=7)
+    decoded = decode(
+        [
+            message(arrow(wider), headers_for("progress")),
+            message(wider.write_ndjson().encode(), headers_for("progress") | {"encoding": b"jsonl"}),
+            message(arrow(wider), headers_for("added_later")),
+        ]
+    )
+    assert [batch.rows.equals(rows) for batch in decoded.batches()] == [True, True]
+    assert (decoded.rejected_rows, len(decoded.dead)) == (0, 1)

@@ -13,7 +13,7 @@ from typing import Any
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition, errors
 from kafka.admin import ConfigResource
 
-from laggard.kafka.fast_fetch import unpack_quickly
+from laggard.kafka.fast_fetch import use_fast_fetch
 from laggard.schema.config.kafka import KafkaConfig
 from laggard.schema.errors import LaggardError
 from laggard.schema.settings import parse_settings
@@ -128,7 +128,7 @@ class Broker:
         }
         with self._connecting():
             consumer = KafkaConsumer(**self._common | defaults | settings)
-        unpack_quickly(consumer)
+        use_fast_fetch(consumer)
         return consumer
 
     def admin(self) -> KafkaAdminClient:
@@ -161,7 +161,7 @@ class Broker:
         telemetry = {
             "retention.ms": round(config.retention_hours * _HOUR_MS),
             "message.timestamp.type": "LogAppendTime",
-            # The broker then unpacks whatever a producer compressed, so no codec can stop a worker.
+            # The broker then decompresses whatever a producer compressed, so no codec can stop a worker.
             "compression.type": "uncompressed",
         }
         # Only closed segments are compacted, and a new owner reads all that is left.

@@ -4,21 +4,27 @@ A checkpoint is chunks, then a manifest that lists them. No key is ever written 
 checkpoints are deleted only once the new one is confirmed. So whenever a worker dies, and even while one that
 has lost the partition writes on, compaction leaves at least one whole checkpoint. Any whole one is right.
 
-Beside a checkpoint stand its cuts: the offsets after it at which its owner stopped to judge. A stall is seen
-only by a look that falls within it, so the next owner must look at the same places to say the same things.
+Each checkpoint has flush offsets: the later offsets at which its owner ran the detectors. A stall is seen
+only if they run while it lasts, so the next owner runs them at the same offsets to get the same findings.
 """
 
+import logging
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import TypeVar
 
 from laggard.kafka.broker import Broker, Topics, read_to_end
-from laggard.kafka.results import NewerFormatError, pack, unpack
+from laggard.kafka.results import pack, unpack
 from laggard.kafka.sender import Sender, room
+from laggard.kafka.telemetry import Record
+from laggard.schema.records import from_plain
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
-_MANIFEST, _CUTS = "manifest", "cuts"
+_MANIFEST, _FLUSH_OFFSETS = "manifest", "cuts"
 
 
 @dataclass
@@ -26,7 +32,25 @@ class Checkpoint:
     next_offset: int = 0
     parts: dict[str, bytes] = field(default_factory=dict)
     name: str = ""
-    cuts: list[int] = field(default_factory=list)
+    flush_offsets: list[int] = field(default_factory=list)
+
+
+@dataclass
+class _Manifest:
+    format: int
+    topic_id: str
+    next_offset: int
+    parts: dict[str, list[str]]
+
+
+@dataclass
+class _FlushOffsets:
+    topic_id: str
+    after: str
+    cuts: list[int]
+
+
+T = TypeVar("T", _Manifest, _FlushOffsets)
 
 
 class CheckpointWriter:
@@ -38,29 +62,24 @@ class CheckpointWriter:
     def write(
         self, sender: Sender, next_offset: int, changed: Mapping[str, bytes], kept: Collection[str]
     ) -> None:
-        """The first call must give every part: those of the last owner are not ours to rely on."""
+        """The first call must give every part: the last owner may still delete its chunks."""
         size = room(self._topics.state)
         self._chunks = {name: keys for name, keys in self._chunks.items() if name in kept}
         for name, data in changed.items():
             chunks = (data[at : at + size] for at in range(0, len(data), size))
             self._chunks[name] = [self._put(sender, "chunk", chunk) for chunk in chunks]
-        manifest = {
-            "format": FORMAT,
-            "topic_id": self._topics.telemetry.id,
-            "next_offset": next_offset,
-            "parts": self._chunks,
-        }
-        self._latest = self._put(sender, _MANIFEST, pack(manifest))
+        manifest = _Manifest(FORMAT, self._topics.telemetry.id, next_offset, self._chunks)
+        self._latest = self._put(sender, _MANIFEST, pack(asdict(manifest)))
         current = {self._latest}.union(*self._chunks.values())
         sender.flush()
         for key in self._live - current:
             self._send(sender, key, None)
         self._live = current
 
-    def write_cuts(self, sender: Sender, cuts: list[int]) -> None:
+    def write_flush_offsets(self, sender: Sender, offsets: list[int]) -> None:
         """All since the latest checkpoint. Returns when they are safe."""
-        record = {"topic_id": self._topics.telemetry.id, "after": self._latest, "cuts": cuts}
-        self._live.add(self._put(sender, _CUTS, pack(record)))
+        record = _FlushOffsets(self._topics.telemetry.id, self._latest, offsets)
+        self._live.add(self._put(sender, _FLUSH_OFFSETS, pack(asdict(record))))
         sender.flush()
 
     def _put(self, sender: Sender, kind: str, value: bytes) -> str:
@@ -76,41 +95,52 @@ class CheckpointWriter:
 def load_checkpoints(
     broker: Broker, topics: Topics, partitions: Collection[int]
 ) -> dict[int, tuple[Checkpoint, CheckpointWriter]]:
-    live: dict[str, bytes] = {}
-    homes = {topics.state.partition(number % topics.state.partitions) for number in partitions}
+    assigned = {topics.state.partition(number % topics.state.partitions) for number in partitions}
     with closing(broker.consumer(fetch_max_wait_ms=50)) as consumer:
-        consumer.assign(list(homes))
-        for record in read_to_end(broker, consumer):
-            key = (record.key or b"").decode(errors="replace")
-            if record.value is None:
-                live.pop(key, None)
-            else:
-                live[key] = record.value
+        consumer.assign(list(assigned))
+        return parse_checkpoints(read_to_end(broker, consumer), topics, partitions)
+
+
+def parse_checkpoints(
+    records: Iterable[Record], topics: Topics, partitions: Collection[int]
+) -> dict[int, tuple[Checkpoint, CheckpointWriter]]:
+    live: dict[str, bytes] = {}
+    for record in records:
+        key = (record.key or b"").decode(errors="replace")
+        if record.value is None:
+            live.pop(key, None)
+        else:
+            live[key] = record.value
     loaded = {}
     for number in partitions:
         own = {key: value for key, value in live.items() if key.startswith(f"{number}/")}
-        latest = _latest_whole(own, topics)
-        for record in (unpack(value) for key, value in own.items() if key.endswith(_CUTS)):
-            if (record["topic_id"], record["after"]) == (topics.telemetry.id, latest.name):
-                latest.cuts = record["cuts"]
+        latest = _latest(own, topics)
+        for _, offsets in _readable(own, _FLUSH_OFFSETS, _FlushOffsets, topics):
+            if offsets.after == latest.name:
+                latest.flush_offsets = offsets.cuts
         loaded[number] = latest, CheckpointWriter(topics, number, own, latest.name)
     return loaded
 
 
-def _latest_whole(live: Mapping[str, bytes], topics: Topics) -> Checkpoint:
-    latest = Checkpoint()
-    for name, manifest in ((key, unpack(value)) for key, value in live.items() if key.endswith(_MANIFEST)):
-        if manifest["format"] > FORMAT:
-            raise NewerFormatError(
-                f"{topics.state.name} holds state in format {manifest['format']}: upgrade this worker"
-            )
-        parts = manifest["parts"]
-        whole = all(key in live for keys in parts.values() for key in keys)
-        if (
-            whole
-            and manifest["topic_id"] == topics.telemetry.id
-            and manifest["next_offset"] >= latest.next_offset
-        ):
-            joined = {part: b"".join(live[key] for key in keys) for part, keys in parts.items()}
-            latest = Checkpoint(manifest["next_offset"], joined, name)
+def _latest(live: Mapping[str, bytes], topics: Topics) -> Checkpoint:
+    """The latest whole checkpoint, or else the whole parts of the latest. With none, reading starts at 0."""
+    latest, best = Checkpoint(), (False, 0)
+    for name, manifest in _readable(live, _MANIFEST, _Manifest, topics):
+        whole = {part: keys for part, keys in manifest.parts.items() if all(key in live for key in keys)}
+        if whole and (merit := (whole == manifest.parts, manifest.next_offset)) >= best:
+            joined = {part: b"".join(live[key] for key in keys) for part, keys in whole.items()}
+            latest, best = Checkpoint(manifest.next_offset, joined, name), merit
     return latest
+
+
+def _readable(live: Mapping[str, bytes], kind: str, cls: type[T], topics: Topics) -> Iterator[tuple[str, T]]:
+    for key in (key for key in live if key.endswith(kind)):
+        try:
+            record: T = from_plain(cls, unpack(live[key]))
+            if isinstance(record, _Manifest) and record.format > FORMAT:
+                raise ValueError(f"it has format {record.format}; upgrade this worker")
+        except ValueError as error:
+            log.warning("skipped %s of %s: %s", key, topics.state.name, error)
+        else:
+            if record.topic_id == topics.telemetry.id:
+                yield key, record

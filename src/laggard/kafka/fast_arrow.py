@@ -40,7 +40,7 @@ def stack(values: Sequence[bytes]) -> pa.Table | None:
         parts: list[Bytes | None] = []
         for buffer in column.buffers():
             at = buffer.address - sample.address if buffer is not None and buffer.size else 0
-            if at and not 0 < at <= sample.size - buffer.size:  # It was unpacked, or moved to be aligned.
+            if at and not 0 < at <= sample.size - buffer.size:  # It was decompressed, or copied to align it.
                 return None
             parts.append(matrix[:, at : at + buffer.size] if at else None)
         columns.append(_stack_column(column, parts, len(values)))

@@ -22,7 +22,7 @@ _MAGIC = 2
 _APPEND_TIME = 0x08
 
 
-def unpack_quickly(consumer: kafka.KafkaConsumer) -> None:
+def use_fast_fetch(consumer: kafka.KafkaConsumer) -> None:
     if kafka.__version__.startswith(_CLIENT_SERIES):
         consumer._fetcher.PartitionRecords = _PartitionRecords
 

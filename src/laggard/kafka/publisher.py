@@ -28,7 +28,7 @@ class Publisher:
 
     def send(self, batch: Batch) -> None:
         rows = batch.rows
-        # A worker may judge between two parts of a batch, so each part must be no earlier than the last.
+        # The detectors may run between two parts of a batch, so the parts must be in time order.
         order = "step" if batch.table == "steps" else "time_ns"
         if order in rows.columns and not rows[order].is_sorted():
             rows = rows.sort(order, maintain_order=True)

@@ -1,4 +1,4 @@
-"""Messages of the telemetry topic that are not judged where they arrive."""
+"""Control messages, misrouted messages and dead letters."""
 
 from laggard.kafka.broker import Topics
 from laggard.kafka.sender import Sender, home_partition, room
@@ -11,7 +11,7 @@ _LABEL_BYTES = 256
 
 
 def send_end_of_input(sender: Sender, topics: Topics) -> None:
-    """Asks the owner of each partition to judge its jobs as if the input ended here."""
+    """Asks the owner of each partition to run the detectors as if the input ended here."""
     for partition in range(topics.telemetry.partitions):
         sender.send(topics.telemetry, partition, None, b"", dict([_END_OF_INPUT]))
 
@@ -21,7 +21,7 @@ def is_end_of_input(record: Record) -> bool:
 
 
 def is_misrouted(topics: Topics, record: Record) -> bool:
-    """A message is passed on only once, so workers that disagree on its home cannot bounce it for ever."""
+    """A message is passed on only once, so workers that disagree on its partition cannot loop it."""
     elsewhere = record.key and home_partition(record.key, topics.telemetry.partitions) != record.partition
     return bool(elsewhere) and _PASSED_ON not in record.headers
 

@@ -157,7 +157,7 @@ def _open_arrow(value: bytes) -> pa.Table:
 
 
 def _of_key(part: Conformed, key: str) -> Conformed:
-    """Another job's rows would be judged apart from the rest of that job."""
+    """Rejects another job's rows, whose detectors may be in another worker."""
     foreign = (part.rows["job"] != key).fill_null(False)
     if not foreign.any():
         return part

@@ -1,4 +1,4 @@
-"""`serve --follow`: judges a folder's recordings as they grow, with no broker."""
+"""`serve --follow`: runs the detectors on a folder's recordings as they grow, with no broker."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.5
 # The files are still there after a crash, so this only bounds how much is read again.
 _CHECKPOINT_EVERY_S = 60.0
-_PLACE = " place"
+_POSITIONS = " place"
 """The part of the checkpoint that says how far the files were read."""
 
 Stamp = tuple[int, int]
@@ -31,7 +31,7 @@ Stamp = tuple[int, int]
 
 
 @dataclass
-class _Place:
+class _Positions:
     tailed: dict[str, FilePosition] = field(default_factory=dict)
     whole: dict[str, Stamp] = field(default_factory=dict)
 
@@ -42,89 +42,93 @@ class FolderFeed:
     ) -> None:
         self._folder, self._service, self._until_idle_s = folder.resolve(), service, until_idle_s
         saved = stream.checkpoint(service.store, str(self._folder))
-        self._shard = JobPipelines(service.config, model, saved)
-        self._place = from_plain(_Place, json.loads(saved.get(_PLACE, b"{}")))
-        self._tailer = Tailer(self._place.tailed)
+        try:
+            self._positions = from_plain(_Positions, json.loads(saved[_POSITIONS] if saved else b"{}"))
+        except (KeyError, ValueError) as error:
+            log.warning("the saved file positions cannot be loaded, so the folder is read again: %r", error)
+            self._positions, saved = _Positions(), {}
+        self._jobs = JobPipelines(service.config, model, saved)
+        self._tailer = Tailer(self._positions.tailed)
         self._unsettled: dict[str, Stamp] = {}
         self._unsaved = False
 
     def run(self, stop: threading.Event) -> None:
         status = self._service.status
-        listening_since_s = busy_at_s = saved_at_s = looked_at_s = time.time()
+        listening_since_s = busy_at_s = saved_at_s = polled_at_s = time.time()
         while not stop.is_set():
-            before_s, looked_at_s = looked_at_s, time.time()
+            before_s, polled_at_s = polled_at_s, time.time()
             status.reachable = self._folder.is_dir()
             if not status.reachable:  # A shared file system has gone away, and will come back.
-                listening_since_s = busy_at_s = looked_at_s
+                listening_since_s = busy_at_s = polled_at_s
             elif self._read():
                 busy_at_s = time.time()
             status.caught_up = status.reachable and not (self._tailer.behind or self._unsettled)
             if status.caught_up:
-                self._shard.pass_time(min(looked_at_s - before_s, 4 * _POLL_S))
-                if self._shard.has_results:
+                self._jobs.pass_time(min(polled_at_s - before_s, 4 * _POLL_S))
+                if self._jobs.has_results:
                     self._store_results()
-                check_silence(self._service, listening_since_s, looked_at_s)
-                if self._until_idle_s is not None and looked_at_s - busy_at_s >= self._until_idle_s:
-                    self._shard.end_of_input()
+                check_silence(self._service, listening_since_s, polled_at_s)
+                if self._until_idle_s is not None and polled_at_s - busy_at_s >= self._until_idle_s:
+                    self._jobs.end_of_input()
                     self._store_results()
                     break
-            if looked_at_s - saved_at_s >= _CHECKPOINT_EVERY_S:
+            if polled_at_s - saved_at_s >= _CHECKPOINT_EVERY_S:
                 self._save()
-                saved_at_s = looked_at_s
+                saved_at_s = polled_at_s
             stop.wait(0 if self._tailer.behind and status.reachable else _POLL_S)
         self._save()
 
     def _read(self) -> bool:
         """Returns whether there was anything new."""
         files = [path for path in files_under([self._folder]) if table_of(path)]
-        intake = read_appended(self._tailer, files, self._folder)
-        self._shard.take(intake)
+        live = read_appended(self._tailer, files, self._folder)
+        self._jobs.take(live)
         whole = self._settled([path for path in files if not can_be_tailed(path)])
         if whole:
             self._read_whole(whole)
-        if found := bool(whole or intake.batches() or intake.notes):
-            self._shard.detect()
+        if found := bool(whole or live.batches() or live.notes):
+            self._jobs.detect()
             self._store_results()
         return found
 
     def _settled(self, files: list[Path]) -> list[Path]:
-        """New or changed Parquet, CSV and packed files, once none of them has changed since the last look."""
+        """New or changed Parquet, CSV and gzipped files, once none has changed since the last poll."""
         stamps = {str(path): stamp for path in files if (stamp := _stamp(path))}
-        changed = {name: stamp for name, stamp in stamps.items() if self._place.whole.get(name) != stamp}
+        changed = {name: stamp for name, stamp in stamps.items() if self._positions.whole.get(name) != stamp}
         if changed != self._unsettled:
             self._unsettled = changed
             return []
-        self._place.whole, self._unsettled = stamps, {}
+        self._positions.whole, self._unsettled = stamps, {}
         return list(map(Path, changed))
 
     def _read_whole(self, files: list[Path]) -> None:
         try:
             with read_logs(files, job=self._folder.name) as logs:
-                self._shard.books.input.rejected_rows += logs.report.rejected_rows
+                self._jobs.ingest.input.rejected_rows += logs.report.rejected_rows
                 for file in logs.report.skipped_files:
-                    self._shard.note(f"Skipped {file.path}: {file.reason}")
+                    self._jobs.note(f"Skipped {file.path}: {file.reason}")
                 for batch in logs.batches():
-                    self._shard.feed(batch)
+                    self._jobs.feed(batch)
                     if batch.table == "steps":
-                        self._shard.detect()
+                        self._jobs.detect()
                         self._store_results()
         except LaggardError as error:
-            self._shard.note(str(error))
+            self._jobs.note(str(error))
 
     def _store_results(self) -> None:
         store = self._service.store
-        results, heard = self._shard.take_results()
+        results, heard = self._jobs.take_results()
         with store.transaction():
             store.write(results)
-            store.write_stream_inputs({str(self._folder): self._shard.books.input})
+            store.write_stream_inputs({str(self._folder): self._jobs.ingest.input})
             stream.write_heard(store, heard, time.time())
         self._unsaved = True
 
     def _save(self) -> None:
         if self._unsaved:
-            changed, kept = self._shard.checkpoint()
-            changed[_PLACE] = json.dumps(asdict(self._place)).encode()
-            stream.write_checkpoint(self._service.store, str(self._folder), changed, [*kept, _PLACE])
+            changed, kept = self._jobs.checkpoint()
+            changed[_POSITIONS] = json.dumps(asdict(self._positions)).encode()
+            stream.write_checkpoint(self._service.store, str(self._folder), changed, [*kept, _POSITIONS])
             self._unsaved = False
 
 

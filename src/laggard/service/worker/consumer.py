@@ -1,8 +1,8 @@
 """One member of the consumer group: reads telemetry, and publishes results.
 
-The order of writing is always: cuts, results, checkpoint, offset. A crash between any two makes the next
-owner read some telemetry again, and it then publishes the same results, which the store takes as it took the
-first. The offset in the checkpoint is the one that counts; the group's is for Kafka's own tools.
+The order of writing is always: flush offsets, results, checkpoint, offset. After a crash between any two, the
+next owner reads some telemetry again and publishes the same results, whose storing is idempotent.
+The offset in the checkpoint is the one that counts; the group's is for Kafka's own tools.
 """
 
 import logging
@@ -30,10 +30,10 @@ from laggard.service.worker.partition import Partition
 
 log = logging.getLogger(__name__)
 
-# Judging has a fixed cost, so messages are gathered for a moment first.
+# Running the detectors has a fixed cost, so messages are gathered for a moment first.
 _GATHER_S = 0.25
 _GATHER_BYTES = 64 << 20
-_LOOK_EVERY_S = 1.0
+_POLL_ENDS_EVERY_S = 1.0
 _JOIN_POLL_MS = 500
 
 
@@ -58,7 +58,7 @@ def worker_task(broker: Broker, topics: Topics, config: Config, model: Model | N
     return reconnecting(broker, topics, session)
 
 
-class _Moves(ConsumerRebalanceListener):  # type: ignore[misc]
+class _Rebalances(ConsumerRebalanceListener):  # type: ignore[misc]
     """Runs on the client's own thread, so it only takes notes."""
 
     def __init__(self) -> None:
@@ -91,36 +91,36 @@ class Worker:
         self._broker, self._topics, self._consumer, self._sender = broker, topics, consumer, sender
         self._config, self._model = config, model
         self._owned: dict[int, Partition] = {}
-        self._moves = _Moves()
-        self._looked_at = time.monotonic()
+        self._rebalances = _Rebalances()
+        self._polled_at = time.monotonic()
         self._last_ends: dict[TopicPartition, int] = {}
 
     def run(self, stop: threading.Event) -> None:
-        self._consumer.subscribe([self._topics.telemetry.name], listener=self._moves)
+        self._consumer.subscribe([self._topics.telemetry.name], listener=self._rebalances)
         # Without the topic's metadata, a group's first leader assigns nothing and must start again.
         held_offsets(self._consumer, self._topics.telemetry.all_partitions(), self._broker.retry_ms)
         while not stop.is_set():
-            if self._moves.joining or self._moves.assignments:
+            if self._rebalances.joining or self._rebalances.assignments:
                 self._join(stop)
                 continue
             for number, records in self._gather().items():
-                if self._follow_on(self._owned[number], records):
+                if self._is_next(self._owned[number], records):
                     self._owned[number].process(records)
-            if self._moves.joining:
+            if self._rebalances.joining:
                 continue
-            if time.monotonic() - self._looked_at >= _LOOK_EVERY_S:
-                self._look_at_ends()
+            if time.monotonic() - self._polled_at >= _POLL_ENDS_EVERY_S:
+                self._poll_end_offsets()
             self._save(self._broker.config.snapshot_every_s)
         self._save(0)
 
     def _join(self, stop: threading.Event) -> None:
         """Polls without a pause, because the client drops an assignment that comes between two polls."""
         deadline = time.monotonic() + self._broker.config.retry_s
-        while self._moves.joining:
+        while self._rebalances.joining:
             if stop.is_set():
                 return
             if time.monotonic() > deadline:
-                raise BrokerError(f"{self._broker} has given this worker no place in its group")
+                raise BrokerError(f"{self._broker} has not let this worker join its group")
             self._consumer.poll(_JOIN_POLL_MS, max_records=1)
         topic = self._topics.telemetry
         if len(self._consumer.partitions_for_topic(topic.name)) != topic.partitions:
@@ -132,7 +132,7 @@ class Worker:
         size, deadline = 0, time.monotonic() + _GATHER_S
         while size < _GATHER_BYTES and (left_s := deadline - time.monotonic()) > 0:
             polled = self._consumer.poll(left_s * 1000)
-            if self._moves.joining or self._moves.assignments:
+            if self._rebalances.joining or self._rebalances.assignments:
                 return {}  # What was gathered is read again, by whoever then has the partition.
             for part, records in polled.items():
                 if part.partition in self._owned:
@@ -142,13 +142,13 @@ class Worker:
 
     def _take_assignment(self) -> None:
         """Keeps the state of partitions that never left, loads that of the others, and seeks to match."""
-        while self._moves.assignments:
-            assigned = self._moves.assignments.pop(0)
+        while self._rebalances.assignments:
+            assigned = self._rebalances.assignments.pop(0)
             self._owned = {number: owned for number, owned in self._owned.items() if number in assigned}
         if new := assigned - self._owned.keys():
             for number, (saved, writer) in load_checkpoints(self._broker, self._topics, new).items():
-                shard = JobPipelines(self._config, self._model, saved.parts)
-                self._owned[number] = Partition(number, self._topics, self._sender, shard, saved, writer)
+                jobs = JobPipelines(self._config, self._model, saved.parts)
+                self._owned[number] = Partition(number, self._topics, self._sender, jobs, saved, writer)
         for owned in self._owned.values():
             self._seek(owned)
         log.info("reading partitions %s of %s", sorted(self._owned), self._topics.telemetry.name)
@@ -157,7 +157,7 @@ class Worker:
         with suppress(ValueError):  # It has moved again, and the next assignment says so.
             self._consumer.seek(owned.part, owned.next_offset)
 
-    def _follow_on(self, owned: Partition, records: list[Record]) -> bool:
+    def _is_next(self, owned: Partition, records: list[Record]) -> bool:
         """Whether these are the messages that come next. If not, asks for those that do."""
         first, last = records[0].offset, records[-1].offset
         if first == owned.next_offset and last - first + 1 == len(records):
@@ -169,7 +169,7 @@ class Worker:
             return False
         return True
 
-    def _look_at_ends(self) -> None:
+    def _poll_end_offsets(self) -> None:
         """Lets time pass for the partitions that have kept up. Under lag or in an outage, none passes."""
         try:
             ranges = held_offsets(
@@ -177,18 +177,18 @@ class Worker:
             )
         except KafkaError:
             ranges = {}
-        elapsed_s, self._looked_at = time.monotonic() - self._looked_at, time.monotonic()
+        elapsed_s, self._polled_at = time.monotonic() - self._polled_at, time.monotonic()
         ends_before, self._last_ends = self._last_ends, {part: held.stop for part, held in ranges.items()}
         for part, held in ranges.items():
             owned = self._owned[part.partition]
-            if self._moves.assignments:
+            if self._rebalances.assignments:
                 return
             if owned.skip_lost(held):
                 self._seek(owned)
             elif owned.next_offset < held.stop:
                 owned.skip_markers(self._consumer.position(part, PROBE_TIMEOUT_MS) or 0)
             if part in ends_before and owned.next_offset >= ends_before[part]:
-                owned.pass_time(min(elapsed_s, 2 * _LOOK_EVERY_S))
+                owned.pass_time(min(elapsed_s, 2 * _POLL_ENDS_EVERY_S))
 
     def _save(self, every_s: float) -> None:
         self._sender.flush()

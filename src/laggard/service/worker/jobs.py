@@ -22,10 +22,11 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 # Agents go on sampling a node whatever its job does, so these say nothing of whether the job is alive.
 SAMPLE_TABLES = ("gpus", "nics")
-_BOOKS = " books"
-"""The part of a checkpoint that is no job's. No job's name starts with a space."""
+_INGEST = " books"
+"""The checkpoint part that holds the `IngestState`. No job's name starts with a space."""
 _MAX_NOTES = 30
 _MAX_ENDED = 10_000
+_FAILURES = (Exception, pl.exceptions.PanicException)
 
 
 @dataclass
@@ -38,7 +39,7 @@ class IngestState:
     attempts: dict[str, int] = field(default_factory=dict)
     """The latest attempt of each running job."""
     ended: dict[str, int] = field(default_factory=dict)
-    """The last attempt of each job whose state was freed. Rows that follow must not bring it back to life."""
+    """The last attempt of each job whose state was freed. Its later rows count as late."""
 
 
 class JobPipelines:
@@ -46,45 +47,57 @@ class JobPipelines:
 
     def __init__(self, config: Config, model: Model | None, checkpoint: Mapping[str, bytes]) -> None:
         self._config, self._model = config, model
-        books = json.loads(checkpoint.get(_BOOKS, b"{}"))
-        if books.get("format", FORMAT) > FORMAT:
-            raise LaggardError(f"the saved state is in format {books['format']}: upgrade Laggard")
-        self.books = from_plain(IngestState, books)
-        self._pipelines = {job: self._restored(job, checkpoint[job]) for job in self.books.attempts}
-        self._quiet_s = dict.fromkeys(self._pipelines, 0.0)
-        self._unsaved = set(self._pipelines)
+        self._pipelines: dict[str, Pipeline] = {}
+        self._quiet_s: dict[str, float] = {}
+        self._unsaved: set[str] = set()
         self._fed: dict[str, list[Batch]] = {}
         self._heard: set[str] = set()
         self._results = Results()
+        try:
+            self.ingest = from_plain(IngestState, json.loads(checkpoint[_INGEST] if checkpoint else b"{}"))
+            if self.ingest.format > FORMAT:
+                raise ValueError(f"it has format {self.ingest.format}")
+        except (KeyError, ValueError) as error:
+            log.warning("the checkpoint's row counts cannot be loaded, and restart at 0: %r", error)
+            self.ingest = IngestState(attempts={job: 0 for job in checkpoint if not job.startswith(" ")})
+        for job in list(self.ingest.attempts):
+            try:
+                if job not in checkpoint:
+                    raise LaggardError("its part of the checkpoint is missing")
+                self._pipelines[job], self._quiet_s[job] = self._restored(job, checkpoint[job]), 0.0
+                self._unsaved.add(job)
+            except _FAILURES as error:
+                episode = f"not loaded {self.ingest.input.rows}"
+                self._start_afresh(job, episode, "This job's saved state could not be loaded", error)
 
     def feed(self, batch: Batch) -> None:
-        self.books.input.rows += batch.rows.height
+        self.ingest.input.rows += batch.rows.height
         for (job, attempt), rows in split_by_attempt(batch.rows).items():
             is_sample = batch.table in SAMPLE_TABLES
             if job is None:
                 continue
-            if attempt <= self.books.ended.get(job, -1):
+            if attempt <= self.ingest.ended.get(job, -1):
                 if not is_sample:
-                    self.books.input.late_rows += rows.height
+                    self.ingest.input.late_rows += rows.height
                     self.note(f"Rows came for {job} after its end. A new run needs a new name or attempt.")
                 continue
             if job not in self._pipelines:
                 self._pipelines[job], self._quiet_s[job] = Pipeline(self._config, self._model), 0.0
-            self.books.attempts[job] = max(attempt, self.books.attempts.get(job, 0))
+            self.ingest.attempts[job] = max(attempt, self.ingest.attempts.get(job, 0))
             self._fed.setdefault(job, []).append(Batch(batch.table, rows))
             if not is_sample:
                 self._heard.add(job)
                 self._quiet_s[job] = 0.0
 
-    def take(self, intake: LiveRows) -> None:
-        self.books.input.rejected_rows += intake.rejected_rows
-        for note in intake.notes:
+    def take(self, live: LiveRows) -> None:
+        self.ingest.input.rejected_rows += live.rejected_rows
+        for note in live.notes:
             self.note(note)
-        for batch in intake.batches():
+        for batch in live.batches():
             self.feed(batch)
 
     def note(self, text: str) -> None:
-        notes = self.books.input.notes
+        notes = self.ingest.input.notes
         if text not in notes:
             log.warning("%s", text)
             notes[:] = [*notes[1 - _MAX_NOTES :], text]
@@ -97,7 +110,7 @@ class JobPipelines:
     def report_loss(self, episode: str, summary: str, advice: str) -> None:
         """Telemetry is gone for good. It may have been any of these jobs'."""
         self.note(summary)
-        for job, attempt in (self.books.attempts or {"": 0}).items():
+        for job, attempt in (self.ingest.attempts or {"": 0}).items():
             finding = gap_finding(job, attempt, episode, summary, advice)
             finding.status = "resolved"
             self._results.findings.append(finding)
@@ -109,21 +122,21 @@ class JobPipelines:
             self._quiet_s[job] += seconds
             ended = pipeline.ended(job)
             if self._quiet_s[job] > (limits.ended_grace_s if ended else limits.abandon_after_s):
-                last_attempt = self.books.attempts[job]
+                last_attempt = self.ingest.attempts[job]
                 self._advance(job, [], finish=True)
                 self._drop(job)
                 if ended:
-                    self.books.ended = dict([*self.books.ended.items()][1 - _MAX_ENDED :]) | {
+                    self.ingest.ended = dict([*self.ingest.ended.items()][1 - _MAX_ENDED :]) | {
                         job: last_attempt
                     }
 
     def end_of_input(self) -> None:
-        """Judges every job as if the input ended here. It does so on a copy, in case more follows."""
+        """Runs the detectors as if the input ended here. They run on a copy, in case more follows."""
         self.detect()
         for job, pipeline in self._pipelines.items():
             try:
                 self._results.extend(self._restored(job, pipeline.snapshot(job)).finish(job))
-            except Exception:
+            except _FAILURES:
                 log.exception("the detectors failed on job %s", job)
 
     def take_results(self) -> tuple[Results, list[str]]:
@@ -144,7 +157,7 @@ class JobPipelines:
         """The parts that have changed since the last checkpoint, and the names of all parts."""
         changed = {job: self._pipelines[job].snapshot(job) for job in self._unsaved}
         self._unsaved = set()
-        return changed | {_BOOKS: json.dumps(asdict(self.books)).encode()}, [_BOOKS, *self._pipelines]
+        return changed | {_INGEST: json.dumps(asdict(self.ingest)).encode()}, [_INGEST, *self._pipelines]
 
     def _advance(self, job: str, batches: list[Batch], finish: bool) -> None:
         pipeline = self._pipelines[job]
@@ -154,20 +167,24 @@ class JobPipelines:
             for batch in batches:
                 pipeline.feed(batch)
             self._results.extend(pipeline.finish(job) if finish else pipeline.flush())
-        except (Exception, pl.exceptions.PanicException) as error:
-            # Every owner of the partition would meet the same rows and fail the same way.
-            log.exception("the detectors failed on job %s", job)
-            summary = f"The detectors failed on this job's telemetry, and began it afresh: {error}"
-            advice = "Findings from before may be out of date. The worker's log has the details."
-            self._results.findings.append(
-                gap_finding(job, self.books.attempts[job], "failed", summary, advice)
-            )
-            self._drop(job)
+        except _FAILURES as error:
+            self._start_afresh(job, "failed", "The detectors failed on this job's telemetry", error)
         else:
-            self.books.input.late_rows += max(0, pipeline.late_rows - late_before)
+            self.ingest.input.late_rows += max(0, pipeline.late_rows - late_before)
+
+    def _start_afresh(self, job: str, episode: str, what: str, error: BaseException) -> None:
+        """Stopping would not help: every owner of the partition would fail the same way."""
+        log.error("job %s starts afresh. %s", job, what, exc_info=error)
+        summary = f"{what}, so detection starts afresh: {error}"
+        advice = (
+            "Earlier findings may be out of date, and new ones name no node until the job's `ranks` and "
+            "`groups` are sent again. The worker's log has the details."
+        )
+        self._results.findings.append(gap_finding(job, self.ingest.attempts[job], episode, summary, advice))
+        self._drop(job)
 
     def _drop(self, job: str) -> None:
-        for by_job in (self._pipelines, self._quiet_s, self.books.attempts):
+        for by_job in (self._pipelines, self._quiet_s, self.ingest.attempts):
             by_job.pop(job, None)
         self._unsaved.discard(job)
 

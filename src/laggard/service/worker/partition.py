@@ -1,4 +1,4 @@
-"""One partition of the telemetry topic, in the hands of its worker."""
+"""One partition of the telemetry topic, as its worker processes it."""
 
 import time
 
@@ -17,15 +17,15 @@ class Partition:
         number: int,
         topics: Topics,
         sender: Sender,
-        shard: JobPipelines,
+        jobs: JobPipelines,
         saved: Checkpoint,
         writer: CheckpointWriter,
     ) -> None:
         self.part = topics.telemetry.partition(number)
         self.next_offset = saved.next_offset
-        self._topics, self._sender, self._shard, self._writer = topics, sender, shard, writer
-        self._cuts = saved.cuts
-        self._cuts_to_repeat = list(saved.cuts)
+        self._topics, self._sender, self._jobs, self._writer = topics, sender, jobs, writer
+        self._flush_offsets = saved.flush_offsets
+        self._flushes_to_repeat = list(saved.flush_offsets)
         self._lost: range | None = None
         """Offsets that are gone. They are reported with the next messages, which show whose they were."""
         if self.next_offset:
@@ -41,12 +41,12 @@ class Partition:
                 reroute(self._sender, self._topics, record)
             elif not ends_input:
                 pending.append(record)
-            if ends_input or (self._cuts_to_repeat and self.next_offset >= self._cuts_to_repeat[0]):
+            if ends_input or (self._flushes_to_repeat and self.next_offset >= self._flushes_to_repeat[0]):
                 self._take(pending)
                 self._flush(ends_input)
                 pending = []
         self._take(pending)
-        if not self._cuts_to_repeat and self._cuts[-1:] != [self.next_offset]:
+        if not self._flushes_to_repeat and self._flush_offsets[-1:] != [self.next_offset]:
             self._flush()
 
     def skip_lost(self, held: range) -> bool:
@@ -55,71 +55,71 @@ class Partition:
         if nearest == self.next_offset:
             return False
         self._lost = range(min(self.next_offset, nearest), max(self.next_offset, nearest))
-        self.next_offset, self._cuts, self._cuts_to_repeat = nearest, [], []
+        self.next_offset, self._flush_offsets, self._flushes_to_repeat = nearest, [], []
         if nearest == held.stop:
             self._flush()
         return True
 
     def skip_markers(self, position: int) -> None:
         """The end of a transaction has an offset and is no message, so it would pass for lag."""
-        if position > self.next_offset and not self._cuts_to_repeat:
+        if position > self.next_offset and not self._flushes_to_repeat:
             self.next_offset = position
             self._publish()
 
     def pass_time(self, seconds: float) -> None:
-        self._shard.pass_time(seconds)
-        if self._shard.has_results:
+        self._jobs.pass_time(seconds)
+        if self._jobs.has_results:
             self._publish()
 
     def save(self, every_s: float) -> bool:
         """Call it only when the brokers have confirmed all results. Returns whether it wrote a checkpoint."""
         if (
             not self._unsaved
-            or self._cuts_to_repeat
+            or self._flushes_to_repeat
             or self._lost
             or time.monotonic() - self._saved_at < every_s
         ):
             return False
-        self._writer.write(self._sender, self.next_offset, *self._shard.checkpoint())
-        self._cuts, self._unsaved, self._saved_at = [], False, time.monotonic()
+        self._writer.write(self._sender, self.next_offset, *self._jobs.checkpoint())
+        self._flush_offsets, self._unsaved, self._saved_at = [], False, time.monotonic()
         return True
 
     def _take(self, records: list[Record]) -> None:
         decoded = decode(records)
         for record, reason in decoded.dead:
             send_dead_letter(self._sender, self._topics, record, reason)
-            self._shard.note(
+            self._jobs.note(
                 f"Messages that could not be read are in {self._topics.dead.name}, with the reasons."
             )
-        self._shard.books.dead_letters += len(decoded.dead)
-        self._shard.take(decoded)
+        self._jobs.ingest.dead_letters += len(decoded.dead)
+        self._jobs.take(decoded)
 
     def _flush(self, ends_input: bool = False) -> None:
-        """Judges all that was taken, and publishes the results."""
-        self._shard.detect()
+        """Runs the detectors on all that was taken, and publishes the results."""
+        self._jobs.detect()
         if ends_input:
-            self._shard.end_of_input()
+            self._jobs.end_of_input()
         if lost := self._lost:
             self._lost = None
-            self._shard.report_loss(
+            self._jobs.report_loss(
                 f"lost {self._topics.telemetry.id} {self.part.partition} {lost.start}",
                 f"Kafka no longer has offsets {lost.start:,} to {lost.stop - 1:,} of partition "
-                f"{self.part.partition} of {self.part.topic}, so some telemetry may never be judged.",
+                f"{self.part.partition} of {self.part.topic}, so some telemetry may never be analysed.",
                 "Raise the topic's retention, or keep a worker running.",
             )
-        if self._cuts_to_repeat:
-            self._cuts_to_repeat = [cut for cut in self._cuts_to_repeat if cut > self.next_offset]
+        if self._flushes_to_repeat:
+            self._flushes_to_repeat = [at for at in self._flushes_to_repeat if at > self.next_offset]
         else:
-            self._cuts.append(self.next_offset)
-            if self._shard.has_findings:
-                self._writer.write_cuts(self._sender, self._cuts)
+            self._flush_offsets.append(self.next_offset)
+            if self._jobs.has_findings:
+                self._writer.write_flush_offsets(self._sender, self._flush_offsets)
         self._publish()
 
     def _publish(self) -> None:
-        results, heard = self._shard.take_results()
-        books, topic_id = self._shard.books, self._topics.telemetry.id
+        results, heard = self._jobs.take_results()
+        ingest, topic_id = self._jobs.ingest, self._topics.telemetry.id
         progress = Progress(
-            topic_id, self.part.partition, self.next_offset, books.input, books.dead_letters, heard
+            topic_id, self.part.partition, self.next_offset, ingest.input, ingest.dead_letters, heard
         )
         send_results(self._sender, self._topics.results, results, progress)
         self._unsaved = True
