@@ -47,6 +47,11 @@ def test_a_host_on_two_leaves_has_a_nic_on_each(write):
     assert fabric.switch_path(fabric.route(1, 2).links[0]) == ["l1", "s", "l0"]
 
 
+def test_a_listing_may_have_semicolons_a_title_and_its_hosts_last(write):
+    fabric = load_fabric(Path(write("hosts.csv", "Cabling", "Spine;Leaf;Host", "s;l0;a", "s;l1;b")))
+    assert (list(fabric.nodes), list(fabric.leaves)) == (["a", "b"], ["l0", "l1"])
+
+
 def test_a_real_clusters_racks_are_told_apart_by_their_pod(real_data):
     source = real_data / "clos-topology" / "topo.csv"
     with source.open() as file:

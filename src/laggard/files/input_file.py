@@ -152,7 +152,7 @@ def _head(file: InputFile) -> tuple[bytes, str]:
             raw.check_intact()
     with suppress(NotText):
         text = "" if head.startswith((b"PAR1", b"\x80")) else as_text(io.BytesIO(head)).read()
-        # A .safetensors or .npy file has a NUL before its header. Raw numbers can pass for Latin-1 or UTF-16.
+        # A .safetensors or .npy file has a NUL before its header. Raw numbers may decode as text.
         top = text[:512]
         if "\0" not in top[:16] and len(_CONTROL.findall(top)) < 24 and re.search("[ -~\n]{4}", top):
             return head, text

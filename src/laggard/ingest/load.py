@@ -53,7 +53,7 @@ def read_logs(
         read_sources(find_sources(given, out.skip, hosts_file), out)
         out.flush()
         for attempt in out.attempts.values():
-            _settle_ranks(attempt, named_hosts, out)
+            _merge_ranks(attempt, named_hosts, out)
         _share_node_samples(out)
         report = out.report()
         if not report.rows:
@@ -61,7 +61,7 @@ def read_logs(
         yield Logs(out.attempts.values(), report)
 
 
-def _settle_ranks(attempt: AttemptRows, hosts: Hosts | None, out: RowSink) -> None:
+def _merge_ranks(attempt: AttemptRows, hosts: Hosts | None, out: RowSink) -> None:
     """Leaves one row per rank. Several sources may each know a part; recordings are read first."""
     if attempt.job is None:
         return
@@ -91,11 +91,15 @@ def _settle_ranks(attempt: AttemptRows, hosts: Hosts | None, out: RowSink) -> No
 
 def _share_node_samples(out: RowSink) -> None:
     """Gives GPU and NIC samples that name no job to every attempt on their node."""
-    tenants = pl.concat([TABLES["ranks"].frame(), *(each.table("ranks") for each in out.attempts.values())])
-    tenants = tenants.select("node", "job", "attempt").drop_nulls().unique(maintain_order=True)
+    jobs_on_node = pl.concat(
+        [TABLES["ranks"].frame(), *(each.table("ranks") for each in out.attempts.values())]
+    )
+    jobs_on_node = jobs_on_node.select("node", "job", "attempt").drop_nulls().unique(maintain_order=True)
     for jobless in [out.attempts.pop(owner) for owner in list(out.attempts) if owner[0] is None]:
         for batch in jobless.batches():
-            shared = batch.rows.drop("job", "attempt").join(tenants, "node", "left", maintain_order="left")
+            shared = batch.rows.drop("job", "attempt").join(
+                jobs_on_node, "node", "left", maintain_order="left"
+            )
             out.hold(
                 batch.table, TABLES[batch.table].frame(shared.with_columns(pl.col("attempt").fill_null(0)))
             )

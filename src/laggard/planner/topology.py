@@ -120,7 +120,9 @@ def _table_tiers(path: Path, text: str) -> list[Below]:
         if re.search("[,;\t|]", text)
         else []
     )
-    host_column, *columns = rows[0][1] if rows else [""]
+    columns = list(rows[0][1]) if rows else [""]
+    others = [column for column in columns if column not in _TIERS_BY_COLUMN]
+    columns.remove(host_column := others[0] if len(others) == 1 else columns[0])
     if not 1 <= len(columns) <= 3 or "bytes" in columns:  # The second is a flows file, given by mistake.
         raise LaggardError(
             f"{path}: not a fabric. Give a TOML file with [fabric], a topology.conf, or a CSV file with "

@@ -32,7 +32,7 @@ _GAUGES = {
     "xid": (0, 0x7FFFFFEF),
 }
 _WORDS = {"event": EVENTS, "phase": PHASES, "kind": GROUP_KINDS}
-# A row without its timings is kept: that they are missing is itself a finding.
+# A row without its timings is kept, so that the missing timings can be reported.
 _TIMINGS = {"collectives": ("start_ns", "end_ns"), "transfers": ("duration_ns",)}
 
 
@@ -192,12 +192,12 @@ class _Review:
         backwards = (end < start).fill_null(False)
         if not backwards.any():
             return rows
-        # A clock that is set back spoils the interval, and not the spans that were timed beside it.
+        # If the clock was set back, the interval is wrong but the row's durations are still valid.
         timed = rows.select(pl.any_horizontal(pl.col(n).is_not_null() for n in _SPANS if n in rows.columns))
         self.flag(backwards & ~timed.to_series(), "`end_ns` is before `start_ns`", end)
         self.flag(backwards, "`start_ns` is after `end_ns`", start, rejected=False)
-        mended = pl.col("end_ns") - pl.col("duration_ns")
-        return rows.with_columns(start_ns=pl.when(backwards).then(mended).otherwise("start_ns"))
+        corrected = pl.col("end_ns") - pl.col("duration_ns")
+        return rows.with_columns(start_ns=pl.when(backwards).then(corrected).otherwise("start_ns"))
 
 
 def _outside(values: pl.Series, bounds: tuple[int, int] | None) -> Iterator[pl.Series]:

@@ -91,8 +91,8 @@ def test_a_bad_file_among_small_ones_is_listed_and_the_rest_is_read(tmp_path):
 
 
 def test_the_rows_before_the_end_of_a_cut_gzip_file_are_kept(tmp_path):
-    packed = gzip.compress(job_tables(steps=500)["steps"].write_ndjson().encode())
-    (tmp_path / "steps.jsonl.gz").write_bytes(packed[: len(packed) // 2])
+    gzipped = gzip.compress(job_tables(steps=500)["steps"].write_ndjson().encode())
+    (tmp_path / "steps.jsonl.gz").write_bytes(gzipped[: len(gzipped) // 2])
     tables, report = read(tmp_path)
     assert 500 < tables["steps"].height < 2000
     assert "cut short" in reasons(report)

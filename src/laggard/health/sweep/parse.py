@@ -3,16 +3,16 @@
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from laggard.files.input_file import InputFile
 from laggard.health.sweep import nccl_tests
 from laggard.health.sweep.probe import FORMAT
 from laggard.schema.errors import LaggardError
 from laggard.schema.node_health import Measurement, SweepReadings
 from laggard.schema.records import from_plain
-from laggard.schema.text import read_text
+from laggard.schema.text import NotText, read_text
 
 _OBJECT = re.compile(r'\{\s*"format"')
 _LARGEST_FILE_BYTES = 1 << 28
@@ -23,9 +23,10 @@ def read_files(paths: Iterable[Path]) -> SweepReadings:
     total, paths = SweepReadings(), list(paths)
     files = (file for path in paths for file in (sorted(path.rglob("*")) if path.is_dir() else [path]))
     for file in dict.fromkeys(file for file in files if not file.is_dir()):
-        found = InputFile(file, file.parent, file.stat().st_size)
-        readable = not file.is_file() or (found.size <= _LARGEST_FILE_BYTES and found.head_text)
-        part = parse_measurements(read_text(file) if readable else "", str(file))
+        text = ""
+        with suppress(NotText):
+            text = read_text(file) if file.stat().st_size <= _LARGEST_FILE_BYTES else ""
+        part = parse_measurements(text, str(file))
         total.measurements += part.measurements
         total.unfinished += part.unfinished
         total.notes += part.notes

@@ -9,7 +9,7 @@ from laggard.ingest.live.rows import LiveRows, conform_json_lines
 from laggard.ingest.live.tail import Appended, Tailer
 from laggard.ingest.readers.recording import FILE_NAME
 
-# A writer appends these after the rows that they vouch for, so whatever they vouch for is there if they are.
+# A writer appends these last, so a step's other rows are already on disk when its row here is.
 _WRITTEN_LAST = ("events", "steps")
 
 
@@ -28,22 +28,22 @@ def read_appended(tailer: Tailer, files: Iterable[Path], folder: Path) -> LiveRo
     by_table = defaultdict(list)
     for appended in tailer.read(sorted(tables, key=lambda path: tables[path] not in _WRITTEN_LAST)):
         by_table[tables[appended.path]].append(appended)
-    intake = LiveRows()
+    live = LiveRows()
     for table, pieces in by_table.items():
-        _take(table, pieces, folder_name(folder), intake)
-    return intake
+        _take(table, pieces, folder_name(folder), live)
+    return live
 
 
-def _take(table: str, pieces: list[Appended], job: str, intake: LiveRows) -> None:
+def _take(table: str, pieces: list[Appended], job: str, live: LiveRows) -> None:
     """Reads all files' lines at once, unless one of them cannot be read at all."""
     text = b"".join(piece.lines.strip() + b"\n" for piece in pieces if not piece.lines.isspace())
     try:
         if text:
-            intake.add(table, conform_json_lines(table, text, job))
+            live.add(table, conform_json_lines(table, text, job))
     except READ_ERRORS as error:
         if len(pieces) > 1:
             for piece in pieces:
-                _take(table, [piece], job, intake)
+                _take(table, [piece], job, live)
         else:
-            intake.rejected_rows += text.count(b"\n")
-            intake.notes.append(f"Lines of {pieces[0].path} were rejected: {error}.")
+            live.rejected_rows += text.count(b"\n")
+            live.notes.append(f"Lines of {pieces[0].path} were rejected: {error}.")

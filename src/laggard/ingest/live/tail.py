@@ -58,11 +58,11 @@ class Tailer:
         chunks = {path: self._chunk(path, share) for path in growing}
         cut_short = [lines for lines, more in chunks.values() if more]
         self.behind = bool(cut_short)
-        horizon = min(filter(None, (_time_ns(lines[-1]) for lines in cut_short if lines)), default=None)
+        cutoff_ns = min(filter(None, (_time_ns(lines[-1]) for lines in cut_short if lines)), default=None)
         appended = []
         for path, (lines, _) in chunks.items():
-            if lines and horizon is not None and _time_ns(lines[-1]) > horizon:
-                lines = lines[: bisect.bisect_right(lines, horizon, key=_time_ns)]
+            if lines and cutoff_ns is not None and _time_ns(lines[-1]) > cutoff_ns:
+                lines = lines[: bisect.bisect_right(lines, cutoff_ns, key=_time_ns)]
             if data := b"".join(lines):
                 self.positions[str(path)].offset += len(data)
                 appended.append(Appended(path, data))

@@ -12,7 +12,7 @@ from laggard.schema.tables import TABLES
 
 
 class Claim(IntEnum):
-    """How a reader knows its files. A file goes to every reader that recognises it by the surest way."""
+    """How a reader recognises files. A file goes to the matching readers with the lowest value."""
 
     CONTENT = 1
     NAME = 2
@@ -24,10 +24,10 @@ class Claim(IntEnum):
 class Reader:
     recognises: Callable[[InputFile], bool]
     read: Callable[[list[InputFile], RowSink], None]
-    """Gets all its files at once, because one often explains another."""
+    """Gets all its files at once, because one file often lacks what another states."""
     claim: Claim = Claim.CONTENT
     turn: int = 1
-    """Readers that use what others have learned take a later turn."""
+    """Readers run in this order, so that later ones can use what earlier ones found."""
 
 
 def read_sources(sources: list[InputFile], out: RowSink) -> None:
@@ -38,9 +38,9 @@ def read_sources(sources: list[InputFile], out: RowSink) -> None:
     files: dict[Reader, list[InputFile]] = {reader: [] for reader in sorted(readers, key=lambda r: r.turn)}
     for source in sources:
         with out.guard(source):
-            if not (takers := _takers(source, readers)):
+            if not (matching := _readers_for(source, readers)):
                 out.skip(source.path, _why_unknown(source))
-            for reader in takers:
+            for reader in matching:
                 files[reader].append(source)
                 out.total_bytes += source.size
     for reader, taken in files.items():
@@ -48,10 +48,10 @@ def read_sources(sources: list[InputFile], out: RowSink) -> None:
             reader.read(taken, out)
 
 
-def _takers(source: InputFile, readers: list[Reader]) -> list[Reader]:
+def _readers_for(source: InputFile, readers: list[Reader]) -> list[Reader]:
     for claim in Claim:
-        if takers := [reader for reader in readers if reader.claim is claim and reader.recognises(source)]:
-            return takers
+        if matching := [reader for reader in readers if reader.claim is claim and reader.recognises(source)]:
+            return matching
     return []
 
 

@@ -117,11 +117,11 @@ def _read(sources: list[InputFile], out: RowSink) -> None:
         out.note(
             "A dcgm-exporter scrape has no time, so it cannot be tied to a step; `laggard agent` adds one."
         )
-    # Scrapes without a time are a nanosecond apart, so that none passes for a repeat of the one before.
-    in_turn = pl.when(pl.col("time_ns") == 0).then(pl.int_range(pl.len()).over(gpu)).otherwise("time_ns")
+    # Scrapes without a time are set a nanosecond apart, so that they are not dropped as duplicates.
+    distinct_ns = pl.when(pl.col("time_ns") == 0).then(pl.int_range(pl.len()).over(gpu)).otherwise("time_ns")
     # The Xid gauge keeps its code long after the error. Only a change is an event.
     unchanged = (pl.col("xid") > 0) & (pl.col("xid") == pl.col("xid").forward_fill().shift().over(gpu))
-    rows = rows.with_columns(time_ns=in_turn, xid=pl.when(unchanged).then(None).otherwise("xid"))
+    rows = rows.with_columns(time_ns=distinct_ns, xid=pl.when(unchanged).then(None).otherwise("xid"))
     out.learn_gpus(rows)
     for part in rows.iter_slices(RUN_ROWS):
         out.emit(sources[0], "gpus", part)

@@ -70,7 +70,7 @@ def _emit(files: Dumps, owner: Owner, out: RowSink) -> None:
     if members:
         out.emit(source, "groups", listed.explode("rank"), owner)
 
-    # A dump does not say when it was taken. All rows get one time, so that they are judged together.
+    # A dump does not say when it was taken. All rows get one time, so that they are compared together.
     time_ns = max(dump.time_ns for dump in dumps)
     rows = [
         (group, dump.rank, at.entered, at.finished, p2p, at.operations.get(min(at.finished + 1, at.entered)))

@@ -110,7 +110,7 @@ def _emit(source: InputFile, rows: pl.DataFrame, owner: Owner, out: RowSink) -> 
         )
     out.emit(source, "ranks", ranks, owner)
     out.emit(source, "groups", rows.select("group", "rank").unique().sort("group", "rank"), owner)
-    # The Inspector drops operations. One that only some members logged would pass for the others' own time.
+    # The Inspector drops records. An operation that a member did not log would count as its compute time.
     whole = rows.filter(pl.len().over(_OPERATION) == pl.col("rank").n_unique().over("group"))
     if whole.height < rows.height:
         out.note(

@@ -17,7 +17,7 @@ from laggard.ingest.readers.flight_recorder_dump import DEFAULT_GROUP
 from laggard.ingest.readers.job_output_scan import MARKS, Exit, Scan, WatchdogReport, scan_output
 from laggard.schema.tables import MAX_RANKS
 
-# How a rank dies when the trouble is somebody else's.
+# The errors that a rank raises when a peer has failed.
 _BYSTANDER = re.compile(
     r"Watchdog caught|Timed out waiting|wait timeout|Socket Timeout|monitoredBarrier|KeyboardInterrupt"
     r"|(closed|reset) by (remote )?peer|remote process exited|ncclRemoteError|communicator was aborted"
@@ -169,7 +169,7 @@ def _waits(scan: Scan) -> list[WatchdogReport]:
 
 
 def _members(waits: list[WatchdogReport], world_size: int) -> dict[str, set[int]]:
-    """Those who reported, and those whose places lie between theirs."""
+    """The ranks that reported, and the silent ranks between them."""
     by_group: dict[str, list[WatchdogReport]] = defaultdict(list)
     for wait in waits:
         if wait.group is not None:

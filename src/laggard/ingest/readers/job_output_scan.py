@@ -141,7 +141,9 @@ class _Scanner:
         elif "Watchdog caught collective" in text or "ast enqueued" in text:
             self._watchdog(rank, text)
         elif "terminated with exception: " in text:
-            self.scan.errors.append(Error(rank, text.partition("with exception: ")[2], self._lines, True))
+            self.scan.errors.append(
+                Error(rank, text.partition("with exception: ")[2].strip(), self._lines, True)
+            )
         elif "NCCL INFO" in text:
             self._communicator(line)
         elif any(mark in text for mark in REQUEUE_MARKS):
@@ -156,7 +158,7 @@ class _Scanner:
             self._summary(text)
 
     def confirm_errors(self) -> None:
-        """An error shortly before a death, or the end of the output, was not survived."""
+        """An error shortly before a reported death, or before the end of the output, counts as fatal."""
         for error in self._latest.values():
             error.fatal |= self._lines - error.line <= _LAST_WORDS_LINES
 

@@ -44,7 +44,7 @@ def parse_query(
     if "time" in text:
         times = pl.Series([dated_ns(cell) for cell in text["time"]], dtype=pl.Int64)
     else:
-        # Samples without a time are a nanosecond apart, so that none passes for a repeat.
+        # Samples without a time are set a nanosecond apart, so that they are not dropped as duplicates.
         times = rows.select(pl.int_range(pl.len()).over("gpu") + time_ns).to_series()
     slots = pl.Series(
         [pci_slot(bus) for bus in text["bus"]] if "bus" in text else [""] * text.height, dtype=pl.String

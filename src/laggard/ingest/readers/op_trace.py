@@ -34,7 +34,7 @@ _GROUP_NAMES = {"dp": pl.format("dp{}", "stage"), "pp": pl.format("pp{}", "dp_ra
 def _recognises(source: InputFile) -> bool:
     if not tables.is_parquet(source):
         return all(name in source.head_text[:2048].lower() for name in ("optype", "dp_rank", "start_ts"))
-    # Column names end a Parquet file in plain text. Looking there spares parsing each file of a recording.
+    # A Parquet footer has the column names in plain text. Searching it is faster than parsing it.
     with source.path.open("rb") as file:
         file.seek(max(0, source.size - 8))
         footer_bytes = int.from_bytes(file.read(4), "little")
@@ -127,7 +127,7 @@ def _summed(operations: pl.DataFrame, *keys: str) -> pl.DataFrame:
 
 
 def _total(spans: pl.Expr) -> pl.Expr:
-    """A sum with a part missing would pass for a fast rank, so it is missing too."""
+    """Null if any span is, because a partial sum would make the rank look fast."""
     return pl.when((spans.len() > 0) & ~spans.has_nulls()).then(spans.sum())
 
 

@@ -27,15 +27,15 @@ class Process:
     """Those that it has been announced in."""
 
 
-def take_inspector_lines(
-    pieces: Sequence[Appended], processes: dict[str, dict[int, Process]], node: str, intake: LiveRows
+def read_inspector_lines(
+    pieces: Sequence[Appended], processes: dict[str, dict[int, Process]], node: str, live: LiveRows
 ) -> None:
     """`processes` is the memory between calls, by file and process id."""
     for piece in pieces:
         operations, unreadable = parse_operations(piece.lines.decode(errors="replace").split("\n"))
         if unreadable:
-            intake.rejected_rows += unreadable
-            intake.notes.append(f"{piece.path} has lines that are not whole Inspector records.")
+            live.rejected_rows += unreadable
+            live.notes.append(f"{piece.path} has lines that are not whole Inspector records.")
         for (pid,), rows in operations.partition_by("pid", as_dict=True).items():
             process = processes.setdefault(str(piece.path), {}).setdefault(pid, Process())
             widest = rows.sort("group_size", "group").row(-1, named=True)
@@ -52,4 +52,4 @@ def take_inspector_lines(
             joined = rows.filter(~pl.col("group").is_in(process.groups)).unique("group")
             process.groups += joined["group"].to_list()
             for table, part in {"ranks": rows.head(is_new), "groups": joined, "collectives": rows}.items():
-                intake.add(table, conform(table, part))
+                live.add(table, conform(table, part))

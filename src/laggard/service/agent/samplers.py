@@ -90,7 +90,7 @@ class InfiniBand:
         rows = []
         for port in sorted(self._root.glob("*/ports/*")):
             device, is_up = port.parents[1].name, "ACTIVE" in _read(port / "state")
-            # A port that was never up has no cable, and must not pass for a dead link.
+            # A port that was never up has no cable, and is not reported as a dead link.
             if is_up:
                 self._used.add(port)
             sent, *errors = (_count(port / "counters" / name) for name in ("port_xmit_data", *_LINK_ERRORS))

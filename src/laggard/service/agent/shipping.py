@@ -20,7 +20,7 @@ from laggard.schema.errors import LaggardError
 from laggard.schema.records import from_plain
 from laggard.schema.tables import Batch, split_by_attempt
 from laggard.schema.validation import conform
-from laggard.service.agent.inspector import Process, take_inspector_lines
+from laggard.service.agent.inspector import Process, read_inspector_lines
 from laggard.service.agent.samplers import Sampler
 from laggard.service.tasks import every
 
@@ -52,7 +52,7 @@ class Agent:
         self._state = _load(state_file)
         self._saved = asdict(self._state)
         self._recordings, self._inspector = Tailer(self._state.recordings), Tailer(self._state.inspector)
-        self._tenants: dict[str, tuple[int, float]] = {}
+        self._jobs: dict[str, tuple[int, float]] = {}
         """The jobs on this node: each one's attempt, and when it last wrote a row."""
         self._samples: queue.SimpleQueue[Batch] = queue.SimpleQueue()
 
@@ -84,32 +84,32 @@ class Agent:
     def _ship(self, publisher: Publisher) -> bool:
         """Returns whether more is waiting."""
         sources, state = self._sources, self._state
-        intake = read_appended(self._recordings, files_under([sources.recordings]), sources.recordings)
+        live = read_appended(self._recordings, files_under([sources.recordings]), sources.recordings)
         logs = [path for path in files_under(sources.inspector) if path.suffix == ".log"]
-        take_inspector_lines(self._inspector.read(logs), state.processes, sources.node, intake)
+        read_inspector_lines(self._inspector.read(logs), state.processes, sources.node, live)
         state.processes = {name: known for name, known in state.processes.items() if name in state.inspector}
-        if intake.rejected_rows:
-            log.warning("rejected %d rows. %s", intake.rejected_rows, " ".join(dict.fromkeys(intake.notes)))
-        batches = intake.batches()
+        if live.rejected_rows:
+            log.warning("rejected %d rows. %s", live.rejected_rows, " ".join(dict.fromkeys(live.notes)))
+        batches = live.batches()
         for batch in batches:
             for job, attempt in split_by_attempt(batch.rows):
-                if job is not None and attempt >= self._tenants.get(job, (0, 0))[0]:
-                    self._tenants[job] = attempt, time.monotonic()
+                if job is not None and attempt >= self._jobs.get(job, (0, 0))[0]:
+                    self._jobs[job] = attempt, time.monotonic()
         while not self._samples.empty():
-            publisher.send(self._for_tenants(self._samples.get()))
+            publisher.send(self._for_each_job(self._samples.get()))
         for batch in batches:
             publisher.send(batch)
         publisher.flush()
         self._save()
         return self._recordings.behind or self._inspector.behind
 
-    def _for_tenants(self, sample: Batch) -> Batch:
-        """A job that has died often cannot say so, and the samples just after its death tell the most."""
+    def _for_each_job(self, sample: Batch) -> Batch:
+        """Silent jobs still get samples for a while, because those just after a crash show its cause."""
         oldest = time.monotonic() - self._config.job_silence_s
-        self._tenants = {job: seen for job, seen in self._tenants.items() if seen[1] >= oldest}
+        self._jobs = {job: seen for job, seen in self._jobs.items() if seen[1] >= oldest}
         copies = [
             sample.rows.with_columns(job=pl.lit(job), attempt=pl.lit(attempt, pl.Int64))
-            for job, (attempt, _) in self._tenants.items()
+            for job, (attempt, _) in self._jobs.items()
         ]
         return Batch(sample.table, pl.concat(copies)) if copies else sample
 
