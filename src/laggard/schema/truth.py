@@ -10,6 +10,7 @@ from pydantic import ConfigDict
 from laggard.schema.errors import LaggardError
 from laggard.schema.findings import Cause, Kind
 from laggard.schema.settings import Settings, parse_settings
+from laggard.schema.text import read_text
 
 TRUTH_FILE = "truth.jsonl"
 
@@ -46,12 +47,7 @@ def write_truth(path: Path, truths: Iterable[Truth]) -> None:
 
 
 def read_truth(path: Path) -> list[Truth]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except OSError as error:
-        raise LaggardError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise LaggardError(f"{path}: not UTF-8 text") from None
+    lines = read_text(path).splitlines()
     return [_parse(line, f"{path}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
 
 

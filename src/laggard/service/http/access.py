@@ -10,6 +10,7 @@ from typing import Annotated
 from fastapi import Depends, HTTPException, Request
 
 from laggard.schema.errors import LaggardError
+from laggard.schema.text import read_text
 from laggard.service.client import TOKEN_VARIABLE
 from laggard.service.context import Service
 
@@ -59,7 +60,7 @@ def token_for(host: str, token_file: Path | None) -> str | None:
             token_file.touch(mode=0o640)
         if not token_file.stat().st_size:
             token_file.write_text(f"{secrets.token_urlsafe(32)}\n")
-        token = token_file.read_text(errors="replace").strip()
+        token = read_text(token_file).strip()
     if not token and not is_loopback(host):
         raise LaggardError(
             f"--host {host} can be reached from other machines, so it needs a token: "

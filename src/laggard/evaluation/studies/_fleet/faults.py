@@ -12,6 +12,7 @@ import numpy as np
 from laggard.evaluation.studies._fleet import assumptions as assumed
 from laggard.evaluation.studies._fleet.assumptions import DAY_S, NODES_PER_JOB
 from laggard.schema.errors import LaggardError
+from laggard.schema.text import read_text
 from laggard.sim.scenario import FATAL_KINDS
 
 Nature = Literal["broken", "flaky", "software", "lasting", "passing"]
@@ -113,7 +114,7 @@ def draw(seed: int, days: float, cases_per_kind: int, slowdowns: bool) -> FaultS
 def read_history(path: Path, most_days: float, cases_per_kind: int) -> FaultSchedule:
     """A JSON list of events with `node_id`, `event_time` in days, `event_type` and `fault_type.Class`."""
     try:
-        events = json.loads(path.read_text(encoding="utf-8-sig"))
+        events = json.loads(read_text(path))
         starts = [
             (float(event["event_time"]), str(event["node_id"]), str(event["fault_type"]["Class"]))
             for event in events
