@@ -67,8 +67,8 @@ def binary_files():
 def test_only_the_head_of_a_binary_file_is_read(tmp_path, monkeypatch, name):
     write(tmp_path / "steps.parquet", job_tables()["steps"])
     (tmp_path / name).write_bytes(binary_files()[name])
-    for method in ("chunks", "whole"):
-        monkeypatch.setattr(input_file.InputFile, method, lambda file: pytest.fail(f"{file.path} was read"))
+    for owner, reader in ((input_file, "read_chunks"), (input_file.InputFile, "whole")):
+        monkeypatch.setattr(owner, reader, lambda *_: pytest.fail(f"{name} was read"))
     assert [file.path for file in read(tmp_path)[1].skipped_files] == [str(tmp_path / name)]
 
 

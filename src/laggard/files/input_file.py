@@ -23,6 +23,8 @@ HEAD_SIZE = 32 * 1024
 CHUNK_CHARS = 8 * limits.MIB
 READ_ERRORS = (LaggardError, OSError, UnicodeError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
+_SEARCH_CHARS = 64 * 1024
+"""Small enough to stay in the CPU's cache while each mark is searched for."""
 _JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _CONTROL = re.compile(r"[\0-\x06\x0e-\x1a]")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -75,7 +77,7 @@ class InputFile:
         return _head(self)[1]
 
     def chunks(self) -> Iterator[str]:
-        return read_chunks(self.path)
+        return read_chunks(self.path, CHUNK_CHARS)
 
     def lines(self) -> Iterator[str]:
         for chunk in self.chunks():
@@ -83,7 +85,8 @@ class InputFile:
 
     def holds(self, *marks: str) -> bool:
         """Whether this is text with one of the marks anywhere in it."""
-        return bool(self.head_text) and any(mark in chunk for chunk in self.chunks() for mark in marks)
+        chunks = read_chunks(self.path, _SEARCH_CHARS) if self.head_text else ()
+        return any(mark in chunk for chunk in chunks for mark in marks)
 
     def whole(self) -> bytes:
         data = bytearray()
@@ -99,10 +102,10 @@ class InputFile:
         return parse_json(as_text(io.BytesIO(self.whole())).read(), **options)
 
 
-def read_chunks(path: Path) -> Iterator[str]:
+def read_chunks(path: Path, chars: int = CHUNK_CHARS) -> Iterator[str]:
     """The text, in runs of whole lines. Only the file's last line may lack its "\\n"."""
     with _open(path) as raw, as_text(raw) as text:
-        while chunk := text.read(CHUNK_CHARS) + text.readline(limits.LINE_BYTES):
+        while chunk := text.read(chars) + text.readline(limits.LINE_BYTES):
             if len(chunk) - chunk.rfind("\n", 0, -1) - chunk.endswith("\n") > limits.LINE_BYTES + 1:
                 raise LaggardError(f"a line is longer than {limits.LINE_BYTES // limits.MIB} MiB")
             if raw.damaged:
