@@ -41,6 +41,7 @@ class OpenStep:
     transfers: pl.DataFrame
     gpus: pl.DataFrame
     nics: pl.DataFrame
+    stacks: pl.DataFrame
 
 
 class JobDetector:

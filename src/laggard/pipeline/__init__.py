@@ -121,7 +121,8 @@ class Pipeline:
 
     def _check_open_step(self, attempt: AttemptState) -> None:
         buffer = attempt.buffer
-        open_step = OpenStep(buffer.last_steps.frame, *map(buffer.pending, ("transfers", "gpus", "nics")))
+        pending = map(buffer.pending, ("transfers", "gpus", "nics", "stacks"))
+        open_step = OpenStep(buffer.last_steps.frame, *pending)
         attempt.runner.check(self._context(attempt), open_step)
 
     def _results(self, attempt: AttemptState) -> Results:

@@ -4,7 +4,11 @@ import polars as pl
 
 from laggard.detectors.signals.layout import Layout
 
-_OWNER = {"collectives": ("rank", "start_ns"), "transfers": ("src_rank", "time_ns")}
+_OWNER = {
+    "collectives": ("rank", "start_ns"),
+    "transfers": ("src_rank", "time_ns"),
+    "stacks": ("rank", "time_ns"),
+}
 
 
 def place_in_steps(

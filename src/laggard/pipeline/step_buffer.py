@@ -25,6 +25,7 @@ _CROWDED_ROWS = 1_500_000
 _STEPLESS_FLUSHES = 300
 _STEPLESS_LAG = 3
 _KEPT_SAMPLES = 8
+_CROWDED_STACKS = 200_000
 
 _EMPTY = {name: table.frame() for name, table in TABLES.items()}
 _EMPTY |= {name: _EMPTY[name].with_columns(step=pl.lit(None, pl.Int64)) for name in _COUNTERS}
@@ -121,11 +122,13 @@ class StepBuffer:
             )
         closing = {}
         if everything or (bound is not None and (self.closed is None or bound > self.closed)):
-            closing = {table: self._take(table, bound) for table in _STEPPED}
+            closing = {table: self._take(table, bound) for table in (*_STEPPED, "stacks")}
             self._place_timed_rows(closing, everything)
             self.closed = bound
         if self.crowded:
             self._thin_counters()
+        if self.pending("stacks").height > _CROWDED_STACKS:
+            self._thin_stacks()
         yield from self._cut(closing, most_steps or max(1, _WINDOW_CELLS // max(self.known_ranks.size, 1)))
 
     def _take(self, table: str, bound: int | None) -> pl.DataFrame:
@@ -136,7 +139,7 @@ class StepBuffer:
 
     def _place_timed_rows(self, closing: dict[str, pl.DataFrame], everything: bool) -> None:
         steps = closing["steps"]
-        for table in ("collectives", "transfers", *_COUNTERS):
+        for table in ("collectives", "transfers", "stacks", *_COUNTERS):
             rows, taken = self.pending(table), closing.get(table, _EMPTY[table])
             if rows["step"].null_count():
                 timed = rows["step"].is_null()
@@ -174,10 +177,17 @@ class StepBuffer:
                 age = pl.col("time_ns").rank("dense", descending=True).over("node", part)
                 self.buffers[table] = [rows.filter(age <= _KEPT_SAMPLES)]
 
+    def _thin_stacks(self) -> None:
+        """Ranks that stand still go on reporting, and only their latest rows are needed."""
+        is_latest = pl.col("time_ns") == pl.col("time_ns").max().over("rank")
+        self.buffers["stacks"] = [self.pending("stacks").filter(is_latest)]
+
     def _cut(self, closing: dict[str, pl.DataFrame], most_steps: int) -> Iterator[Window]:
         closing = {table: _distinct(table, rows) for table, rows in closing.items() if rows.height}
-        arrived = {table: self.pending(table) for table in ("events", "progress")}
-        self.buffers["events"], self.buffers["progress"] = [], []
+        arrived = {table: self.pending(table) for table in ("events", "progress", "settings")}
+        self.buffers.update({table: [] for table in arrived})
+        # A stack does not make a step: it may be from one that never finished, or that closed long ago.
+        arrived["stacks"] = closing.pop("stacks", _EMPTY["stacks"])
         if not closing:
             if any(rows.height for rows in arrived.values()):
                 yield self._window(None, None, arrived)

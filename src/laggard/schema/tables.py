@@ -37,10 +37,10 @@ class Table:
         return given.with_columns(absent).select(pl.col(n).cast(t) for n, t in self.columns.items())
 
 
-DEFAULTS = {"attempt": 0, "count": 1}
+DEFAULTS = {"attempt": 0, "count": 1, "samples": 1}
 
 
-def job_table(name: str, key: str, required: str, **columns: pl.DataType) -> Table:
+def job_table(name: str, key: str, required: str, /, **columns: pl.DataType) -> Table:
     """A table whose rows belong to one attempt of one job. `key` and `required` list names by spaces."""
     return Table(
         name,
@@ -76,6 +76,10 @@ TABLES = {table.name: table for table in (
               utilization=_REAL, throttle_reasons=_INT, ecc_errors=_INT, xid=_INT),
     job_table("nics", "node nic time_ns", "node nic time_ns",
               node=_TEXT, nic=_TEXT, time_ns=_INT, tx_bytes=_INT, errors=_INT, link_up=_FLAG),
+    job_table("stacks", "rank time_ns stack", "job rank time_ns stack",
+              rank=_INT, time_ns=_INT, stack=_TEXT, samples=_INT, step=_INT),
+    job_table("settings", "name rank", "job name value",
+              name=_TEXT, value=_TEXT, rank=_INT),
 )}
 # fmt: on
 

@@ -20,6 +20,7 @@ _BOUNDS = {
     **dict.fromkeys(_RANKS, (0, MAX_RANKS - 1)),
     **dict.fromkeys((*_SPANS, "attempt", "step", "seq", "count", "bytes", "tokens", "gpu"), (0, MAX_COUNT)),
     "world_size": (1, MAX_RANKS),
+    "samples": (1, 1 << 32),
 }
 # Drivers write huge numbers for "no value", which these ranges leave out.
 _GAUGES = {
@@ -166,6 +167,10 @@ class _Review:
         name = values.name
         if name == "message":
             return values.str.slice(0, MAX_MESSAGE_CHARS)
+        if name == "stack":
+            # The innermost frames come last, and matter most.
+            frames = values.str.strip_chars("; \t").str.tail(MAX_MESSAGE_CHARS)
+            return frames.set((frames == "").fill_null(False), None)
         # Names repeat, so each is looked at once.
         distinct = values.drop_nulls().unique()
         if (distinct.str.len_bytes() > MAX_NAME_BYTES).any():

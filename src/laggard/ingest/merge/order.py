@@ -9,15 +9,16 @@ from laggard.ingest.merge.spool import Ints, SortedRun, Spool
 from laggard.schema.tables import TABLES, Batch
 
 RANGE_ROWS = 500_000
-LAYOUT_TABLES = ("ranks", "groups", "events")
+LAYOUT_TABLES = ("ranks", "groups", "settings", "events")
 
 # In the order sent. `steps` is last, because its rows close steps.
-_BY_STEP = ("collectives", "transfers", "steps")
+_BY_STEP = ("collectives", "transfers", "stacks", "steps")
 _TIME_COLUMN = {
     "gpus": "time_ns",
     "nics": "time_ns",
     "collectives": "start_ns",
     "transfers": "time_ns",
+    "stacks": "time_ns",
     "progress": "time_ns",
 }
 _TIME_KEY = "time key"
