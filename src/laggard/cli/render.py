@@ -10,7 +10,7 @@ from laggard.cli.common import DEFAULT_DB, console, plain, print_json, print_tab
 from laggard.schema.findings import Evidence, Finding, JobSummary, Series, document
 from laggard.schema.incidents import VERDICTS, input_problems, number, urgency, why
 from laggard.schema.kinds import KINDS
-from laggard.schema.wording import cost, counted, culprits, listed, next_step, period, rank_list
+from laggard.schema.wording import conclusion, cost, counted, culprits, listed, next_step, period, rank_list
 
 if TYPE_CHECKING:
     from laggard.schema.queries import Report
@@ -69,6 +69,7 @@ def print_explanation(finding: Finding, of_job: "Report") -> None:
     _print_incident([finding], job)
     _print_fields(
         [
+            ("Points at", "\n".join(conclusion(finding))),
             ("Evidence", "\n".join(evidence.facts)),
             ("Compared with", rank_list(evidence.peers, evidence.peer_count) if evidence.peer_count else ""),
             ("Only waiting", _waiting(evidence)),
@@ -113,6 +114,8 @@ def _print_headline(job: JobSummary) -> None:
         size.append(
             counted(job.steps, "step") + (f" of {job.step_seconds:.3g} s" if job.step_seconds else "")
         )
+    if job.end_reason not in (None, "finished"):
+        size.append(f"ended: {job.end_reason}".replace("_", " "))
     name = _one_line(job.job) + (f" (attempt {job.attempt})" if job.attempt else "")
     verdict = (job.verdict.upper(), f"bold {_VERDICT_STYLES[job.verdict]}")
     console().print(Text.assemble((name, "bold"), ": ", verdict, f"  {', '.join(size)}"))

@@ -29,7 +29,7 @@ from laggard.pipeline.attempt import AttemptState
 from laggard.pipeline.step_buffer import StepBuffer
 from laggard.pipeline.time_slices import TimeSlicer
 from laggard.pipeline.watermark import LastSteps
-from laggard.schema.findings import Cell, Counter, Evidence, Finding, Series, Wait
+from laggard.schema.findings import Attribution, Cell, Counter, Evidence, Finding, Series, Wait
 
 CLASSES: dict[str, type] = {
     **DETECTORS,
@@ -65,6 +65,7 @@ CLASSES: dict[str, type] = {
     "LastSteps": LastSteps,
     "Finding": Finding,
     "Evidence": Evidence,
+    "Attribution": Attribution,
     "Series": Series,
     "Counter": Counter,
     "Wait": Wait,

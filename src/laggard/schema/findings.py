@@ -40,6 +40,9 @@ Cause = Literal[
 Status = Literal["open", "resolved", "withdrawn"]
 Action = Literal["none", "watch", "at_checkpoint", "restart_now"]
 Verdict = Literal["healthy", "degraded", "hung", "failed", "unknown"]
+EndReason = Literal[
+    "finished", "cancelled", "time_limit", "preempted", "node_failure", "out_of_memory", "error"
+]
 
 
 @dataclass
@@ -82,6 +85,16 @@ class Cell:
 
 
 @dataclass
+class Attribution:
+    """Whose fault it is that some ranks hold the job up."""
+
+    points_at: Literal["machine", "job", "neither"]
+    reasons: list[str]
+    conclusive: bool = False
+    """The node itself shows a fault, so the blame does not rest on the ranks' behaviour alone."""
+
+
+@dataclass
 class Evidence:
     """What `explain` shows. The lists of ranks are cut to a readable length; the counts are whole."""
 
@@ -95,6 +108,7 @@ class Evidence:
     chain: list[Wait] = field(default_factory=list)
     matrix: list[Cell] = field(default_factory=list)
     advice: str = ""
+    attribution: Attribution | None = None
 
 
 @dataclass(kw_only=True)
@@ -147,6 +161,7 @@ class JobSummary:
     """The job said that it finished or crashed."""
     updated_at: str | None = None
     late_rows: int = 0
+    end_reason: EndReason | None = None
 
 
 @dataclass(frozen=True)

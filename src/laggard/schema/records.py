@@ -62,6 +62,6 @@ def _dtype(hint: Any) -> pl.DataType:
         return pl.String()
     if origin is list:
         return pl.List(_dtype(arguments[0]))
-    if origin is UnionType:
+    if origin in (UnionType, typing.Union):
         return _dtype(next(argument for argument in arguments if argument is not NoneType))
     return _DTYPES[hint]

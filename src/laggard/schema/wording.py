@@ -55,6 +55,19 @@ def culprits(findings: Sequence[Finding]) -> str:
     return f"{'link' if len(links) == 1 else 'links'} {listed(links)}" if links else ""
 
 
+def conclusion(finding: Finding) -> list[str]:
+    """What the evidence points at, then the reasons. Empty for a finding that weighed none."""
+    attribution = finding.evidence.attribution
+    if attribution is None:
+        return []
+    headlines = {
+        "machine": f"The machine ({listed(finding.nodes)})." if finding.nodes else "The machine.",
+        "job": "The job.",
+        "neither": "Neither the machine nor the job for certain.",
+    }
+    return [headlines[attribution.points_at], *attribution.reasons]
+
+
 def cost(findings: Sequence[Finding]) -> str:
     """What one incident costs. Its findings share the cost, so it counts once."""
     slowdown = max(finding.job_slowdown or 0 for finding in findings)

@@ -1,0 +1,115 @@
+"""Why a process ended, from the type and text of its last error. Readers and detectors share the table."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from laggard.schema import xids
+from laggard.schema.findings import EndReason
+
+Reason = Literal[
+    # The scheduler or a person ended the whole job.
+    "time_limit",
+    "preempted",
+    "cancelled",
+    "node_failure",
+    # Echoes of another rank's failure: a collective timed out, a peer went away, the launcher sent SIGTERM.
+    "collective_timeout",
+    "peer_lost",
+    "terminated",
+    # SIGKILL or SIGABRT with no message, which may be the cause or the launcher's cleanup.
+    "killed",
+    "gpu_hardware",
+    # Bad hardware and bad programs both cause these two.
+    "cuda",
+    "network",
+    "out_of_memory",
+    "software",
+]
+REASONS: tuple[Reason, ...] = get_args(Reason)
+ECHOES: tuple[Reason, ...] = ("collective_timeout", "peer_lost", "terminated")
+ORDERED_STOPS: tuple[Reason, ...] = ("time_limit", "preempted", "cancelled")
+"""The job was told to stop, so its end is no failure."""
+
+_END_REASONS: dict[Reason, EndReason] = {
+    "time_limit": "time_limit",
+    "preempted": "preempted",
+    "cancelled": "cancelled",
+    "terminated": "cancelled",
+    "node_failure": "node_failure",
+    "out_of_memory": "out_of_memory",
+}
+
+# Exception types, without their modules. The empty one is a message with no type, such as a launcher's.
+_ANY = r".*"
+_UNTYPED = r""
+_TORCH = r"|RuntimeError|Error|\w*(Dist|Nccl|nccl|NCCL|Cuda|CUDA|Accelerator|Gloo)\w*|IoException"
+_SIGNALS = r"|SignalException|SystemExit"
+
+
+@dataclass(frozen=True)
+class Rule:
+    reason: Reason
+    types: str
+    text: str
+    """Searched in the message, in any case, once its paths are gone."""
+
+
+def _signal(name: str, number: int) -> str:
+    exit_code = rf"(exit ?code|status|SystemExit)\W+(-{number}|{128 + number})\b"
+    return rf"\b{name}\b|signal\W+{number}\b|{exit_code}"
+
+
+RULES = (
+    Rule("node_failure", _UNTYPED, r"due to node failure|node failure on|\bNODE_FAIL\b"),
+    Rule("time_limit", _UNTYPED, r"due to time limit|\bDeadlineExceeded\b"),
+    Rule("preempted", _UNTYPED, r"due to preemption|\bpreempted\b"),
+    Rule("cancelled", _UNTYPED, r"\bcancelled\b|due to job requeue"),
+    Rule("gpu_hardware", _TORCH, r"uncorrectable|\bECC error|cudaErrorECC|double.bit ECC|NVLink error"),
+    Rule("gpu_hardware", _TORCH, r"fallen off the bus|GPU is lost|GPU has been lost"),
+    Rule("out_of_memory", r"\w*MemoryError", r""),
+    Rule("out_of_memory", _ANY, r"out.of.memory|\boom.kill|cannot allocate memory|can't allocate memory"),
+    Rule("out_of_memory", _TORCH, r"\bOOM\b|_ALLOC_FAILED|std::bad_alloc"),
+    Rule("collective_timeout", _TORCH, r"watchdog (caught|got stuck|timeout)|collective operation timeout"),
+    Rule("collective_timeout", _TORCH, r"timed out waiting( \d+ ?ms| for clients)|wait timeout after"),
+    Rule("collective_timeout", _TORCH, r"socket timeout|monitoredBarrier|timeout caused pair closure"),
+    Rule("collective_timeout", _TORCH, r"\b(nccl|collective|barrier)\b.{0,60}\btime(d )?out"),
+    Rule("collective_timeout", r"DistStoreError", r""),
+    Rule("network", _TORCH, r"NET.IB ?: got (completion|async)|\bibv_\w+ failed|IBV_WC_RETRY_EXC"),
+    Rule("peer_lost", _TORCH, r"(closed|reset) by (remote )?peer|remote process exit|ncclRemoteError"),
+    Rule("peer_lost", _TORCH, r"communicator was aborted|broken pipe|connection refused"),
+    Rule("peer_lost", r"DistNetworkError|ChildFailedError", r""),
+    Rule("network", _TORCH, r"ncclSystemError|unhandled system error"),
+    Rule("terminated", r"KeyboardInterrupt|SignalException", r""),
+    Rule("terminated", _SIGNALS, f"{_signal('SIGTERM', 15)}|{_signal('SIGINT', 2)}"),
+    Rule("terminated", _TORCH, r"DataLoader worker .* killed by signal: Terminated"),
+    Rule("killed", _SIGNALS, f"{_signal('SIGKILL', 9)}|{_signal('SIGABRT', 6)}"),
+    Rule("software", _TORCH, r"device-side assert|illegal (memory access|instruction)|misaligned address"),
+    Rule("cuda", _TORCH, r"unspecified launch failure|launch timed out|unhandled cuda error"),
+    Rule("cuda", _TORCH, r"CUDA (error: )?unknown error|busy or unavailable|CUBLAS_STATUS_EXECUTION_FAILED"),
+)
+"""The first that matches decides. An error that matches none is the program's own."""
+
+_TYPE = re.compile(r"\s*(?:\w+(?:\.|::))*(\w*(?:Error|Exception|Interrupt|Exit|Timeout))(?::|\s*$)")
+# A word with a slash in it, or a source file's name. NCCL's `NET/IB` is no path.
+_PATH = re.compile(r"(?<!\S)(?!\S{0,8}NET/)(?=\S*?(?:[/\\]|\.(?:py|cc|cpp|cu|h)\b))\S+")
+_XID = re.compile(r"\bXid\b(?: \([^)]*\))?\W{0,3}(\d{1,5})\b")
+_CLASSIFIED_CHARS = 4096
+
+
+def classify(message: str) -> Reason:
+    """`message` is `Type: text`, as the last line of a traceback, or text alone."""
+    text = _PATH.sub(" ", message[:_CLASSIFIED_CHARS])
+    error_type = found[1] if (found := _TYPE.match(text)) else ""
+    from_the_driver = re.fullmatch(_TORCH, error_type)
+    if from_the_driver and any(xids.severity(int(code)) == "fatal" for code in _XID.findall(text)):
+        return "gpu_hardware"
+    for rule in RULES:
+        if re.fullmatch(rule.types, error_type) and re.search(rule.text, text, re.IGNORECASE):
+            return rule.reason
+    return "software"
+
+
+def end_reason(reason: Reason) -> EndReason:
+    """A job's `end_reason`, where this is why its first process ended."""
+    return _END_REASONS.get(reason, "error")
