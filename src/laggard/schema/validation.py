@@ -8,6 +8,7 @@ import polars as pl
 
 from laggard.schema.coercion import NO_VALUE_WORDS, coerce
 from laggard.schema.errors import LaggardError
+from laggard.schema.exit_reasons import REASONS
 from laggard.schema.tables import DEFAULTS, EVENTS, FORMAT, GROUP_KINDS, MAX_RANKS, PHASES, TABLES
 
 MAX_NAME_BYTES = 4096
@@ -32,7 +33,7 @@ _GAUGES = {
     "ecc_errors": (0, 0x7FFFFFEF),
     "xid": (0, 0x7FFFFFEF),
 }
-_WORDS = {"event": EVENTS, "phase": PHASES, "kind": GROUP_KINDS}
+_WORDS = {"event": EVENTS, "phase": PHASES, "kind": GROUP_KINDS, "reason": REASONS}
 # A row without its timings is kept, so that the missing timings can be reported.
 _TIMINGS = {"collectives": ("start_ns", "end_ns"), "transfers": ("duration_ns",)}
 
