@@ -2,6 +2,8 @@ import numpy as np
 import polars as pl
 import pytest
 
+from laggard.sim import Emulation
+from laggard.sim.scenario import load_scenario
 from tests.detectors.toy import Job, batches, diagnose
 
 
@@ -84,3 +86,14 @@ def test_d6_a_slow_gpu_and_then_a_slow_shared_link_at_the_same_step_time():
     assert (link.first_step, link.nodes, link.cause) == (70, [], "link")
     assert "leaf0>spine0" in link.links
     assert link.job_slowdown == pytest.approx(1.25, abs=0.05)
+
+
+@pytest.mark.parametrize("scenario", ["bad-link", "bad-switch", "congestion"])
+def test_steady_slowness_is_hardware_and_bursts_are_congestion(scenario):
+    emulation = Emulation(load_scenario(scenario, seed=1, steps=90))
+    finding = diagnose(emulation.batches()).only("network_slow")
+    (truth,) = emulation.truth()
+    assert (finding.cause, finding.nodes) == (truth.cause, [])
+    assert finding.links and set(finding.links) <= set(truth.links)
+    assert finding.factor == pytest.approx(truth.factor, rel=0.2)
+    assert finding.devices == (["leaf30"] if scenario == "bad-switch" else [])

@@ -58,7 +58,7 @@ class DelayMatrix:
 
         if (crowd := self._crowd()) and not (best and best[0].kind in ("link", "switch") and most > 2):
             covered, subject = self.slow, f"Transfers of {counted(len(crowd), 'node')} together"
-            place = Place(subject, "congestion", suspects=crowd, note="look for a switch that they share")
+            place = Place(subject, "link", suspects=crowd, note="look for a switch that they share")
         else:
             place = self._by_counters(covered, nic_faults) or self._by_pattern(seed, best, covered)
         place.matrix = self._cells(covered)
@@ -147,13 +147,9 @@ class DelayMatrix:
         if links:
             return Place(f"Transfers over {' or '.join(links)}", "link", links=links, suspects=suspects)
         if best and not on_hosts:
-            used = {self.paths[path] for path in np.unique(self.path[covered])}
-            hops = {
-                f"{a}>{b}" for path in used for a, b in pairwise(path.split(">")) if best[0].name in (a, b)
-            }
-            return Place(
-                f"Transfers through {best[0].name}", "congestion", links=sorted(hops) or [best[0].name]
-            )
+            switch = best[0].name
+            ports = self._ports_of(switch, covered)
+            return Place(f"Transfers through {switch}", "link", devices=[switch], links=ports)
         names = [layout.nic_name(rank) for rank in ends]
         return Place(
             f"Transfers from {names[0]} to {names[1]}",
@@ -161,6 +157,12 @@ class DelayMatrix:
             suspects=suspects if len(hosts) == 1 else ends,
             note="it may be either end or the path between them",
         )
+
+    def _ports_of(self, switch: str, covered: Mask) -> list[str]:
+        """The switch's links that the slow connections cross: to other switches, or else from NICs."""
+        used = {self.paths[path] for path in np.unique(self.path[covered])}
+        hops = {f"{a}>{b}" for path in used for a, b in pairwise(path.split(">")) if switch in (a, b)}
+        return sorted(hops or {f"{self.layout.nic_name(rank)}>{switch}" for rank in self.src[covered]})
 
     def _beyond_chance(self, part: Part, covered: Mask) -> bool:
         nic = self.layout.nic

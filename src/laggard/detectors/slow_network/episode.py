@@ -6,7 +6,7 @@ import numpy as np
 
 from laggard.detectors import wording
 from laggard.detectors.context import Context, Loss, slowdown
-from laggard.detectors.stats.arrays import Ints, mean, median, row_maxima
+from laggard.detectors.stats.arrays import Floats, Ints, mean, median, row_maxima
 from laggard.detectors.stats.tracker import Candidate, Limits, Tracker
 from laggard.schema.findings import Cause, Cell, Evidence, Finding, Series
 
@@ -21,6 +21,7 @@ _DEFAULT_ADVICE = (
 )
 # Delays on the wire are all on one side, so their means have a longer tail than the threshold allows for.
 _MIN_MARGIN = 1.3
+_BURST_SIGMAS, _BURST_SHARE = 3.0, 0.05
 
 
 def wire_limits(context: Context, pinned_down: bool) -> Limits:
@@ -85,6 +86,8 @@ class NetworkEpisode:
         watch = tracker.watched.get(self.lead.unit)
         slow_until = watch.last_slow_step if watch else max(self.last_step, self.first_step)
         during = series[(np.array(steps) >= self.first_step) & (np.array(steps) <= slow_until)][-32:]
+        if not np.isfinite(during).any() and self.key in context.findings.open:
+            return  # The lead unit has recovered before the others, and its slow steps are no longer kept.
         average = mean if shape.intermittent else median
         factor = float(np.exp(np.fmax(average(during), shape.excess / 2)))
 
@@ -99,9 +102,11 @@ class NetworkEpisode:
 
         against = "like ones" if self.lead.chronic else "before"
         ratios: list[float | None] = [round(float(np.exp(x)), 3) if np.isfinite(x) else None for x in series]
+        congested = not place.ranks and _comes_in_bursts(during, tracker.history.noise)
+        cause = "congestion" if congested else place.cause
         finding = Finding(
             kind="network_slow",
-            cause=place.cause,
+            cause=cause,
             nodes=layout.nodes_of(place.ranks),
             ranks=place.ranks,
             devices=place.devices,
@@ -118,10 +123,20 @@ class NetworkEpisode:
                 facts=["This is time on the wire: waiting for late ranks is not in it."],
                 series=Series("time per byte over normal", "x", steps, ratios, [1.0] * len(steps)),
                 matrix=place.matrix,
-                advice=_ADVICE.get(place.cause, _DEFAULT_ADVICE),
+                advice=_ADVICE.get(cause, _DEFAULT_ADVICE),
             ),
         )
         context.post(self.key, finding, self.first_step, self.started_ns)
+
+
+def _comes_in_bursts(excess: Floats, noise: float) -> bool:
+    """Whether the slow steps differ among themselves. Other traffic varies, and damaged hardware does not."""
+    known = excess[np.isfinite(excess)]
+    slow = known[known > known.max(initial=0) / 2]
+    moves = np.diff(slow)
+    # A creeping fault moves one way only, so the smaller of the two directions counts.
+    swing = 2 * min(moves[moves > 0].sum(), -moves[moves < 0].sum()) / max(moves.size, 1)
+    return bool(swing > max(_BURST_SIGMAS * noise, _BURST_SHARE * median(slow)))
 
 
 def exposed_ns(context: Context, slots: Ints) -> float:
