@@ -10,7 +10,17 @@ from laggard.cli.common import DEFAULT_DB, console, plain, print_json, print_tab
 from laggard.schema.findings import Evidence, Finding, JobSummary, Series, document
 from laggard.schema.incidents import VERDICTS, input_problems, number, urgency, why
 from laggard.schema.kinds import KINDS
-from laggard.schema.wording import conclusion, cost, counted, culprits, listed, next_step, period, rank_list
+from laggard.schema.wording import (
+    conclusion,
+    cost,
+    counted,
+    culprits,
+    diverging_frames,
+    listed,
+    next_step,
+    period,
+    rank_list,
+)
 
 if TYPE_CHECKING:
     from laggard.schema.queries import Report
@@ -81,6 +91,7 @@ def print_explanation(finding: Finding, of_job: "Report") -> None:
     )
     if evidence.series and evidence.series.steps:
         _print_series(evidence.series)
+    _print_stacks(evidence)
     _print_section(
         "Hardware counters",
         ["device", "counter", "value", "peers' median"],
@@ -184,6 +195,21 @@ def _print_series(series: Series) -> None:
         rows.append((step, number(value), number(peers), ratio, bar))
     title = series.label[:1].upper() + series.label[1:] + (f" ({series.unit})" if series.unit else "")
     _print_section(title, ["step", "value", "peers", "ratio", ""], rows)
+
+
+def _print_stacks(evidence: Evidence) -> None:
+    groups = zip(evidence.stacks, diverging_frames([one.stack for one in evidence.stacks]), strict=True)
+    _print_section(
+        "Where the ranks are",
+        ["who", "stack, from where they differ"],
+        [(rank_list(one.ranks, one.count, most=4), "\n".join(frames)) for one, frames in groups],
+    )
+    spots = zip(evidence.hotspots, diverging_frames([one.stack for one in evidence.hotspots]), strict=True)
+    _print_section(
+        "Where its time goes",
+        ["share", "peers", "stack, from where they differ"],
+        [(f"{one.share:.0%}", f"{one.peers:.0%}", "\n".join(frames)) for one, frames in spots],
+    )
 
 
 def _print_section(title: str, header: list[str], rows: Sequence[Sequence[object]]) -> None:

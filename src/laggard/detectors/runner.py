@@ -18,6 +18,7 @@ from laggard.detectors.signals.step_sample import StepReducer, steps_of
 from laggard.detectors.slow_network.collectives import SlowCollectiveDetector
 from laggard.detectors.slow_network.transfers import SlowTransferDetector
 from laggard.detectors.slow_rank.detector import SlowRankDetector
+from laggard.detectors.stacks.monitor import StackMonitor
 from laggard.detectors.summaries import Summaries
 from laggard.detectors.whole_job.data_gaps import DataGapDetector
 from laggard.detectors.whole_job.imbalance import ImbalanceDetector
@@ -30,6 +31,7 @@ from laggard.schema.results import Results
 
 DETECTORS: dict[str, type[JobDetector]] = {
     "Hardware": HardwareMonitor,
+    "Stacks": StackMonitor,
     "Endings": FailureDetector,
     "Gaps": DataGapDetector,
     "SlowRanks": SlowRankDetector,

@@ -29,7 +29,17 @@ from laggard.pipeline.attempt import AttemptState
 from laggard.pipeline.step_buffer import StepBuffer
 from laggard.pipeline.time_slices import TimeSlicer
 from laggard.pipeline.watermark import LastSteps
-from laggard.schema.findings import Attribution, Cell, Counter, Evidence, Finding, Series, Wait
+from laggard.schema.findings import (
+    Attribution,
+    Cell,
+    Counter,
+    Evidence,
+    Finding,
+    Hotspot,
+    Series,
+    StackGroup,
+    Wait,
+)
 
 CLASSES: dict[str, type] = {
     **DETECTORS,
@@ -70,4 +80,6 @@ CLASSES: dict[str, type] = {
     "Counter": Counter,
     "Wait": Wait,
     "Cell": Cell,
+    "StackGroup": StackGroup,
+    "Hotspot": Hotspot,
 }

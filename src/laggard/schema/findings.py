@@ -85,6 +85,25 @@ class Cell:
 
 
 @dataclass
+class StackGroup:
+    """Ranks that stand still in one place. `stack` is folded, and is the one that most of them have."""
+
+    place: str
+    ranks: list[int]
+    count: int
+    stack: str
+
+
+@dataclass
+class Hotspot:
+    """The share of its time that a slow rank spends at one folded stack, beside its peers'."""
+
+    share: float
+    peers: float
+    stack: str
+
+
+@dataclass
 class Attribution:
     """Whose fault it is that some ranks hold the job up."""
 
@@ -109,6 +128,8 @@ class Evidence:
     matrix: list[Cell] = field(default_factory=list)
     advice: str = ""
     attribution: Attribution | None = None
+    stacks: list[StackGroup] = field(default_factory=list)
+    hotspots: list[Hotspot] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)

@@ -1,12 +1,13 @@
 """Findings in plain words, for every view of them."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from laggard.schema.findings import Finding, JobSummary
 from laggard.schema.kinds import KINDS
 
 _LISTED = 12
+_FRAMES_SHOWN = 8
 
 
 def title(finding: Finding) -> str:
@@ -41,6 +42,19 @@ def rank_list(ranks: Iterable[int], count: int = 0, most: int = _LISTED) -> str:
         return counted(count, "rank")
     more = count - sum(map(len, runs[:most]))
     return f"{'rank' if count == 1 else 'ranks'} {text}" + (f" and {more:,} more" if more else "")
+
+
+def diverging_frames(stacks: Sequence[str]) -> list[list[str]]:
+    """Folded stacks as lines, outermost first, without the outer frames that all of them share."""
+    split = [stack.split(";") for stack in stacks]
+    levels = zip(*(frames[:-1] for frames in split), strict=False)
+    shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels))) if len(split) > 1 else 0
+    return [_without_middle(frames[shared:]) for frames in split]
+
+
+def _without_middle(frames: list[str]) -> list[str]:
+    left_out, half = len(frames) - _FRAMES_SHOWN, _FRAMES_SHOWN // 2
+    return frames if left_out < 2 else [*frames[:half], f"({left_out} more)", *frames[-half:]]
 
 
 def culprits(findings: Sequence[Finding]) -> str:

@@ -1,0 +1,1 @@
+"""Where a rank's training thread is, compared with its peers'."""
