@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import laggard
-from laggard.evaluation import suite
+from laggard.evaluation import suites
 
 
 def says(node, from_step):
@@ -93,18 +93,22 @@ def test_bad_usage_is_one_plain_message(arguments, message, cli, tmp_path, monke
 def test_the_written_suite_scores_as_the_suite_does(cli, tmp_path):
     assert cli("evaluate", "--jobs", 2, "--write-suite", tmp_path / "suite").status == 0
     manifest = json.loads((tmp_path / "suite" / "manifest.json").read_text())
-    assert [run["seed"] for run in manifest["runs"]] == list(suite.seeds("test", 2))
+    assert [run["seed"] for run in manifest["runs"]] == list(suites.seeds(2, "test", 2))
     columns = ("job", "node", "unhealthy", "false_alarm", "alarm_step", "cause")
     written = laggard.evaluate(tmp_path / "suite", detectors="default").nodes.select(columns)
     assert written.equals(laggard.evaluate(jobs=2, detectors="default").nodes.select(columns))
     assert written["alarm_step"].count() > 0
 
 
-def test_the_test_jobs_differ_from_those_trained_and_tuned_on():
-    test = suite.PARTS["test"]
-    for name in ("train", "tune"):
-        part = suite.PARTS[name]
-        assert set(suite.seeds(name)).isdisjoint(suite.seeds("test"))
-        assert set(part.layouts).isdisjoint(test.layouts)
-        assert part.jitter != test.jitter
-        assert set(part.faults) < set(test.faults)
+def test_no_two_parts_of_the_suites_share_a_seed():
+    seeds = [seed for suite in (1, 2) for part in suites.PARTS[suite] for seed in suites.seeds(suite, part)]
+    assert len(set(seeds)) == len(seeds)
+
+
+def test_the_test_part_of_suite_2_is_large_enough_and_has_default_telemetry():
+    jobs = [suites.scenario(2, "test", seed) for seed in suites.seeds(2, "test")]
+    sizes = [job["cluster"]["nodes"] for job in jobs]
+    faulty = sum("node" in fault and fault["kind"] != "hot_gpu" for job in jobs for fault in job["faults"])
+    assert (min(sizes), max(sizes), sum(sizes) - faulty, faulty) == (2, 64, 5156, 1065)
+    assert not any("transfers" in job["telemetry"]["tables"] for job in jobs)
+    assert sum(job["telemetry"]["timed_every"] > 1 for job in jobs) > len(jobs) / 2

@@ -12,7 +12,7 @@ import polars as pl
 
 from laggard.detectors.model import load_model
 from laggard.detectors.window import Detector
-from laggard.evaluation import suite
+from laggard.evaluation import suites
 from laggard.evaluation.cases import recorded_cases, suite_cases
 from laggard.evaluation.metrics import summarise
 from laggard.evaluation.parallel import over_cases
@@ -68,6 +68,7 @@ def evaluate(
     paths: AnyPath | Iterable[AnyPath] = (),
     *,
     detectors: AnyDetector | Iterable[AnyDetector] | None = None,
+    suite: int = suites.LATEST,
     part: str = "test",
     jobs: int | None = None,
     db: AnyPath | None = None,
@@ -75,7 +76,7 @@ def evaluate(
     model: AnyPath | None = None,
     on_progress: OnProgress = no_progress,
 ) -> Evaluation:
-    """Scores detectors on the recordings in `paths`, or else on the first `jobs` of a `part` of the suite.
+    """Scores detectors on the recordings in `paths`, or else on the first `jobs` of a `part` of a `suite`.
 
     A detector is a built-in name, `module:Class`, or a class. By default all the built-in ones are scored.
     """
@@ -87,7 +88,7 @@ def evaluate(
     named_detectors = list(
         {each.name: each for each in (named_detector(one, settings, weights) for one in given)}.values()
     )
-    cases = recorded_cases(folders) if folders else suite_cases(part, jobs)
+    cases = recorded_cases(folders) if folders else suite_cases(suite, part, jobs)
     with ExitStack() as stack:
         # Opened first, so that a locked database is not found out after minutes of work.
         store = None if db is None else stack.enter_context(Store.open(db))
@@ -106,7 +107,7 @@ def evaluate(
         one = parts[named_detectors[0].name]
         summary = {
             "format": 1,
-            "suite": None if folders else f"{suite.VERSION}/{part}",
+            "suite": None if folders else f"{suite}/{part}",
             "emulated": None if folders else True,
             "model": weights.name,
             "runs": one.select("recording", "job", "attempt").n_unique(),

@@ -32,7 +32,13 @@ def evaluate(
     detector: Annotated[
         list[str] | None, typer.Option(help="A built-in name or module:Class; may be repeated. Default: all.")
     ] = None,
-    part: Annotated[str, typer.Option(help="Of the suite: test, quiet, fault-free, train or tune.")] = "test",
+    suite: Annotated[int, typer.Option(help="Which built-in suite: 1 or 2.")] = 2,
+    part: Annotated[
+        str,
+        typer.Option(
+            help="test, quiet, fault-free, train or tune; in suite 2 also small, transfers or strange."
+        ),
+    ] = "test",
     jobs: Annotated[int | None, typer.Option(min=1, help="Only the first N jobs of the suite.")] = None,
     ablation: Annotated[
         bool, typer.Option("--ablation", help="Also score ours without each of its parts.")
@@ -62,13 +68,14 @@ def evaluate(
         raise LaggardError(f"{scores}: give a name that ends in .csv or .parquet, in a folder that exists")
     with progress_bar() as on_progress:
         if write_suite:
-            written = cases.write_suite(part, jobs, write_suite, on_progress)
+            written = cases.write_suite(suite, part, jobs, write_suite, on_progress)
             print(f"Wrote {written} recordings to {write_suite}.")
             return
         names = [*(detector or registry.built_in_names()), *(registry.ABLATIONS if ablation else ())]
         evaluation = api.evaluate(
             paths or (),
             detectors=names,
+            suite=suite,
             part=part,
             jobs=jobs,
             db=db,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from laggard.evaluation import suite
+from laggard.evaluation import suites
 from laggard.ingest import read_logs
 from laggard.schema.errors import LaggardError
 from laggard.schema.progress import OnProgress
@@ -26,13 +26,14 @@ class Case(Protocol):
 
 @dataclass
 class SuiteCase:
+    suite: int
     part: str
     seed: int
     name: str = "suite"
     truth: list[Truth] = field(default_factory=list)
 
     def emulation(self) -> Emulation:
-        return Emulation(load_scenario(suite.scenario(self.part, self.seed)))
+        return Emulation(load_scenario(suites.scenario(self.suite, self.part, self.seed)))
 
     def batches(self) -> Iterator[Batch]:
         emulation = self.emulation()
@@ -50,8 +51,8 @@ class RecordedCase:
             yield from logs.batches()
 
 
-def suite_cases(part: str, jobs: int | None = None) -> list[Case]:
-    return [SuiteCase(part, seed) for seed in suite.seeds(part, jobs)]
+def suite_cases(suite: int, part: str, jobs: int | None = None) -> list[Case]:
+    return [SuiteCase(suite, part, seed) for seed in suites.seeds(suite, part, jobs)]
 
 
 def recorded_cases(paths: Sequence[Path]) -> list[Case]:
@@ -67,15 +68,16 @@ def recorded_cases(paths: Sequence[Path]) -> list[Case]:
     return [RecordedCase(str(file.parent), read_truth(file)) for file in dict.fromkeys(files)]
 
 
-def write_suite(part: str, jobs: int | None, folder: Path, on_progress: OnProgress) -> int:
+def write_suite(suite: int, part: str, jobs: int | None, folder: Path, on_progress: OnProgress) -> int:
     """One recording per job, and a manifest from which each can be made again."""
-    seeds = suite.seeds(part, jobs)
+    seeds = suites.seeds(suite, part, jobs)
     for done, seed in enumerate(seeds, 1):
-        record(SuiteCase(part, seed).emulation(), folder / f"{part}-{seed}")
+        record(SuiteCase(suite, part, seed).emulation(), folder / f"{part}-{seed}")
         on_progress("Emulating", done, len(seeds))
     runs = [
-        {"folder": f"{part}-{seed}", "seed": seed, "scenario": suite.scenario(part, seed)} for seed in seeds
+        {"folder": f"{part}-{seed}", "seed": seed, "scenario": suites.scenario(suite, part, seed)}
+        for seed in seeds
     ]
-    manifest = {"format": 1, "suite": suite.VERSION, "part": part, "runs": runs}
+    manifest = {"format": 1, "suite": suite, "part": part, "runs": runs}
     (folder / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
     return len(seeds)

@@ -12,7 +12,6 @@ import numpy as np
 import polars as pl
 
 from laggard.detectors.model import DEFAULT_PATH, UNTRAINED, Model
-from laggard.evaluation import suite
 from laggard.evaluation.baselines import BASELINES
 from laggard.evaluation.baselines.base import Tuning
 from laggard.evaluation.cases import suite_cases
@@ -32,8 +31,8 @@ _MIN_THRESHOLD = 0.9
 
 def build_model() -> Model:
     config = Config()
-    model = fit(examples_from(suite_cases("train"), config, no_progress), UNTRAINED)
-    healthy = [e for e in examples_from(suite_cases("tune"), config, no_progress) if not e.slow]
+    model = fit(examples_from(suite_cases(1, "train"), config, no_progress), UNTRAINED)
+    healthy = [e for e in examples_from(suite_cases(1, "tune"), config, no_progress) if not e.slow]
     # Just over every false candidate of the tuning jobs but the worst one's.
     worst = sorted(
         {
@@ -42,7 +41,7 @@ def build_model() -> Model:
         }.values()
     )
     threshold = float(np.clip(np.ceil(worst[-2] * 1000) / 1000, _MIN_THRESHOLD, 0.99))
-    return replace(model, name="default-1", threshold=threshold, trained_on=f"emulated suite {suite.VERSION}")
+    return replace(model, name="default-1", threshold=threshold, trained_on="emulated suite 1")
 
 
 def tune_baselines() -> dict[str, Tuning]:
@@ -53,7 +52,7 @@ def tune_baselines() -> dict[str, Tuning]:
         for steps in _BLOCK_STEPS
     ]
     work = partial(score_case, named_detectors=named_detectors, config=Config())
-    nodes = pl.concat(over_cases(work, suite_cases("train"), "Tuning", no_progress))
+    nodes = pl.concat(over_cases(work, suite_cases(1, "train"), "Tuning", no_progress))
     tunings = {}
     for name in BASELINES:
         tried = {

@@ -103,7 +103,7 @@ class AttemptTrial:
             if (t.job, t.attempt) == (self.buffer.job, self.buffer.attempt) and t.kind in _FAULTS
         ]
         for truth in sorted(own, key=lambda truth: -(truth.first_step or 0)):
-            blameless = truth.kind == "rank_crash" or truth.cause == "software"
+            blameless = truth.kind == "rank_crash" or truth.cause in ("software", "workload")
             by_rank = [] if blameless else layout.places(rank for rank in truth.ranks if rank < layout.size)
             faults |= dict.fromkeys([truth.node] if truth.node else by_rank, truth)
         return faults

@@ -55,7 +55,9 @@ class EmulatedAttempt:
         self.workload = WorkModel(scenario, layout, number, hardware.slowness[self.gpus])
         writer = RowWriter(shared.outbox, name, number)
         self.reporter = Reporter(scenario, hardware, layout, self.gpus, writer)
-        self._counters = CounterModel(hardware, nodes, writer, scenario.seed, name, number)
+        self._counters = CounterModel(
+            hardware, nodes, writer, scenario.seed, name, number, lag_s=scenario.telemetry.counters_lag_s
+        )
         shared.network.carry(name, self.traffic)
         self.reporter.started(now_s)
 
@@ -67,13 +69,13 @@ class EmulatedAttempt:
     def compute(self, steps: Ints, now_s: float, levels: Levels) -> tuple[StepBatch, Load]:
         since_start = steps - self.first_step
         work = self.workload.draw(steps, since_start, self._started_s)
-        working_s, launching_s = work.compute_s.copy(), np.zeros_like(work.compute_s)
+        working_s, launching_s = work.compute_s - work.chores_s, work.chores_s.copy()
         for fault, level in levels:
             if fault.slows_compute:
                 ranks = self.ranks_under(fault)
                 before_s = work.compute_s[:, ranks]
                 fault.slow_down(work, ranks, level)
-                if fault.kind == "cpu":
+                if fault.kind == "cpu" and fault.spec.counters:
                     launching_s[:, ranks] += work.compute_s[:, ranks] - before_s
         wires, wire_of_step = self._wires(levels, len(steps))
         wire_s = {

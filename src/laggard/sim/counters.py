@@ -35,9 +35,15 @@ class Load:
 
 class CounterModel:
     def __init__(
-        self, hardware: Hardware, nodes: Ints, writer: RowWriter, seed: int, *purpose: object
+        self,
+        hardware: Hardware,
+        nodes: Ints,
+        writer: RowWriter,
+        seed: int,
+        *purpose: object,
+        lag_s: float = 0,
     ) -> None:
-        self._hardware, self._writer = hardware, writer
+        self._hardware, self._writer, self._lag_s = hardware, writer, lag_s
         self._gpus, self.nics = hardware.gpus_of(nodes), hardware.nics_of(nodes)
         self._noise, self._capped, self._errors = (
             stream(seed, *purpose, name) for name in ("gauges", "capped", "errors")
@@ -63,12 +69,12 @@ class CounterModel:
         }
         gauges["throttle_reasons"] |= np.where(load.idle >= 1, _IDLE_BIT, 0)
         for fault, level in levels:
-            _show(fault, level[:, None] * np.isin(gpus, fault.place.gpus), gauges)
+            if fault.spec.counters:
+                _show(fault, level[:, None] * np.isin(gpus, fault.place.gpus), gauges)
         for name, digits in (("temperature_c", 0), ("sm_clock_mhz", 0), ("power_w", 1), ("utilization", 2)):
             gauges[name] = gauges[name].round(digits)
-        self._post(
-            "gpus", times_s, gpus // hardware.gpus_per_node, gpu=gpus % hardware.gpus_per_node, **gauges
-        )
+        nodes, places = np.divmod(gpus, hardware.gpus_per_node)
+        self._post("gpus", times_s + self._lag_s, nodes, gpu=places, **gauges)
 
     def sample_nics(self, times_s: Floats, sent: Floats, levels: Levels, every_s: float) -> None:
         """`sent` is each NIC's counter at each time."""

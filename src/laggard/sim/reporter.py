@@ -20,6 +20,7 @@ from laggard.sim.workload import Work
 
 _PHASES = pl.Series(["train", "warmup", "checkpoint"])
 _HEARTBEAT_SPREAD_S = 0.2
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -138,9 +139,15 @@ class Reporter:
     def _phases(self, phases: Ints, width: int) -> pl.Series | None:
         return _PHASES.gather(np.repeat(phases, width)) if self._telemetry.phases else None
 
+    def _timed(self, steps: Ints) -> Flags:
+        """The steps that the recorder would time."""
+        return np.asarray(steps * _GOLDEN_RATIO % 1 * self._telemetry.timed_every < 1)
+
     def _steps(self, batch: StepBatch, bounds_ns: Ints) -> None:
         work = batch.work
         own_s = {"compute_ns": work.compute_s + work.saving_s, "input_ns": work.input_s, "gc_ns": work.gc_s}
+        untimed = np.flatnonzero(np.repeat(~self._timed(batch.steps), self._layout.world))
+        timers = {name: pl.Series(nanoseconds(s).ravel()).scatter(untimed, None) for name, s in own_s.items()}
         self._writer.post(
             "steps",
             (len(batch.steps), self._layout.world),
@@ -152,7 +159,7 @@ class Reporter:
             duration_ns=np.diff(bounds_ns, axis=0),
             tokens=work.tokens if self._telemetry.tokens else None,
             phase=self._phases(batch.phases, self._layout.world),
-            **{name: nanoseconds(part) for name, part in own_s.items() if self._telemetry.compute_ns},
+            **(timers if self._telemetry.compute_ns else {}),
         )
 
     def _collectives(self, batch: StepBatch, origin_ns: Ints) -> None:
@@ -161,8 +168,12 @@ class Reporter:
             exchange, ranks = span.exchange, self._layout.ranks[span.ranks]
             count = exchange.count if summed else 1
             rows, done = np.divmod(np.arange(0, len(batch.steps) * exchange.count, count), exchange.count)
-            start_s, end_s, duration_s, blocked_s = span.start_s, span.end_s, span.duration_s, span.blocked_s
-            if not summed:
+            timed = self._timed(batch.steps[rows])
+            rows, done = rows[timed], done[timed]
+            if summed:
+                sums_s = span.start_s, span.end_s, span.duration_s, span.blocked_s
+                start_s, end_s, duration_s, blocked_s = (times_s[rows] for times_s in sums_s)
+            else:
                 start_s, end_s, blocked_s = (times_s[done, rows] for times_s in span.singles())
                 duration_s = end_s - start_s
             self._writer.post(

@@ -82,8 +82,12 @@ class Telemetry(Settings):
     roles: bool = True
     phases: bool = True
     paths: bool = True
+    timed_every: int = Field(default=1, ge=1, le=1024)
+    """As the recorder does, time one step in this many. The others have no own time and no collectives."""
     heartbeat_s: Interval = 10
     counters_s: Interval = 30
+    counters_lag_s: Seconds = 0
+    """A GPU's sample shows its state of this long ago."""
     clock_offset_s: Seconds = 0.5
     lost: Share = 0
     late: Share = 0
@@ -94,6 +98,29 @@ class Telemetry(Settings):
 class BatchChange(Settings):
     step: Moment
     scale: float = Field(ge=0.01, le=100)
+
+
+class HabitSpec(Settings):
+    """From `start`, in turns that last `steps` and begin `every` so many steps."""
+
+    kind: Literal["chore", "storage", "long_documents", "bursts"]
+    size: float = Field(default=0.25, gt=0, le=1000)
+    """The extra own time, over the usual compute time."""
+    start: Moment = 0
+    steps: int | None = Field(default=None, ge=1, le=_MAX_STEPS)
+    every: int | None = Field(default=None, ge=1, le=_MAX_STEPS)
+    rank: int = 0
+    """Who does a chore; -1 is the last rank."""
+    reads: bool = False
+    """Whether the extra time counts as input."""
+    share: Share = 0.25
+    """Of the nodes, that wait for storage."""
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.every and not (self.steps and self.steps <= self.every):
+            raise ValueError("'every' needs 'steps', of at most that many")
+        return self
 
 
 class JobSpec(Settings):
@@ -115,6 +142,7 @@ class JobSpec(Settings):
 
     last_stage: float = Field(default=1, ge=1, le=100)
     sequence_skew: Share = 0
+    skew_memory_steps: float = Field(default=2, ge=0.01, le=1e6)
     packed: bool = False
     """Packed sequences differ in work, and not in `tokens`."""
     expert_imbalance: Share = 0
@@ -124,6 +152,7 @@ class JobSpec(Settings):
     checkpoint_s: Seconds = 30
     warmup_steps: Steps = 0
     batch_changes: tuple[BatchChange, ...] = ()
+    habits: tuple[HabitSpec, ...] = ()
 
     @property
     def layer_count(self) -> int:
@@ -164,7 +193,7 @@ _KINDS_BY_KEY = {
     "switch": ("switch",),
     "factor": (*COMPUTE_KINDS, "pcie", "nvlink", "nic", "link", "congestion", "switch"),
     "direction": ("nic",),
-    "counters": ("nic", "network_hang"),
+    "counters": ("heat", "power", "cpu", "nic", "network_hang"),
     "silent": ("rank_hang",),
     "hardware": ("rank_hang", "crash"),
     "repeats": ("rank_hang", "crash", "mismatch"),

@@ -7,13 +7,13 @@ import numpy as np
 
 from laggard.schema.truth import Truth
 from laggard.sim.arrays import AR1Noise, Flags, Floats, Ints, stream
+from laggard.sim.habits import Habits
 from laggard.sim.layout import ParallelLayout
 from laggard.sim.scenario import Scenario
 
 _TAIL_FREEDOM = 4
 _TAIL_LIMIT = 12
 _DAY_S = 86_400
-_SKEW_MEMORY_STEPS = 2
 _EXPERT_MEMORY_STEPS = 8
 # Attention grows faster than the sequence, so twice the time is less than twice the tokens.
 _TOKENS_EXPONENT = 0.9
@@ -30,6 +30,8 @@ class Work:
     input_s: Floats
     gc_s: Floats
     saving_s: Floats
+    chores_s: Floats
+    """The part of `compute_s` that the host spends on a habit."""
     tokens: Ints
     wire_noise: Floats
     microbatch_shares: Floats
@@ -62,8 +64,9 @@ class WorkModel:
         self._wire, self._shares, self._warmup = rng("wire"), rng("shares"), rng("warmup")
         self._hosts = AR1Noise(rng("hosts"), layout.world // self._gpus_per_node, self._noise.memory_steps)
         self._common = AR1Noise(rng("common"), 1, self._noise.memory_steps)
-        self._lengths = AR1Noise(rng("lengths"), layout.dp, _SKEW_MEMORY_STEPS)
+        self._lengths = AR1Noise(rng("lengths"), layout.dp, spec.skew_memory_steps)
         self._experts = AR1Noise(rng("experts"), spec.pp * spec.ep, _EXPERT_MEMORY_STEPS)
+        self._habits = Habits(scenario, layout)
         self._gc_turn = rng("gc").integers(max(spec.gc_every, 1), size=layout.world)
 
     def draw(self, steps: Ints, since_start: Ints, started_s: float) -> Work:
@@ -72,6 +75,8 @@ class WorkModel:
         for first_step, new_scale in self._changes:
             scale[steps >= first_step] = new_scale
         lengths = np.exp(spec.sequence_skew * self._lengths.draw(len(steps)))[:, layout.replica]
+        habits = self._habits.draw(steps)
+        lengths *= 1 + habits.work
         expert = layout.stage * spec.ep + layout.replica % spec.ep
         routed = np.exp(spec.expert_imbalance * self._experts.draw(len(steps)))[:, expert]
         compute_s = self._steady_s * scale[:, None] * lengths * routed * self._disturbance(shape)
@@ -93,9 +98,12 @@ class WorkModel:
             * self._shares.standard_normal((len(steps), layout.pipelines, spec.microbatches))
         )
         tokens = layout.rank_tokens * scale[:, None] * lengths ** (0 if spec.packed else _TOKENS_EXPONENT)
+        usual_s = self._steady_s * scale[:, None]
+        usual_input_s = self.nominal_s * _INPUT_SHARE * self._input.lognormal(0, 0.4, shape)
         return Work(
-            compute_s=compute_s,
-            input_s=self.nominal_s * _INPUT_SHARE * self._input.lognormal(0, 0.4, shape),
+            compute_s=compute_s + usual_s * habits.host,
+            input_s=usual_input_s + usual_s * habits.input,
+            chores_s=usual_s * habits.host,
             gc_s=gc_s,
             saving_s=saving_s,
             tokens=tokens.astype(np.int64),
@@ -125,7 +133,7 @@ class WorkModel:
     def look_alikes(self, attempt: int) -> list[Truth]:
         spec = self._spec
         about = partial(Truth, job=spec.name, attempt=attempt)
-        truths = []
+        truths = list(self._habits.truths(attempt))
         if spec.last_stage > 1:
             truths.append(about(kind="stage_imbalance", cause="workload", factor=spec.last_stage))
         if spec.sequence_skew or spec.expert_imbalance:

@@ -1,15 +1,11 @@
-"""The built-in suite: emulated jobs drawn from fixed seeds. A change to the draw needs a new `VERSION`."""
+"""Suite 1: jobs of 8 to 64 nodes, with every step timed, and most with counters and `transfers`."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from laggard.schema.errors import LaggardError
-
-VERSION = 1
-
-Span = tuple[float, float]
+from laggard.evaluation.suites.draws import Span, log_uniform, weighted
 
 
 @dataclass(frozen=True)
@@ -96,16 +92,8 @@ _WIRE_FAULTS = ("nic", "nvlink", "pcie", "nic_failover")
 _PARAMETERS_B_PER_SHARD = 3.3
 
 
-def seeds(part: str, jobs: int | None = None) -> range:
-    if part not in PARTS:
-        raise LaggardError(f"the suite has no part '{part}'; its parts are {', '.join(PARTS)}")
-    first, count = PARTS[part].first_seed, PARTS[part].jobs
-    return range(first, first + min(count, jobs or count))
-
-
 def scenario(part_name: str, seed: int) -> dict[str, Any]:
-    """One job, with the keys of a scenario file."""
-    part, rng = PARTS[part_name], np.random.default_rng([VERSION, seed])
+    part, rng = PARTS[part_name], np.random.default_rng([1, seed])
     tp, ep, pp = part.layouts[rng.integers(len(part.layouts))]
     nodes = int(rng.choice(part.nodes))
     job = {"name": f"{part_name}-{seed}", "tp": tp, "ep": ep, "pp": pp}
@@ -127,7 +115,7 @@ def scenario(part_name: str, seed: int) -> dict[str, Any]:
         "seed": seed,
         "steps": part.steps,
         "cluster": {"nodes": nodes},
-        "noise": {"jitter": _log_uniform(rng, *part.jitter), "host": _log_uniform(rng, *part.host_noise)},
+        "noise": {"jitter": log_uniform(rng, *part.jitter), "host": log_uniform(rng, *part.host_noise)},
         "telemetry": telemetry,
         "jobs": [job],
         "faults": faults,
@@ -176,9 +164,9 @@ def _fault(
         for kind, weight in part.faults.items()
         if (has_transfers or kind not in _WIRE_FAULTS) and (kind != "nvlink" or tp > 1)
     }
-    kind, shape = _draw(rng, possible), _draw(rng, part.shapes)
+    kind, shape = weighted(rng, possible), weighted(rng, part.shapes)
     fault: dict[str, Any] = {"kind": kind, "node": node, "shape": shape}
-    slowdown = part.slowdown or _log_uniform(rng, 0.10 if shape == "chronic" else 0.05, 1.0)
+    slowdown = part.slowdown or log_uniform(rng, 0.10 if shape == "chronic" else 0.05, 1.0)
     if kind != "nic_failover":
         fault["factor"] = 1 + slowdown
     if shape != "chronic":
@@ -186,11 +174,3 @@ def _fault(
     if kind == "nic":
         fault |= {"direction": str(rng.choice(["tx", "rx", "both"])), "counters": rng.random() < 0.5}
     return fault
-
-
-def _draw(rng: np.random.Generator, weights: dict[str, float]) -> str:
-    return str(rng.choice(list(weights), p=np.array(list(weights.values())) / sum(weights.values())))
-
-
-def _log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
-    return float(np.exp(rng.uniform(np.log(low), np.log(high))))
