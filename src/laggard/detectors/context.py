@@ -12,6 +12,8 @@ from laggard.detectors.model import Model
 from laggard.detectors.signals.layout import Layout
 from laggard.detectors.signals.recent_steps import RecentSteps
 from laggard.detectors.stats.arrays import Floats, Mask, no_floats
+from laggard.detectors.whatif.prices import Loss as Loss
+from laggard.detectors.whatif.prices import WhatIf
 from laggard.schema.config.detection import DetectionConfig
 from laggard.schema.findings import Action, Finding, timestamp
 from laggard.schema.results import RESULT_TABLES, Results
@@ -44,6 +46,7 @@ class Context:
     model: Model
     findings: FindingLog
     recent: RecentSteps
+    what_if: WhatIf
     detectors: Sequence[object]
     results: Results
     steps_seen: int
@@ -79,20 +82,3 @@ class Context:
 
     def gpu_hours(self, lost_ns: float) -> float:
         return lost_ns / 3.6e12 * self.layout.size
-
-
-@dataclass
-class Loss:
-    """The job's time lost to one finding. Steps that were not sampled count like the next one that was."""
-
-    counted_to: int
-    total_ns: float = 0.0
-
-    def add(self, step: int, per_step_ns: float) -> None:
-        if step > self.counted_to and per_step_ns > 0:
-            self.total_ns += per_step_ns * (step - self.counted_to)
-        self.counted_to = max(step, self.counted_to)
-
-
-def slowdown(step_ns: float, lost_ns: float) -> float:
-    return step_ns / max(step_ns - max(lost_ns, 0), step_ns / 100)

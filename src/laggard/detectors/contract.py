@@ -8,6 +8,8 @@ from laggard.detectors.context import Context
 from laggard.detectors.signals.own_time import OwnTime
 from laggard.detectors.signals.step_sample import StepSample
 from laggard.detectors.stats.arrays import Ints
+from laggard.detectors.whatif.steps import ReplayedStep
+from laggard.detectors.whatif.waits import CollectiveTimes
 from laggard.detectors.window import Window
 from laggard.schema.findings import JobSummary, Verdict
 from laggard.schema.incidents import VERDICTS
@@ -30,6 +32,9 @@ class Step:
     """Its place in the `ClosedSteps`."""
     sample: StepSample
     own: OwnTime
+    waits: CollectiveTimes
+    replayed: ReplayedStep | None = None
+    """For a training step that has own times."""
 
 
 @dataclass

@@ -20,6 +20,8 @@ from laggard.detectors.slow_network.transfers import SlowTransferDetector
 from laggard.detectors.slow_rank.detector import SlowRankDetector
 from laggard.detectors.stacks.monitor import StackMonitor
 from laggard.detectors.summaries import Summaries
+from laggard.detectors.whatif.prices import WhatIf
+from laggard.detectors.whatif.waits import CollectiveTimes
 from laggard.detectors.whole_job.data_gaps import DataGapDetector
 from laggard.detectors.whole_job.imbalance import ImbalanceDetector
 from laggard.detectors.whole_job.step_time import StepTimeDetector
@@ -54,6 +56,7 @@ class DetectorRunner:
     reducer: StepReducer = field(default_factory=StepReducer)
     token_cost: TokenCost = field(default_factory=TokenCost)
     recent: RecentSteps = field(default_factory=RecentSteps)
+    what_if: WhatIf = field(default_factory=WhatIf)
     detectors: list[JobDetector] = field(default_factory=list)
     _results: Results = field(default_factory=Results, init=False)
 
@@ -63,7 +66,7 @@ class DetectorRunner:
         self.detectors = [saved.get(kind) or kind() for kind in DETECTORS.values()]
 
     def context(self, config: DetectionConfig, layout: Layout, model: Model) -> Context:
-        shared = self.findings, self.recent, self.detectors, self._results
+        shared = self.findings, self.recent, self.what_if, self.detectors, self._results
         return Context(config, layout, model, *shared, self.steps_seen, self.step, self.now_ns)
 
     @np.errstate(invalid="ignore", divide="ignore")
@@ -75,12 +78,14 @@ class DetectorRunner:
             closed.samples, closed.cells = self.reducer.reduce(window, steps, context.layout, numbered)
         for detector in self.detectors:
             detector.read(context, closed)
+        waits = CollectiveTimes.of(closed.cells, steps.size, context.layout.size)
         for index, sample in enumerate(closed.samples):
             self.steps_seen = context.steps_seen = self.steps_seen + 1
             self.step, self.now_ns = context.step, context.now_ns = sample.step, sample.end_ns or self.now_ns
-            step = Step(index, sample, self.token_cost.own_time(sample, context.layout))
+            step = Step(index, sample, self.token_cost.own_time(sample, context.layout), waits.in_step(index))
             if sample.training:
                 self.recent.append(sample, step.own)
+                step.replayed = self.what_if.timed.append(sample, step.own, step.waits, context.layout)
             for detector in self.detectors:
                 detector.update(context, step)
             if self.steps_seen % REFRESH_STEPS == 0:

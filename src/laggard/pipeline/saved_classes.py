@@ -4,7 +4,6 @@ A tag never changes, so a class can be renamed or moved freely. Its constructor'
 a new one needs a default, and one that is renamed or dropped needs a step in `upgrades`.
 """
 
-from laggard.detectors.context import Loss
 from laggard.detectors.failures.crashes import Crashes
 from laggard.detectors.failures.heartbeats import Heartbeats
 from laggard.detectors.failures.stalls import Stalls
@@ -23,6 +22,8 @@ from laggard.detectors.slow_rank.features import RankEvidence
 from laggard.detectors.stats.history import History
 from laggard.detectors.stats.shape import Shape
 from laggard.detectors.stats.tracker import Candidate, Tracker, Watch
+from laggard.detectors.whatif.prices import Loss, WhatIf
+from laggard.detectors.whatif.steps import TimedSteps
 from laggard.detectors.whole_job.imbalance import ImbalanceEpisode, StepLoad
 from laggard.detectors.whole_job.step_time import Shift
 from laggard.pipeline.attempt import AttemptState
@@ -44,6 +45,8 @@ from laggard.schema.findings import (
 CLASSES: dict[str, type] = {
     **DETECTORS,
     "Loss": Loss,
+    "WhatIf": WhatIf,
+    "TimedSteps": TimedSteps,
     "Crashes": Crashes,
     "Heartbeats": Heartbeats,
     "Stalls": Stalls,

@@ -33,11 +33,22 @@ def _list_detectors(runner: Saved) -> None:
     runner.fields["detectors"] = [*detectors, warnings]
 
 
+def _drop_exposed_time(episode: Saved) -> None:
+    """Format 1 measured it against the busiest rank and not against a replay, so it is measured anew."""
+    del episode.fields["exposed_before_ns"]
+
+
+def _drop_stage_estimate(load: Saved) -> None:
+    del load.fields["stage_ns"]
+
+
 UPGRADES: dict[int, dict[str, Upgrade]] = {
     1: {
         "Attempt": renamed(stream="buffer", diagnosis="runner"),
         "Diagnosis": _list_detectors,
         "Stream": renamed(stepless_drains="stepless_flushes"),
+        "StepLoad": _drop_stage_estimate,
+        "WireEpisode": _drop_exposed_time,
         "Workload": renamed(spells="episodes"),
     }
 }

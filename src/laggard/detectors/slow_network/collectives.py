@@ -181,7 +181,9 @@ class SlowCollectiveDetector(JobDetector):
         for episode in self.episodes:
             if not episode.place.ranks:
                 episode.place = self._place(context, episode)
-            episode.report(context, self.tracker, float(self.wire_ns[episode.lead.unit]))
+            unit = episode.lead.unit
+            blocking = self._members(context, unit) if self.local[unit] else []
+            episode.report(context, self.tracker, float(self.wire_ns[unit]), blocking)
 
     def _place(self, context: Context, episode: NetworkEpisode) -> Place:
         layout, every = context.layout, list(self.index)

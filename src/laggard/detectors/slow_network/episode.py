@@ -1,13 +1,15 @@
 """One episode of slowness on the wire: its cost and its finding."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from laggard.detectors import wording
-from laggard.detectors.context import Context, Loss, slowdown
+from laggard.detectors.context import Context
 from laggard.detectors.stats.arrays import Floats, Ints, mean, median, row_maxima
 from laggard.detectors.stats.tracker import Candidate, Limits, Tracker
+from laggard.detectors.whatif.prices import Loss, SlowedWire
 from laggard.schema.findings import Cause, Cell, Evidence, Finding, Series
 
 _ADVICE: dict[Cause, str] = {
@@ -56,7 +58,6 @@ class NetworkEpisode:
     """The units that it explains, whether or not they have been found slow yet."""
     first_step: int
     started_ns: int | None
-    exposed_before_ns: float
     loss: Loss
     last_step: int = 0
 
@@ -65,7 +66,6 @@ class NetworkEpisode:
         cls, context: Context, name: str, tracker: Tracker, lead: Candidate, place: Place
     ) -> "NetworkEpisode":
         recent, first_step = context.recent, tracker.history.step_at(lead.shape.length)
-        before = np.nan if lead.chronic else exposed_ns(context, recent.slots(before=first_step, latest=16))
         key = f"wire/{name}/{context.step}"
         return cls(
             key,
@@ -74,13 +74,17 @@ class NetworkEpisode:
             [lead.unit],
             first_step,
             recent.start_of(first_step),
-            before,
             Loss(first_step - 1),
         )
 
-    def report(self, context: Context, tracker: Tracker, wire_ns: float) -> None:
-        """`wire_ns` is the lead unit's time on the wire in a step, as it is now."""
-        layout, recent, place, shape = context.layout, context.recent, self.place, self.lead.shape
+    def report(
+        self, context: Context, tracker: Tracker, wire_ns: float, blocking: Sequence[int] = ()
+    ) -> None:
+        """`wire_ns` is the lead unit's time on the wire in a step, as it is now.
+
+        `blocking` are the ranks that wait for that unit in every layer, if any do.
+        """
+        layout, place, shape = context.layout, self.place, self.lead.shape
         series = tracker.history.series(self.lead.unit) - self.lead.base
         steps = [tracker.history.step_at(back) for back in range(series.size, 0, -1)]
         watch = tracker.watched.get(self.lead.unit)
@@ -91,14 +95,17 @@ class NetworkEpisode:
         average = mean if shape.intermittent else median
         factor = float(np.exp(np.fmax(average(during), shape.excess / 2)))
 
-        slots = recent.slots(since=self.first_step, before=slow_until + 1, latest=16)
-        step_ns = average(recent.step_ns[slots])
-        # Transfers may hide behind compute, so the extra time on the wire is only an upper bound.
-        lost_ns = exposed_ns(context, slots) - self.exposed_before_ns
-        if np.isnan(lost_ns):
-            lost_ns = np.fmin(wire_ns * (1 - 1 / factor), exposed_ns(context, slots))
-        self.loss.add(slow_until, float(lost_ns))
-        job_slowdown = slowdown(step_ns, float(lost_ns)) if step_ns > 0 else None
+        slowed = SlowedWire(
+            ranks=blocking,
+            first_step=self.first_step,
+            last_step=slow_until,
+            loss=self.loss,
+            in_bursts=shape.intermittent,
+            extra_ns=wire_ns * (1 - 1 / factor),
+            chronic=self.lead.chronic,
+        )
+        context.what_if.price_wire(layout, [slowed])
+        job_slowdown = self.loss.slowdown
 
         against = "like ones" if self.lead.chronic else "before"
         ratios: list[float | None] = [round(float(np.exp(x)), 3) if np.isfinite(x) else None for x in series]

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from laggard.detectors import wording
-from laggard.detectors.context import Context, Loss, slowdown
+from laggard.detectors.context import Context
 from laggard.detectors.contract import JobDetector, Step
 from laggard.detectors.stats.arrays import Floats, largest, median, medians_by, no_floats
+from laggard.detectors.whatif.prices import Loss
+from laggard.detectors.whatif.uneven import MIN_PAUSE, imbalance_losses
 from laggard.schema.findings import Evidence, Finding
 
 _KEPT_STEPS = 64
@@ -16,7 +18,7 @@ _MIN_STEPS, _MIN_UNEVEN_STEPS = 8, 16
 _MIN_LOSS = 0.05
 _MIN_PAUSE_LOSS = 0.02
 # A pause stands far out of the noise, and is gone by the next step.
-_PAUSE_SIGMAS, _MIN_PAUSE = 5.0, 0.08
+_PAUSE_SIGMAS = 5.0
 _MIN_PAUSES, _MIN_PAUSED_HOSTS = 5, 3
 # Per rank and step. Rarer hiccups are the tail of the noise, which a large job meets in every step.
 _MIN_PAUSE_RATE = 0.002
@@ -24,13 +26,12 @@ _MIN_PAUSE_RATE = 0.002
 
 @dataclass
 class StepLoad:
-    """What one step lost to each look-alike, in nanoseconds."""
+    """The signs of each look-alike in one step. Times are nanoseconds."""
 
     step: int
     step_ns: float
     stage_factor: float
     stage_rank: int
-    stage_ns: float
     uneven_ns: float
     uneven_factor: float
     by_tokens: bool
@@ -54,6 +55,8 @@ class ImbalanceEpisode:
 class ImbalanceDetector(JobDetector):
     loads: list[StepLoad] = field(default_factory=list)
     episodes: dict[str, ImbalanceEpisode] = field(default_factory=dict)
+    lost_ns: float = 0.0
+    """Over all its findings, but for those that were withdrawn."""
     high_before: Floats = field(default_factory=no_floats)
 
     def update(self, context: Context, step: Step) -> None:
@@ -72,7 +75,7 @@ class ImbalanceDetector(JobDetector):
         heaviest = int(np.nanargmax(stages))
         usual = stages[layout.role]
 
-        high = (excess > max(_PAUSE_SIGMAS * noise, _MIN_PAUSE)) & ~culprits
+        high = (excess > max(_PAUSE_SIGMAS * noise, MIN_PAUSE)) & ~culprits
         before = self.high_before if self.high_before.size == high.size else np.zeros(high.size)
         self.high_before = high.astype(np.float16)
         paused = high & (before == 0) & ~(own.load > 1 + _MIN_LOSS)
@@ -85,7 +88,6 @@ class ImbalanceDetector(JobDetector):
             step_ns=step_ns,
             stage_factor=stages[heaviest] / median(np.delete(stages, heaviest)) if comparable else np.nan,
             stage_rank=int(np.argmax(layout.role == heaviest)),
-            stage_ns=stages[heaviest] - float(np.nanmean(stages)),
             uneven_ns=0.0 if paused[worst] else float(over[worst]),
             uneven_factor=float(np.nan_to_num(actual[worst] / usual[worst], nan=1.0)),
             by_tokens=bool(own.load[worst] > 1 + _MIN_LOSS),
@@ -105,7 +107,9 @@ class ImbalanceDetector(JobDetector):
         ]
         for name in ("uneven", "pauses"):
             if name in self.episodes and self.episodes[name].found_step >= since_step:
-                context.findings.withdraw(self.episodes.pop(name).key, context.now_ns)
+                episode = self.episodes.pop(name)
+                self.lost_ns -= episode.loss.total_ns
+                context.findings.withdraw(episode.key, context.now_ns)
 
     def refresh(self, context: Context) -> None:
         self._report(context, _MIN_STEPS)
@@ -118,31 +122,38 @@ class ImbalanceDetector(JobDetector):
             return
         step_ns = median(np.array([load.step_ns for load in self.loads]))
         found = {
-            "stage": self._stage(context, step_ns),
+            "stage": self._stage(context),
             "uneven": self._uneven(context, step_ns, context.compared.heavy),
             "pauses": self._pauses(context, step_ns),
         }
-        for name, verdict in found.items():
-            episode = self.episodes.get(name)
-            if verdict is None:
-                if episode:
-                    context.findings.resolve(self.episodes.pop(name).key, context.step, context.now_ns)
-                continue
-            finding, lost_ns = verdict
-            if episode is None:
+        for name, finding in found.items():
+            if finding is None and name in self.episodes:
+                context.findings.resolve(self.episodes.pop(name).key, context.step, context.now_ns)
+            elif finding is not None and name not in self.episodes:
                 first = self._first_step(name)
-                episode = ImbalanceEpisode(
-                    f"{name}/{context.step}",
-                    first,
-                    context.step,
-                    context.recent.start_of(first),
-                    Loss(first - 1),
-                )
-                self.episodes[name] = episode
-            episode.loss.add(context.step, lost_ns)
-            finding.job_slowdown = slowdown(step_ns, lost_ns)
-            finding.gpu_hours_lost = context.gpu_hours(episode.loss.total_ns)
-            context.post(episode.key, finding, episode.first_step, episode.started_ns)
+                key, started_ns = f"{name}/{context.step}", context.recent.start_of(first)
+                self.episodes[name] = ImbalanceEpisode(key, first, context.step, started_ns, Loss(first - 1))
+        self._price(context)
+        for name, episode in self.episodes.items():
+            if finding := found[name]:
+                finding.job_slowdown = episode.loss.slowdown
+                finding.gpu_hours_lost = context.gpu_hours(episode.loss.total_ns)
+                context.post(episode.key, finding, episode.first_step, episode.started_ns)
+
+    def _price(self, context: Context) -> None:
+        timed = context.what_if.timed
+        slots = timed.slots()
+        if not (self.episodes and slots.size and timed.own.shape[1]):
+            return
+        losses, even_ns = imbalance_losses(
+            timed, context.layout, slots, self.episodes, context.compared.culprits
+        )
+        steps, ordinary = timed.steps[slots], timed.ordinary(slots)
+        for name, episode in self.episodes.items():
+            lost_ns = np.where(ordinary, losses[name], 0)
+            self.lost_ns += episode.loss.add(steps, lost_ns)
+            if (during := ordinary & (steps >= episode.first_step)).any():
+                episode.loss.slowdown = 1 + max(float(lost_ns[during].sum() / even_ns[during].sum()), 0.0)
 
     def _first_step(self, name: str) -> int:
         """The step from which the look-alike's cost is most above its average before."""
@@ -157,7 +168,7 @@ class ImbalanceDetector(JobDetector):
         """Hysteresis: an open finding ends only well below where it began, so that it does not flap."""
         return opening / 2 if name in self.episodes else opening
 
-    def _stage(self, context: Context, step_ns: float) -> tuple[Finding, float] | None:
+    def _stage(self, context: Context) -> Finding | None:
         factor = median(np.array([load.stage_factor for load in self.loads]))
         if not factor - 1 >= self._threshold("stage", context.config.min_stage_excess):
             return None
@@ -166,7 +177,7 @@ class ImbalanceDetector(JobDetector):
         ranks = np.flatnonzero(
             (layout.role == layout.role[rank]) & context.recent.reporting(layout.size)
         ).tolist()
-        finding = Finding(
+        return Finding(
             kind="stage_imbalance",
             cause="workload",
             factor=factor,
@@ -174,9 +185,8 @@ class ImbalanceDetector(JobDetector):
             " the work of the other stages. No node is at fault.",
             evidence=Evidence(advice="Move layers from this stage to the others."),
         )
-        return finding, median(np.array([load.stage_ns for load in self.loads]))
 
-    def _uneven(self, context: Context, step_ns: float, heavy: list[int]) -> tuple[Finding, float] | None:
+    def _uneven(self, context: Context, step_ns: float, heavy: list[int]) -> Finding | None:
         # Warm-up and checkpoints make a few steps far longer, and say nothing about the work.
         loads = [load for load in self.loads if load.step_ns < 2 * step_ns]
         if len(loads) < _MIN_UNEVEN_STEPS:
@@ -195,7 +205,7 @@ class ImbalanceDetector(JobDetector):
         if heavy and not by_tokens:
             why = f"{wording.rank_list(heavy)} are slow together, like one replica or one stage"
         advice = "Pack or sort sequences, or balance the experts, so that ranks get equal work."
-        finding = Finding(
+        return Finding(
             kind="work_imbalance",
             cause="workload" if by_tokens or heavy else "unknown",
             factor=factor,
@@ -205,9 +215,8 @@ class ImbalanceDetector(JobDetector):
                 advice=advice if by_tokens else f"Record `tokens` to see if it is the data. {advice}"
             ),
         )
-        return finding, lost_ns
 
-    def _pauses(self, context: Context, step_ns: float) -> tuple[Finding, float] | None:
+    def _pauses(self, context: Context, step_ns: float) -> Finding | None:
         pauses = [load for load in self.loads if load.paused]
         ranks = sorted({rank for load in pauses for rank in load.paused})
         if len(pauses) < self._threshold("pauses", _MIN_PAUSES) or len(ranks) < self._threshold(
@@ -222,7 +231,7 @@ class ImbalanceDetector(JobDetector):
         rate = sum(load.paused_share for load in pauses) / len(self.loads)
         if not is_gc and rate < self._threshold("pauses", _MIN_PAUSE_RATE):
             return None
-        finding = Finding(
+        return Finding(
             kind="pauses",
             cause="gc" if is_gc else "unknown",
             summary=f"Ranks pause in turn for about {wording.duration(length_ns)}"
@@ -234,4 +243,3 @@ class ImbalanceDetector(JobDetector):
                 " and call gc.collect() on all ranks at the same step.",
             ),
         )
-        return finding, lost_ns

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from laggard.detectors import wording
-from laggard.detectors.context import Context, Loss
+from laggard.detectors.context import Context
 from laggard.detectors.contract import JobDetector, Step
 from laggard.detectors.stats.arrays import MAD_TO_SIGMA, median
+from laggard.detectors.whatif.prices import Loss
 from laggard.schema.findings import Evidence, Finding, JobSummary, Series
 from laggard.schema.kinds import KINDS
 
@@ -150,7 +151,7 @@ class StepTimeDetector(JobDetector):
             findings.resolve(shift.key, max(slow, default=self.steps[0] - 1), context.now_ns)
             self.shift = None
             return
-        shift.loss.add(context.step, now_ns - shift.before_ns)
+        shift.loss.add(np.array([context.step]), np.array([now_ns - shift.before_ns]))
         if shift.explained or _explained(context, shift.first_step, factor):
             shift.explained = True
             findings.withdraw(shift.key, context.now_ns)
