@@ -57,7 +57,8 @@ def imbalance_losses(
 
     if not culprits.all():
         own_ns[:, np.flatnonzero(culprits)] = np.nan
-    losses, step_ns = {}, replay()
+    losses: dict[str, Floats] = {}
+    step_ns = replay()
     for name, remedy in _REMEDIES.items():
         if name in names:
             own_ns = remedy(grid, own_ns)
