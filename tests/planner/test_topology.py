@@ -71,7 +71,7 @@ def test_a_real_clusters_racks_are_told_apart_by_their_pod(real_data):
     [
         (["SwitchName=a Nodes=n1", "SwitchName=a Nodes=n2"], "line 2: switch 'a' is defined twice"),
         (["SwitchName=a Nodes=n1", "SwitchName=b Switches=c"], "'b' lists 'c'"),
-        (["BlockName=b1 Nodes=n[1-4]"], "tree topology"),
+        (["RingName=r1 Nodes=n[1-4]"], "line 1: expected SwitchName="),
         ([*SLURM, "SwitchName=higher Switches=top"], "a fourth tier"),
         (["SwitchName=a Nodes=a"], "'a' names two different things"),
         (["SwitchName=a Nodes=n1", "SwitchName=b Nodes=n2"], "partitioned.*n1 to n2"),

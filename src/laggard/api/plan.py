@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,13 @@ from laggard.fabric import ClosSettings, collectives
 from laggard.fabric.build import build_clos, expand_hosts
 from laggard.fabric.clos import Clos
 from laggard.fabric.railx import RailX
+from laggard.files.rows import located, read_rows
 from laggard.planner import placement
 from laggard.planner.demand import Demand, demand_from_rows
 from laggard.planner.jobs import JobsFile, demand_of_jobs, place_jobs
 from laggard.planner.observed import apply_link_findings, demand_from_traffic
 from laggard.planner.planning import make_plan
 from laggard.planner.probes import LinkProbes
-from laggard.planner.tables import located, read_rows
 from laggard.planner.topology import load_fabric
 from laggard.schema.errors import LaggardError
 from laggard.schema.findings import InputReport
@@ -74,7 +74,7 @@ def plan(
     elif jobs is not None:
         layouts = load_settings(JobsFile, Path(jobs)).jobs
         with located(jobs):
-            placed = place_jobs(network, layouts, records.unhealthy(network, report))
+            placed = place_jobs(network, layouts, records.occupancy(network, report), notes)
             demand = demand_of_jobs(network, layouts, placed)
         for job in (job for job in layouts if job.hosts is None):
             notes.append(
@@ -106,6 +106,8 @@ class Placement:
     pods: int
     """How many the nodes are under. On RailX a row counts as a leaf."""
     skipped: list[str]
+    notes: list[str] = field(default_factory=list)
+    """What is wrong with nodes that had to be used."""
 
 
 def place(
@@ -116,19 +118,20 @@ def place(
     db: File | None = None,
     url: str | None = None,
 ) -> Placement:
-    """`among` and `exclude` are node sets. Unhealthy nodes are skipped too."""
+    """`among` and `exclude` are node sets. Unhealthy nodes are skipped too, and busy ones come last."""
     records = _Records(None if db is None else Path(db), url)
     network, report = _damaged_fabric(fabric, records, [])
     free = (
         range(len(network.nodes)) if among is None else [network.node_number(n) for n in expand_hosts(among)]
     )
-    unhealthy = records.unhealthy(network, report) | {
-        network.node_number(name) for name in expand_hosts(exclude)
-    }
-    nodes = placement.place(network, count, free, unhealthy)
+    known, notes = records.occupancy(network, report), list[str]()
+    unhealthy = {*known.unhealthy, *(network.node_number(name) for name in expand_hosts(exclude))}
+    nodes = placement.place(network, count, free, replace(known, unhealthy=unhealthy), notes)
     _, pods, leaves = (len(set(level[nodes])) for level in placement.localities(network))
     skipped = sorted((unhealthy | placement.nodes_with_bad_links(network)).intersection(free))
-    return Placement([network.nodes[n] for n in nodes], leaves, pods, [network.nodes[n] for n in skipped])
+    return Placement(
+        [network.nodes[n] for n in nodes], leaves, pods, [network.nodes[n] for n in skipped], notes
+    )
 
 
 def ecmp_against_planned() -> Plan:
@@ -159,12 +162,25 @@ class _Records:
     def _exist(self) -> bool:
         return bool(self.url or (self.db and self.db.exists()))
 
-    def unhealthy(self, fabric: Clos | RailX, report: Report) -> set[int]:
-        """The nodes that are out of service, and those that open findings blame."""
-        names = {node for finding in report.findings if finding.status == "open" for node in finding.nodes}
-        if self._exist:
-            names |= {node.name for node in overview(self._source(), self.url).nodes if node.out}
-        return {fabric.node_numbers[name] for name in names if name in fabric.node_numbers}
+    def occupancy(self, fabric: Clos | RailX, report: Report) -> placement.Occupancy:
+        """Nodes that are out of service, or that open findings blame, are unhealthy."""
+        if not self._exist:
+            return placement.Occupancy()
+        findings = [finding for finding in report.findings if finding.status == "open"]
+        unhealthy = {node for finding in findings for node in finding.nodes}
+        unhealthy |= {node.name for node in overview(self._source(), self.url).nodes if node.out}
+        suspects = {node for finding in findings for node in finding.suspects}
+        latest = {job.job: job for job in sorted(report.jobs, key=lambda job: job.attempt)}
+        running = {
+            (job.job, job.attempt) for job in latest.values() if not job.ended and job.verdict != "failed"
+        }
+        with result_source(self._source(), self.url) as source:
+            placed = source.frame("placements").select("job", "attempt", "node").unique()
+        busy = {node for job, attempt, node in placed.iter_rows() if (job, attempt) in running}
+        numbers = fabric.node_numbers
+        return placement.Occupancy(
+            *({numbers[name] for name in names if name in numbers} for names in (unhealthy, suspects, busy))
+        )
 
     def report(self) -> Report:
         if not self._exist:

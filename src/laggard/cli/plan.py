@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from laggard.schema.plans import Plan
 
 _ROWS_SHOWN = 12
+FABRIC_FILES = (
+    "A TOML file, ibnetdiscover's output, Slurm's topology.conf or .yaml, or a host-to-switch CSV file."
+)
 
 FabricArgument = Annotated[
     Path,
-    typer.Argument(
-        metavar="FABRIC", help="A TOML file, Slurm's topology.conf, or a host-to-switch CSV file."
-    ),
+    typer.Argument(metavar="FABRIC", help=FABRIC_FILES),
 ]
 
 
@@ -30,7 +31,8 @@ def plan(
         bool, typer.Option("--emulate-probes", help="Find source ports with the emulator's hash.")
     ] = False,
     avoid: Annotated[
-        list[str] | None, typer.Option(metavar="LINK", help="Treat this link as failed. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="LINK", help="Treat this link or switch as failed. May be repeated."),
     ] = None,
     replan: Annotated[
         bool, typer.Option("--replan", help="Change the newest stored plan as little as possible.")
@@ -110,7 +112,8 @@ def place(
 ) -> None:
     """Print a Slurm host file that keeps a job under as few switches as possible.
 
-    It skips nodes that are out of service, are blamed by an open finding, or have a bad link.
+    It skips nodes that are out of service, are blamed by an open finding, or have a bad link. It avoids
+    weak leaves, suspects and running jobs where it can.
 
     Example: laggard place topology.conf --nodes 32 > hosts
     """
@@ -126,6 +129,8 @@ def place(
     skipped = f" Skipped: {listed(placed.skipped)}." if placed.skipped else ""
     spread = f"{counted(placed.leaves, 'leaf group')} and {counted(placed.pods, 'pod')}"
     warn(f"{counted(nodes, 'node')} in {spread}.{skipped}")
+    for note in placed.notes:
+        warn(note)
 
 
 def register(app: typer.Typer) -> None:

@@ -16,10 +16,6 @@ MAX_RAILX_NODES = 128 * 128
 MAX_HOSTS = 1 << 20
 
 
-def build_fabric(settings: ClosSettings | RailXSettings) -> Fabric:
-    return build_clos(settings) if isinstance(settings, ClosSettings) else build_railx(settings)
-
-
 def build_clos(settings: ClosSettings) -> Clos:
     fabric = Clos(
         regular_wiring(settings, _node_names(settings.hosts, settings.node_count)), settings.hash_seed

@@ -34,6 +34,8 @@ class Fabric(ABC):
     """
 
     kind: str
+    nic_names: Sequence[Sequence[str]] | None = None
+    """By node and rail, where the fabric's file gives them."""
 
     def __init__(self, nodes: Sequence[str], nics_per_node: int, cable_capacity: Floats, hash_seed: int):
         self.nodes = list(nodes)
@@ -68,6 +70,10 @@ class Fabric(ABC):
     def nic_links(self, endpoint: int) -> Ints:
         """The links that leave an endpoint. XOR with 1 gives those that enter it."""
 
+    def switch_links(self, name: str) -> list[int]:
+        """The links that leave a packet switch; none if there is no such switch."""
+        return []
+
     @cached_property
     def node_numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.nodes)}
@@ -80,12 +86,13 @@ class Fabric(ABC):
         return self.node_numbers[name]
 
     def find_links(self, name: str) -> Ints:
-        """The links called `a>b`, in that direction."""
+        """The links called `a>b`, in that direction. A switch's name stands for all that leave it."""
         start, _, end = name.partition(">")
-        links = self.links_between(start.strip(), end.strip())
+        links = self.links_between(start.strip(), end.strip()) if end else self.switch_links(start.strip())
         if not links:
             raise LaggardError(
-                f"the fabric has no link '{name}' (links are named like '{self.link_name(0)}')"
+                f"the fabric has no link{'' if end else ' or switch'} '{name}' "
+                f"(links are named like '{self.link_name(0)}')"
             )
         return np.array(links)
 

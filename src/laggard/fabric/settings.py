@@ -1,6 +1,7 @@
 """The `[fabric]` section of fabric and scenario files."""
 
-from typing import Annotated, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -25,7 +26,20 @@ class CommonSettings(Settings):
     hash_seed: int = Field(default=0, ge=0, lt=1 << 62)
 
 
-class ClosSettings(CommonSettings):
+class SwitchedSettings(CommonSettings):
+    nics: list[str] = Field(default_factory=list, max_length=64)
+    """The names of a node's NICs, in the order of their rails."""
+    uplink_cables: int = Field(default=1, ge=1, le=64)
+    """Parallel cables between a leaf and each of its spines."""
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        if len(set(self.nics)) < len(self.nics):
+            raise ValueError("nics names one NIC twice")
+        return self
+
+
+class ClosSettings(SwitchedSettings):
     kind: Literal["clos"] = "clos"
     hosts: Hosts | None = None
     leaves: Count
@@ -59,7 +73,7 @@ class ClosSettings(CommonSettings):
         if self.oversubscription is None:
             return self.uplink_gbps or self.link_gbps
         ports_down = self.nodes_per_leaf * (1 if self.rail_optimised else self.nics_per_node)
-        return ports_down * self.link_gbps / self.spines / self.oversubscription
+        return ports_down * self.link_gbps / (self.spines * self.uplink_cables) / self.oversubscription
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
@@ -75,10 +89,25 @@ class ClosSettings(CommonSettings):
         if self.cores % self.spines:
             raise ValueError(f"cores = {self.cores} must be a multiple of spines = {self.spines}")
         ports = self.node_count * self.nics_per_node * self.ports_per_nic
-        pairs = self.pods * self.spines * (self.pods * self.leaves + self.cores)
+        pairs = self.pods * self.spines * (self.pods * self.leaves * self.uplink_cables + self.cores)
         if 2 * (ports + pairs) > MAX_LINKS:
             raise ValueError(f"{self.node_count:,} nodes on {self.pods * self.spines:,} spines is too large")
         return self
+
+
+class ListedSettings(SwitchedSettings):
+    """A Clos whose cabling another file lists. Only ibnetdiscover's gives speeds."""
+
+    kind: Literal["file"] = "file"
+    path: str
+    topology: str | None = None
+    """Which of the topologies in Slurm's topology.yaml."""
+    nics_per_node: int = Field(default=1, ge=1, le=64)
+    """On each leaf that lists the node."""
+    oversubscription: float = Field(default=1, ge=1e-3, le=1e3)
+    spines_per_entry: int = Field(default=1, ge=1, le=256)
+    cores_per_entry: int = Field(default=1, ge=1, le=256)
+    """Such files often give one name to a whole tier of equal switches."""
 
 
 class Dimension(Settings):
@@ -112,4 +141,10 @@ class RailXSettings(CommonSettings):
         return self.mesh * self.ports
 
 
-FabricSettings = Annotated[ClosSettings | RailXSettings, Field(discriminator="kind")]
+FabricSettings = Annotated[ClosSettings | RailXSettings | ListedSettings, Field(discriminator="kind")]
+
+
+def fabric_section(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The keys with their default kind, and with a listing's path taken from the file's own folder."""
+    keys = {"kind": "clos", **keys}
+    return keys | {"path": str(folder / keys["path"])} if isinstance(keys.get("path"), str) else keys

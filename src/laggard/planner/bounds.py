@@ -67,11 +67,10 @@ def _clos_regions(fabric: Clos) -> Iterator[_Regions]:
     endpoint, port = np.nonzero(fabric.port_up >= 0)
     yield _Regions(np.arange(len(home)), fabric.port_up[endpoint, port], endpoint)
     leaf, spine = np.nonzero(fabric.leaf_up >= 0)
-    yield _Regions(fabric.leaf_groups[home], fabric.leaf_up[leaf, spine], fabric.leaf_groups[leaf])
+    yield _Regions(fabric.leaf_groups[home], fabric.uplinks, fabric.leaf_groups[fabric.uplink_leaf])
     pod_of_spine = np.zeros(len(fabric.spines), np.int64)
     pod_of_spine[spine] = fabric.pods[leaf]
-    spine, core = np.nonzero(fabric.spine_up >= 0)
-    yield _Regions(fabric.pods[home], fabric.spine_up[spine, core], pod_of_spine[spine])
+    yield _Regions(fabric.pods[home], fabric.core_links, pod_of_spine[fabric.core_link_spine])
 
 
 def _railx_regions(fabric: RailX) -> Iterator[_Regions]:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from laggard.fabric.arrays import NO_LINK, Ints, widen
+from laggard.fabric.arrays import NO_LINK, Ints, mix, occurrences, widen
 from laggard.fabric.clos import MAX_HOPS, Clos
 from laggard.fabric.railx import RailX
 
@@ -32,6 +32,7 @@ class ClosChoices:
         self.complete = True
         self._fabric, self._src, self._dst = fabric, src.tolist(), dst.tolist()
         self._reach = fabric.view(fabric.capacity)
+        self._parallels = fabric.live_parallels((fabric.capacity[::2] > 0) & (fabric.capacity[1::2] > 0))
         self._port_pairs = [(0, 0)] if fabric.port_leaf.shape[1] == 1 else [(0, 0), (1, 1), (0, 1), (1, 0)]
         self._over_cores: dict[tuple[int, int], tuple[Ints, Ints, Ints]] = {}
 
@@ -59,6 +60,19 @@ class ClosChoices:
             self.complete &= len(paths) <= MAX_CORE_PATHS
             rising, falling, paths = rising[live], falling[live], paths[live]
         paths[:, 1], paths[:, 4] = fabric.leaf_up[first][rising], fabric.leaf_up[last][falling] ^ 1
+        return self._over_each_cable(paths) if fabric.has_parallel_cables else paths
+
+    def _over_each_cable(self, paths: Ints) -> Ints:
+        """`paths` has the first of each set of parallel links. The result has every live combination."""
+        for hop in range(1, MAX_HOPS - 1):
+            if (paths[:, hop] == NO_LINK).all():
+                continue
+            rows = np.repeat(np.arange(len(paths)), self._parallels[paths[:, hop]])
+            paths = paths[rows]
+            paths[:, hop] = self._reach.parallel(paths[:, hop], occurrences(rows))
+            if len(paths) > MAX_CORE_PATHS:
+                self.complete = False
+                paths = paths[np.argsort(mix(np.arange(len(paths))))[:MAX_CORE_PATHS]]
         return paths
 
     def _core_paths(self, first_pod: int, last_pod: int) -> tuple[Ints, Ints, Ints]:

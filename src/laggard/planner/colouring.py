@@ -1,6 +1,6 @@
 """A first plan for a Clos, by edge colouring.
 
-Connections are the edges of a bipartite graph from sending to receiving leaves, and a colour is a spine. By
+Connections are the edges of a bipartite graph from sending to receiving leaves, and a colour is an uplink. By
 Kőnig's theorem the colours can be spread evenly at every leaf at once, which is optimal for equal flows.
 """
 
@@ -22,16 +22,18 @@ def coloured_paths(fabric: Clos, src: Ints, dst: Ints, sizes: Floats) -> Ints:
     side = _sides(fabric, src, dst) if ports == 2 else np.zeros(len(src), np.int64)
     first, last = fabric.port_leaf[src, side], fabric.port_leaf[dst, side]
 
-    spines = int((fabric.leaf_up >= 0).sum(axis=1).max(initial=1))
-    cores = int((fabric.spine_up >= 0).sum(axis=1).max(initial=1))
+    spines = int(np.bincount(fabric.uplink_leaf).max(initial=1))
+    cores = int(np.bincount(fabric.core_link_spine).max(initial=1))
     spine, core = np.zeros((2, len(src)), np.int64)
     apart = first != last
     spine[apart] = even_colours(first[apart], last[apart], spines)
     far = fabric.pods[first] != fabric.pods[last]
-    rising, falling = (fabric.pods[leaf[far]] * spines + spine[far] for leaf in (first, last))
+    parallel = max(spines // int((fabric.leaf_up >= 0).sum(axis=1).max(initial=1)), 1)
+    rising, falling = (fabric.pods[leaf[far]] * spines + spine[far] // parallel for leaf in (first, last))
     core[far] = even_colours(rising, falling, cores)
 
-    turns = np.stack([side * (ports + 1), spine, core, spine], axis=1)  # Left to left, or right to right.
+    same_side = side * (ports + 1)  # Left to left, or right to right.
+    turns = np.stack([same_side, spine, core, core if fabric.has_parallel_cables else spine, spine], axis=1)
     return fabric.paths(src, dst, turns, fabric.view(fabric.nominal))[0][np.argsort(order)]
 
 

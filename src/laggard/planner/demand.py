@@ -1,6 +1,5 @@
 """The connections to plan."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,8 @@ import numpy as np
 
 from laggard.fabric import Fabric
 from laggard.fabric.arrays import Floats, Ints
-from laggard.planner.tables import located
+from laggard.fabric.rails import RailMap
+from laggard.files.rows import located
 from laggard.schema.errors import LaggardError
 
 MAX_BYTES = 1 << 62
@@ -23,6 +23,9 @@ class Demand:
     bytes: Ints
     jobs: Sequence[str | None]
     origin: str = "flows"
+    observed: Ints | None = None
+    """The links that each connection was seen to take, where that is known for all of them."""
+    notes: Sequence[str] = ()
 
     @property
     def sizes(self) -> Floats:
@@ -37,32 +40,25 @@ class Demand:
 
 def demand_from_rows(fabric: Fabric, rows: Iterable[tuple[str, Mapping[str, Any]]], origin: str) -> Demand:
     """Each row comes with its place. `src_nic`, `dst_nic` and `job` are optional."""
-    numbers, jobs = [], []
+    rows, numbers, jobs = list(rows), [], []
+    # Where telemetry names no NIC it gives the GPU's index, and several GPUs may share one NIC.
+    rails = rail_map(fabric, [row for _, row in rows], fold=origin == "store")
     for place, row in rows:
         with located(place):
-            numbers.append((endpoint(fabric, row, "src"), endpoint(fabric, row, "dst"), _size(row["bytes"])))
+            numbers.append((*endpoints(rails, row), _size(row["bytes"])))
         jobs.append(str(row["job"]) if row.get("job") else None)
     src, dst, sizes = np.array(numbers, np.int64).reshape(-1, 3).T
-    return Demand(src, dst, sizes, jobs, origin)
+    return Demand(src, dst, sizes, jobs, origin, notes=rails.notes)
 
 
-def endpoint(fabric: Fabric, row: Mapping[str, Any], end: str) -> int:
-    node, nic = fabric.node_number(str(row[end])), nic_number(row.get(f"{end}_nic"))
-    if nic >= fabric.nics_per_node:
-        raise LaggardError(
-            f"{row[end]} has no NIC '{row[f'{end}_nic']}': the fabric gives each node "
-            f"{fabric.nics_per_node}, counted from 0 (see nics_per_node)"
-        )
-    return node * fabric.nics_per_node + nic
+def rail_map(fabric: Fabric, rows: Sequence[Mapping[str, Any]], fold: bool = False) -> RailMap:
+    return RailMap(
+        fabric, ((row[end], row.get(f"{end}_nic")) for row in rows for end in ("src", "dst")), fold
+    )
 
 
-def nic_number(name: object) -> int:
-    """The number that ends a name such as `3` or `mlx5_3`; 0 for none."""
-    if name is None or name == "":
-        return 0
-    if not (match := re.search(r"(?<![-.0-9])[0-9]{1,9}$", str(name))):
-        raise LaggardError(f"NIC '{name}' does not end in its number")
-    return int(match[0])
+def endpoints(rails: RailMap, row: Mapping[str, Any]) -> tuple[int, int]:
+    return rails.endpoint(row["src"], row.get("src_nic")), rails.endpoint(row["dst"], row.get("dst_nic"))
 
 
 def _size(value: Any) -> int:

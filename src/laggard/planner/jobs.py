@@ -1,6 +1,6 @@
 """Demand from jobs' layouts."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from pydantic import Field
@@ -12,9 +12,9 @@ from laggard.fabric.clos import Clos
 from laggard.fabric.collectives import Flows
 from laggard.fabric.railx import RailX
 from laggard.fabric.settings import Hosts
+from laggard.files.rows import located
 from laggard.planner.demand import MAX_BYTES, Demand
-from laggard.planner.placement import place
-from laggard.planner.tables import located
+from laggard.planner.placement import Occupancy, place
 from laggard.planner.workload import Workload
 from laggard.schema.errors import LaggardError
 from laggard.schema.settings import Settings
@@ -36,7 +36,7 @@ class JobsFile(Settings):
 
 
 def place_jobs(
-    fabric: Clos | RailX, jobs: Sequence[PlannedJob], unhealthy: Collection[int]
+    fabric: Clos | RailX, jobs: Sequence[PlannedJob], known: Occupancy, notes: list[str]
 ) -> dict[str, list[int]]:
     """Each job's nodes, in rank order. Those that name their hosts come first, and then the largest."""
     placed: dict[str, list[int]] = {}
@@ -52,7 +52,7 @@ def place_jobs(
                 )
             if job.hosts is None:
                 nodes = place(
-                    fabric, count, [n for n in range(len(fabric.nodes)) if n not in owner], unhealthy
+                    fabric, count, [n for n in range(len(fabric.nodes)) if n not in owner], known, notes
                 )
             else:
                 nodes = [fabric.node_number(name) for name in expand_hosts(job.hosts)]

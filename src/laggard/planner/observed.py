@@ -1,11 +1,13 @@
 """What the detectors have seen, as the planner's input."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import polars as pl
 
 from laggard.fabric import Fabric
-from laggard.planner.demand import Demand, demand_from_rows, nic_number
+from laggard.fabric.arrays import Ints, padded
+from laggard.planner.demand import Demand, demand_from_rows
 from laggard.schema.errors import LaggardError
 from laggard.schema.findings import Finding, JobSummary
 from laggard.schema.wording import listed
@@ -30,24 +32,33 @@ def demand_from_traffic(
             "replayed or served; or give --flows or --jobs"
         )
     notes.append(f"Demand: the bytes per step of {listed(sorted({row['job'] for row in rows}))}.")
-    ends = ("src_nic", "dst_nic")
-    # Where the telemetry names no NIC it gives the GPU's index, and several GPUs may share one NIC.
-    if (seen := 1 + max(nic_number(row[end]) for row in rows for end in ends)) > fabric.nics_per_node:
-        notes.append(
-            f"The traffic's {seen} NICs per node were folded onto the fabric's {fabric.nics_per_node}."
-        )
-        for row in rows:
-            row |= {end: nic_number(row[end]) * fabric.nics_per_node // seen for end in ends}
-    return demand_from_rows(fabric, ((f"traffic of job '{row['job']}'", row) for row in rows), "store")
+    placed = ((f"traffic of job '{row['job']}'", row) for row in rows)
+    demand = demand_from_rows(fabric, placed, "store")
+    observed = _observed_paths(fabric, demand, [row["path"] for row in rows])
+    if observed is not None:
+        notes.append("The time under ECMP is that of the paths which the connections were seen to take.")
+    return replace(demand, observed=observed)
+
+
+def _observed_paths(fabric: Fabric, demand: Demand, paths: list[str | None]) -> Ints | None:
+    """None unless every path is known, and is in this fabric and up."""
+    ends = zip(demand.src.tolist(), demand.dst.tolist(), paths, strict=True)
+    try:
+        links = padded([fabric.pin(src, dst, path.split(">") if path else []) for src, dst, path in ends])
+    except LaggardError:
+        return None
+    return links if fabric.alive(links).all() else None
 
 
 def apply_link_findings(fabric: Fabric, findings: Sequence[Finding], notes: list[str]) -> None:
-    """Fails the links behind open hangs, and slows those found slow."""
+    """Fails the links behind open hangs, and slows those found slow. A slow switch is slow on every port."""
     for finding in findings:
         if finding.status != "open":
             continue
         share = 1 / max(finding.factor or _UNKNOWN_FACTOR, 1) if finding.kind == "network_slow" else 0
-        for name in finding.links:
+        # A finding that only suspects a switch lists no links.
+        switches = [name for name in finding.devices if finding.links and fabric.switch_links(name)]
+        for name in switches or finding.links:
             try:
                 links = fabric.find_links(name)
             except LaggardError:
@@ -55,4 +66,5 @@ def apply_link_findings(fabric: Fabric, findings: Sequence[Finding], notes: list
                 continue
             fabric.set_speed(links[fabric.capacity[links] > share * fabric.nominal[links]], share)
             state = f"taken as {share:.0%} of its speed" if share else "left out"
-            notes.append(f"Link {name} is {state} (finding {finding.id[:8]}).")
+            part = f"Every port of {name}" if switches else f"Link {name}"
+            notes.append(f"{part} is {state} (finding {finding.id[:8]}).")

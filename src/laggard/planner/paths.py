@@ -49,6 +49,8 @@ def choose_paths(
         nothing = np.full((len(demand.src), 0), NO_LINK)
         return Routing(nothing, np.ones(len(nothing)), nothing, Seconds(0, 0, 0))
     problem = _Problem(fabric, demand.src[moving], demand.dst[moving], demand.sizes[moving], limits)
+    if demand.observed is not None:
+        problem.observe(demand.observed[moving])
     routing = problem.plan() if earlier is None else problem.replan(earlier[moving], demand.pairs()[moving])
 
     place = np.full(len(demand.src), -1)
@@ -90,6 +92,10 @@ class _Problem:
                 raise self._partitioned(~routes.reachable)
             samples.append((self._seconds(routes.links, self.sizes), routes.links))
         return sorted(samples, key=lambda sample: sample[0])
+
+    def observe(self, links: Ints) -> None:
+        """The hash's own choice is known, and stands in for the samples."""
+        self.ecmp = [(self._seconds(links, self.sizes), links)]
 
     def _partitioned(self, cut: Flags) -> LaggardError:
         nodes, per_node = self.fabric.nodes, self.fabric.nics_per_node

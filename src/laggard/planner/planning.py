@@ -29,7 +29,7 @@ def make_plan(
     previous: Plan | None = None,
 ) -> Plan:
     """Links that the probes find faulty are failed in `fabric`."""
-    notes = []
+    notes = list(demand.notes)
     if probes and (faulty := probes.faulty_links()):
         fabric.set_speed(faulty, 0)
         notes.append(f"Left out, since probes were lost there: {listed([*map(fabric.link_name, faulty)])}.")
@@ -117,8 +117,7 @@ def _link_table(fabric: Clos | RailX, demand: Demand, routing: Routing) -> pl.Da
     links = np.flatnonzero((ecmp > 0) | (planned > 0) | (fabric.capacity < fabric.nominal))
     if isinstance(fabric, Clos):
         places, place = pl.Series(fabric.places), fabric.link_start
-        first_core_link = fabric.host_links + 2 * int(np.count_nonzero(fabric.leaf_up >= 0))
-        tiers = {"host": fabric.host_links, "leaf-spine": first_core_link, "spine-core": len(ecmp)}
+        tiers = {"host": fabric.host_links, "leaf-spine": fabric.first_core_link, "spine-core": len(ecmp)}
     else:
         places, place = pl.Series(fabric.nodes), fabric.link_start // fabric.nics_per_node
         tiers = {"mesh": fabric.mesh_links, "rail": len(ecmp)}

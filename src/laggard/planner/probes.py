@@ -7,8 +7,8 @@ import numpy as np
 
 from laggard.fabric import FIRST_SOURCE_PORT, Fabric
 from laggard.fabric.arrays import NO_LINK, Ints, mix, padded, stack
-from laggard.planner.demand import Demand, endpoint
-from laggard.planner.tables import located, read_rows
+from laggard.files.rows import located, read_rows
+from laggard.planner.demand import Demand, endpoints, rail_map
 from laggard.schema.errors import LaggardError
 
 _PORTS = 1 << 16
@@ -25,14 +25,14 @@ class LinkProbes:
         self._fabric = fabric
         self._ports: dict[tuple[int, int], dict[Links, list[int]]] = defaultdict(dict)
         self._lost: list[Links] = []
-        for place, row in read_rows(
-            path, ("src", "dst", "source_port", "path"), ("ok", "src_nic", "dst_nic")
-        ):
+        rows = read_rows(path, ("src", "dst", "source_port", "path"), ("ok", "src_nic", "dst_nic"))
+        self._rails = rail_map(fabric, [row for _, row in rows])
+        for place, row in rows:
             with located(place):
                 self._add(row)
 
     def _add(self, row: dict[str, str]) -> None:
-        src, dst = endpoint(self._fabric, row, "src"), endpoint(self._fabric, row, "dst")
+        src, dst = endpoints(self._rails, row)
         port, ok = row["source_port"], _OK.get(row.get("ok", "").lower())
         if not (port.isdecimal() and len(port) < 6 and 0 < int(port) < _PORTS):
             raise LaggardError(f"source_port is '{port}', not a number from 1 to {_PORTS - 1}")

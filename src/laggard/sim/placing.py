@@ -76,7 +76,7 @@ class Placer:
         name_of = self._fabric.link_name
         if spec.kind == "switch":
             switch = spec.switch or name_of(self._busy_link(job, rng)).partition(">")[0]
-            leaving = [n for n in range(len(self._fabric.nominal)) if name_of(n).startswith(f"{switch}>")]
+            leaving = self._fabric.switch_links(switch)
             if not leaving:
                 raise LaggardError(f"the fabric has no switch '{switch}'")
             links = _directed(np.array(leaving), "both")

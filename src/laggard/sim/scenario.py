@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from laggard.fabric import FabricSettings
+from laggard.fabric.settings import fabric_section
 from laggard.schema.errors import LaggardError
 from laggard.schema.settings import Settings, parse_settings, read_toml
 from laggard.schema.tables import MAX_RANKS
@@ -259,7 +260,7 @@ class Scenario(Settings):
     def of(cls, data: dict[str, Any], source: object = "scenario") -> Self:
         fabric = data.get("fabric")
         if isinstance(fabric, dict):
-            data = {**data, "fabric": {"kind": "clos", **fabric}}
+            data = {**data, "fabric": fabric_section(fabric, Path(str(source)).parent)}
         scenario = parse_settings(cls, data, source)
         scenario._source = str(source)
         return scenario

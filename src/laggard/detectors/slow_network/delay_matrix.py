@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 
@@ -56,8 +55,14 @@ class DelayMatrix:
         best = [part for part in parts if (part.members & self.slow).sum() == most]
         covered = best[0].members & self.slow if best else np.arange(self.slow.size) == seed
 
-        if (crowd := self._crowd()) and not (best and best[0].kind in ("link", "switch") and most > 2):
+        on_path = best and best[0].kind in ("link", "switch") and most > 2
+        if not on_path and (crowd := self._crowd()):
             covered, subject = self.slow, f"Transfers of {counted(len(crowd), 'node')} together"
+            place = Place(subject, "link", suspects=crowd, note="look for a switch that they share")
+        elif not on_path and self.remote[seed] and (crowd := self._rail_crowd(seed)):
+            nic = self.layout.nic
+            covered = self.slow & (np.isin(nic[self.src], nic[crowd]) | np.isin(nic[self.dst], nic[crowd]))
+            subject = f"Transfers on rail {self.layout.nics[crowd[0]]} of {counted(len(crowd), 'node')}"
             place = Place(subject, "link", suspects=crowd, note="look for a switch that they share")
         else:
             place = self._by_counters(covered, nic_faults) or self._by_pattern(seed, best, covered)
@@ -82,18 +87,41 @@ class DelayMatrix:
             yield Part(
                 "host", remote & ((host[self.src] == host[rank]) | (host[self.dst] == host[rank])), rank
             )
-        switches = self.paths[self.path[seed]].split(">") if self.paths[self.path[seed]] else []
-        for here, there in pairwise(switches):
-            yield Part("link", self._crossing(f"{here}>{there}"), name=f"{here}>{there}")
-            yield Part("link", self._crossing(f"{here}>{there}", f"{there}>{here}"), name=f"{here}>{there}")
+        switches, links = self._hops[self.path[seed]]
+        for link in links:
+            yield Part("link", self._crossing(link), name=link)
+            yield Part("link", self._crossing(link, _reversed(link)), name=link)
         for switch in switches:
             yield Part("switch", self._crossing(switch), name=switch)
 
-    def _crossing(self, *stretches: str) -> Mask:
-        crossing: Mask = np.array([any(f">{s}>" in f">{path}>" for s in stretches) for path in self.paths])[
-            self.path
-        ]
+    @cached_property
+    def _hops(self) -> list[tuple[list[str], list[str]]]:
+        """Each path's switches and links. `spine1#2` is spine1, entered by one of its parallel cables."""
+        hops = []
+        for path in self.paths:
+            entered = path.split(">") if path else []
+            switches = [name.partition("#")[0] for name in entered]
+            hops.append((switches, [f"{a}>{b}" for a, b in zip(switches, entered[1:], strict=False)]))
+        return hops
+
+    def _crossing(self, *names: str) -> Mask:
+        by_path = [any(name in switches or name in links for name in names) for switches, links in self._hops]
+        crossing: Mask = np.array(by_path)[self.path]
         return crossing
+
+    def _rail_crowd(self, seed: int) -> list[int]:
+        """A rank for each NIC of the seed's rail that is slow with all its peers, if there are several."""
+        nic, measured = self.layout.nic, self.remote & np.isfinite(self.excess)
+        ends = np.concatenate([self.src[measured], self.dst[measured]])
+        peers = np.concatenate([self.dst[measured], self.src[measured]])
+        slow, size = np.tile(self.slow[measured], 2), int(nic.max()) + 1
+        slow_peers = np.bincount(np.unique(nic[ends[slow]] * size + nic[peers[slow]]) // size, minlength=size)
+        pure = np.bincount(nic[ends], slow, size) >= _PURITY * np.bincount(nic[ends], minlength=size)
+        ranks = np.unique(nic, return_index=True)[1][pure & (slow_peers >= 2)].tolist()
+        ends_of_seed = nic[[self.src[seed], self.dst[seed]]]
+        rails = {self.layout.nics[rank] for rank in ranks if nic[rank] in ends_of_seed} - {None}
+        crowd = [rank for rank in ranks if self.layout.nics[rank] in rails]
+        return crowd if len(crowd) > len(rails) else []
 
     def _crowd(self) -> list[int]:
         """A rank of each host, if many hosts' connections are slow at once."""
@@ -160,8 +188,8 @@ class DelayMatrix:
 
     def _ports_of(self, switch: str, covered: Mask) -> list[str]:
         """The switch's links that the slow connections cross: to other switches, or else from NICs."""
-        used = {self.paths[path] for path in np.unique(self.path[covered])}
-        hops = {f"{a}>{b}" for path in used for a, b in pairwise(path.split(">")) if switch in (a, b)}
+        used = {link for path in np.unique(self.path[covered]) for link in self._hops[path][1]}
+        hops = {link for link in used if switch in link.partition("#")[0].split(">")}
         return sorted(hops or {f"{self.layout.nic_name(rank)}>{switch}" for rank in self.src[covered]})
 
     def _beyond_chance(self, part: Part, covered: Mask) -> bool:
@@ -186,3 +214,9 @@ class DelayMatrix:
             Cell(name(self.src[u]), name(self.dst[u]), round(float(np.exp(self.excess[u])), 2)) for u in units
         )
         return sorted(cells, key=lambda cell: (-cell.factor, cell.src, cell.dst))
+
+
+def _reversed(link: str) -> str:
+    switches, mark, cable = link.partition("#")
+    start, _, end = switches.partition(">")
+    return f"{end}>{start}{mark}{cable}"
