@@ -16,6 +16,7 @@ from laggard.detectors.signals.own_time import TokenCost
 from laggard.detectors.signals.recent_steps import RecentSteps
 from laggard.detectors.signals.step_sample import StepReducer, steps_of
 from laggard.detectors.slow_network.collectives import SlowCollectiveDetector
+from laggard.detectors.slow_network.sends import SendTimes
 from laggard.detectors.slow_network.transfers import SlowTransferDetector
 from laggard.detectors.slow_rank.detector import SlowRankDetector
 from laggard.detectors.stacks.monitor import StackMonitor
@@ -40,6 +41,7 @@ DETECTORS: dict[str, type[JobDetector]] = {
     "Workload": ImbalanceDetector,
     "Summaries": Summaries,
     "SlowTransfers": SlowTransferDetector,
+    "SendTimes": SendTimes,
     "SlowGroups": SlowCollectiveDetector,
     "Pace": StepTimeDetector,
     "HardwareWarnings": HardwareWarningDetector,

@@ -30,6 +30,11 @@ RESULT_TABLES = {table.name: table for table in (
     job_table("traffic", "src_rank dst_rank connection", "job src_rank dst_rank connection",
               src_rank=_INT, dst_rank=_INT, connection=_TEXT, src=_TEXT, src_nic=_TEXT, dst=_TEXT,
               dst_nic=_TEXT, bytes=_INT, path=_TEXT),
+    # The connections of each group or pair, with the log likelihood ratio that it slowed in a finding.
+    # Rows whose `finding` is empty list the exchanges whose usual pace has been known since `time_ns`.
+    job_table("exchanges", "finding exchange src_rank dst_rank", "job finding exchange src_rank dst_rank",
+              finding=_TEXT, exchange=_TEXT, src_rank=_INT, dst_rank=_INT, src=_TEXT, src_nic=_TEXT,
+              dst=_TEXT, dst_nic=_TEXT, weight=_REAL, time_ns=_INT),
 )}
 # fmt: on
 

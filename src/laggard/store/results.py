@@ -17,7 +17,7 @@ from laggard.store.database import Database
 
 Attempt = tuple[str, int]
 
-_EXPIRING = ("step_times", "rank_windows", "node_scores", "traffic")
+_EXPIRING = ("step_times", "rank_windows", "node_scores", "traffic", "exchanges")
 # Data without a clock counts from when it was stored.
 _UPDATED = "coalesce(try_cast(updated_at AS TIMESTAMP), stored_at)"
 

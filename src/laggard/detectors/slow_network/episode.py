@@ -1,12 +1,15 @@
 """One episode of slowness on the wire: its cost and its finding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import polars as pl
 
 from laggard.detectors import wording
 from laggard.detectors.context import Context
+from laggard.detectors.slow_network.exchanges import exchange_rows
+from laggard.detectors.slow_network.location import FEW
 from laggard.detectors.stats.arrays import Floats, Ints, mean, median, row_maxima
 from laggard.detectors.stats.tracker import Candidate, Limits, Tracker
 from laggard.detectors.whatif.prices import Loss, SlowedWire
@@ -18,8 +21,9 @@ _ADVICE: dict[Cause, str] = {
     "link": "Check the link's rate and error counters on both switches, or plan traffic around it.",
     "congestion": "Look for other traffic on these links. `laggard plan` spreads it.",
 }
-_DEFAULT_ADVICE = (
-    "Test the suspects in pairs against a good node. NIC counters or paths would narrow it down."
+_SUSPECTS_ADVICE = (
+    "Test the suspects in pairs with `laggard sweep`. NIC counters, --fabric or a profiler plugin's "
+    "transfers would narrow it down."
 )
 # Delays on the wire are all on one side, so their means have a longer tail than the threshold allows for.
 _MIN_MARGIN = 1.3
@@ -47,6 +51,7 @@ class Place:
     suspects: list[int] = field(default_factory=list)
     note: str = ""
     matrix: list[Cell] = field(default_factory=list)
+    facts: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -60,6 +65,8 @@ class NetworkEpisode:
     started_ns: int | None
     loss: Loss
     last_step: int = 0
+    slow_exchanges: list[str] = field(default_factory=list)
+    """As they were last stored."""
 
     @classmethod
     def begin(
@@ -77,40 +84,35 @@ class NetworkEpisode:
             Loss(first_step - 1),
         )
 
-    def report(
-        self, context: Context, tracker: Tracker, wire_ns: float, blocking: Sequence[int] = ()
-    ) -> None:
-        """`wire_ns` is the lead unit's time on the wire in a step, as it is now.
+    def store_exchanges(self, context: Context, connections: pl.DataFrame) -> None:
+        """For `cluster`, which has the fabric and the other jobs. They are stored only when they change."""
+        slow = connections.filter(pl.col("weight") >= 2)["exchange"].unique().sort().to_list()
+        if slow != self.slow_exchanges:
+            self.slow_exchanges = slow
+            context.store("exchanges", exchange_rows(context, connections, context.findings.id_of(self.key)))
 
-        `blocking` are the ranks that wait for that unit in every layer, if any do.
-        """
-        layout, place, shape = context.layout, self.place, self.lead.shape
-        series = tracker.history.series(self.lead.unit) - self.lead.base
-        steps = [tracker.history.step_at(back) for back in range(series.size, 0, -1)]
+    def slow_until(self, tracker: Tracker) -> int:
         watch = tracker.watched.get(self.lead.unit)
-        slow_until = watch.last_slow_step if watch else max(self.last_step, self.first_step)
-        during = series[(np.array(steps) >= self.first_step) & (np.array(steps) <= slow_until)][-32:]
-        if not np.isfinite(during).any() and self.key in context.findings.open:
-            return  # The lead unit has recovered before the others, and its slow steps are no longer kept.
-        average = mean if shape.intermittent else median
-        factor = float(np.exp(np.fmax(average(during), shape.excess / 2)))
+        return watch.last_slow_step if watch else max(self.last_step, self.first_step)
 
-        slowed = SlowedWire(
-            ranks=blocking,
-            first_step=self.first_step,
-            last_step=slow_until,
-            loss=self.loss,
-            in_bursts=shape.intermittent,
-            extra_ns=wire_ns * (1 - 1 / factor),
-            chronic=self.lead.chronic,
-        )
-        context.what_if.price_wire(layout, [slowed])
-        job_slowdown = self.loss.slowdown
+    def excess_during(self, tracker: Tracker) -> Floats:
+        """The lead unit's log excess in the episode's latest steps."""
+        steps, series = excess_by_step(tracker, self.lead)
+        return series[(steps >= self.first_step) & (steps <= self.slow_until(tracker))][-32:]
 
-        against = "like ones" if self.lead.chronic else "before"
+    def factor(self, tracker: Tracker) -> float:
+        average = mean if self.lead.shape.intermittent else median
+        return float(np.exp(np.fmax(average(self.excess_during(tracker)), self.lead.shape.excess / 2)))
+
+    def post(self, context: Context, tracker: Tracker) -> None:
+        layout, place, factor = context.layout, self.place, self.factor(tracker)
+        steps, series = excess_by_step(tracker, self.lead)
         ratios: list[float | None] = [round(float(np.exp(x)), 3) if np.isfinite(x) else None for x in series]
-        congested = not place.ranks and _comes_in_bursts(during, tracker.history.noise)
+        congested = not place.ranks and _comes_in_bursts(self.excess_during(tracker), tracker.history.noise)
         cause = "congestion" if congested else place.cause
+        suspects = layout.places(place.suspects)
+        narrowed = cause == "nic" and len(suspects) <= min(FEW, layout.node_count // 4)
+        against = "like ones" if self.lead.chronic else "before"
         finding = Finding(
             kind="network_slow",
             cause=cause,
@@ -118,22 +120,68 @@ class NetworkEpisode:
             ranks=place.ranks,
             devices=place.devices,
             links=place.links[: wording.LISTED],
-            suspects=layout.places(place.suspects)[: wording.LISTED],
+            suspects=suspects,
             factor=factor,
-            job_slowdown=job_slowdown,
+            job_slowdown=self.loss.slowdown,
             gpu_hours_lost=context.gpu_hours(self.loss.total_ns),
             confidence=self.lead.confidence,
-            action=context.action_for(job_slowdown) if place.ranks else "watch",
-            summary=f"{place.subject} take {factor:.2f}x longer than {against}"
-            f"{place.note and '; '}{place.note}.",
+            action=context.action_for(self.loss.slowdown) if place.ranks or narrowed else "watch",
+            summary=with_note(f"{place.subject} take {factor:.2f}x longer than {against}.", place.note),
             evidence=Evidence(
-                facts=["This is time on the wire: waiting for late ranks is not in it."],
-                series=Series("time per byte over normal", "x", steps, ratios, [1.0] * len(steps)),
+                facts=["This is time on the wire: waiting for late ranks is not in it.", *place.facts],
+                series=Series("time per byte over normal", "x", steps.tolist(), ratios, [1.0] * len(steps)),
                 matrix=place.matrix,
-                advice=_ADVICE.get(cause, _DEFAULT_ADVICE),
+                advice=advice_for(cause, blames=bool(place.ranks or place.links)),
             ),
         )
         context.post(self.key, finding, self.first_step, self.started_ns)
+
+
+def report_episodes(
+    context: Context,
+    episodes: list[NetworkEpisode],
+    tracker: Tracker,
+    wire_ns: Floats,
+    blocking: Callable[[int], Sequence[int]] = lambda _: (),
+) -> None:
+    """`wire_ns` is each unit's time on the wire in a step. `blocking` gives its ranks if compute waits."""
+    # A lead unit that has recovered before the others has no slow steps left, so its finding stands as it is.
+    current = [
+        episode
+        for episode in episodes
+        if np.isfinite(episode.excess_during(tracker)).any() or episode.key not in context.findings.open
+    ]
+    slowed = [
+        SlowedWire(
+            ranks=blocking(episode.lead.unit),
+            first_step=episode.first_step,
+            last_step=episode.slow_until(tracker),
+            loss=episode.loss,
+            in_bursts=episode.lead.shape.intermittent,
+            extra_ns=float(wire_ns[episode.lead.unit]) * (1 - 1 / episode.factor(tracker)),
+            chronic=episode.lead.chronic,
+        )
+        for episode in current
+    ]
+    if slowed:
+        context.what_if.price_wire(context.layout, slowed)
+    for episode in current:
+        episode.post(context, tracker)
+
+
+def excess_by_step(tracker: Tracker, lead: Candidate) -> tuple[Ints, Floats]:
+    series = tracker.history.series(lead.unit) - lead.base
+    return np.array([tracker.history.step_at(back) for back in range(series.size, 0, -1)]), series
+
+
+def with_note(summary: str, note: str) -> str:
+    """A summary says what is slow, and then where the fault is. This replaces the second part."""
+    subject, joint, rest = summary.removesuffix(".").partition("x longer than ")
+    return f"{subject}{joint}{rest.partition(';')[0]}{note and '; '}{note}."
+
+
+def advice_for(cause: Cause, blames: bool) -> str:
+    return _ADVICE.get(cause, _SUSPECTS_ADVICE) if blames or cause == "congestion" else _SUSPECTS_ADVICE
 
 
 def _comes_in_bursts(excess: Floats, noise: float) -> bool:

@@ -9,7 +9,14 @@ from laggard.detectors.context import REFRESH_STEPS, Context
 from laggard.detectors.contract import ClosedSteps, JobDetector, Step
 from laggard.detectors.hardware.monitor import HardwareMonitor
 from laggard.detectors.slow_network.delay_matrix import DelayMatrix
-from laggard.detectors.slow_network.episode import NetworkEpisode, Place, still_open, wire_limits
+from laggard.detectors.slow_network.episode import (
+    NetworkEpisode,
+    Place,
+    report_episodes,
+    still_open,
+    wire_limits,
+)
+from laggard.detectors.slow_network.exchanges import NORMAL, SLOW, exchange_rows
 from laggard.detectors.stats.arrays import (
     Floats,
     Ints,
@@ -62,6 +69,8 @@ class SlowTransferDetector(JobDetector):
     """1 for connections that have always been slow, as collisions and long paths make them."""
     tracker: Tracker = field(default_factory=Tracker)
     episodes: list[NetworkEpisode] = field(default_factory=list)
+    listed: bool = False
+    """Whether its connections are stored, as evidence for other jobs' findings."""
     _samples: list[TransferSample] = field(default_factory=list, init=False)
 
     def read(self, context: Context, closed: ClosedSteps) -> None:
@@ -75,6 +84,10 @@ class SlowTransferDetector(JobDetector):
     def refresh(self, context: Context) -> None:
         if context.steps_seen % _TRAFFIC_EVERY_STEPS == REFRESH_STEPS:
             self._store_traffic(context)
+        if not self.listed and self.tracker.history.length >= context.config.min_slow_steps:
+            self.listed = True
+            usual = self._connections(context, np.full(self.known.height, NORMAL))
+            context.store("exchanges", exchange_rows(context, usual))
 
     def finish(self, context: Context) -> None:
         self.report(context, context.detector(HardwareMonitor))
@@ -135,8 +148,20 @@ class SlowTransferDetector(JobDetector):
             if not episode.place.ranks and episode.lead.unit in self.tracker.watched:
                 # Counters come seldom, and other connections may have shown it since.
                 base = np.full(self.known.height, episode.lead.base) if episode.lead.chronic else None
-                self._locate(context, episode, base, hardware)
-            episode.report(context, self.tracker, float(self.duration_ns[episode.lead.unit]))
+                matrix = self._locate(context, episode, base, hardware)
+                if not episode.place.ranks and len(self.paths) == 1:
+                    weights = np.where(matrix.slow, SLOW, NORMAL * np.isfinite(matrix.excess))
+                    episode.store_exchanges(context, self._connections(context, weights))
+        report_episodes(context, self.episodes, self.tracker, self.duration_ns)
+
+    def _connections(self, context: Context, weights: Floats) -> pl.DataFrame:
+        """Those between nodes, each as an exchange of its own."""
+        host = context.layout.host
+        remote = host[self.known["src_rank"].to_numpy()] != host[self.known["dst_rank"].to_numpy()]
+        rows = self.known.select(
+            "src_rank", "dst_rank", exchange=pl.format("{}>{} {}", *_KEY), weight=pl.Series(weights)
+        )
+        return rows.filter(remote & np.isfinite(self.bytes))
 
     def _like_ones(self, values: Floats, remote: Mask) -> Floats:
         """The median time per byte of connections of the same reach and about the same size."""
