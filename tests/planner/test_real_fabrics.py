@@ -114,8 +114,8 @@ def test_the_emulator_runs_on_a_listing_beside_its_scenario(write, tmp_path):
     fault = ("[[faults]]", 'kind = "link"', "factor = 4")
     scenario = ("steps = 50", "cluster.nodes = 8", "[fabric]", 'kind = "file"', 'path = "subnet.txt"', *fault)
     recording = laggard.simulate(write("site/scenario.toml", *scenario), "recording")
-    (finding,) = (one for one in laggard.replay(recording, db="laggard.duckdb").findings if one.links)
-    assert "#" in recording.truth[0].links[0] and set(finding.links) & set(recording.truth[0].links)
+    named = set(laggard.replay(recording, db="laggard.duckdb").findings["links"].explode())
+    assert "#" in recording.truth[0].links[0] and named & set(recording.truth[0].links)
     assert plan("site/subnet.txt", db="laggard.duckdb").seconds.planned > 0
 
 
