@@ -78,10 +78,11 @@ def diagnose(
     with ExitStack() as stack:
         host_file = None if hosts is None else Path(hosts)
         logs = stack.enter_context(
-            read_logs(paths, job=job, hosts=host_file, nodelist=nodelist, on_progress=on_progress)
+            read_logs(paths, job, host_file, nodelist, on_progress, settings.log_rules)
         )
         writer = None if db is None else _ReplayWriter(_begin(db, stack))
         for results in pipeline.run(logs.batches()):
+            results.findings = [logs.annotate(finding) for finding in results.findings]
             jobs |= {(summary.job, summary.attempt): summary for summary in results.jobs}
             findings = latest_revisions(findings + results.findings)
             if writer:

@@ -81,8 +81,12 @@ def publish(
     from laggard.schema.config import load_config
     from laggard.schema.incidents import input_problems
 
-    broker = Broker(kafka, topic, load_config(config).kafka)
-    with progress_bar() as on_progress, read_logs(paths, job, hosts, nodelist, on_progress) as logs:
+    settings = load_config(config)
+    broker = Broker(kafka, topic, settings.kafka)
+    with (
+        progress_bar() as on_progress,
+        read_logs(paths, job, hosts, nodelist, on_progress, settings.log_rules) as logs,
+    ):
         for line in input_problems(logs.report):
             warn(line)
         send_and_report(broker, ends_last(logs.batches()), as_json)

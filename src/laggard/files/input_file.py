@@ -1,11 +1,14 @@
-"""One input file, gzipped or not, read within the limits."""
+"""One input file, compressed or not, read within the limits."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import re
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,10 +22,23 @@ from laggard.files import limits
 from laggard.schema.errors import LaggardError
 from laggard.schema.text import NotText, as_text
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 HEAD_SIZE = 32 * 1024
 CHUNK_CHARS = 8 * limits.MIB
 READ_ERRORS = (LaggardError, OSError, UnicodeError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
+ARCHIVE_SUFFIX = re.compile(r"\.(zip|tgz|txz|tzst|tar(\.(gz|xz|zst|bz2))?)$", re.IGNORECASE)
+"""Archives are known by their names, since a PyTorch checkpoint is a zip file too."""
 
+_DECOMPRESSORS: dict[bytes, Callable[[Any], io.BufferedIOBase]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ\0": lzma.LZMAFile,
+    b"\x28\xb5\x2f\xfd": zstd.ZstdFile,
+    b"BZh91AY&SY": bz2.BZ2File,
+}
 _SEARCH_CHARS = 64 * 1024
 """Small enough to stay in the CPU's cache while each mark is searched for."""
 _JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
@@ -30,12 +46,14 @@ _CONTROL = re.compile(r"[\0-\x06\x0e-\x1a]")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
-class _Bytes(io.RawIOBase):
-    """A file's bytes, decompressed. Damaged gzip data ends them early, so that what precedes it is kept."""
+class Decompressed(io.RawIOBase):
+    """A file's bytes. Damaged compressed data ends them early, so that what precedes it is kept."""
 
     def __init__(self, file: io.BufferedReader) -> None:
         self._file = file
-        self._stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        start = file.peek(16)
+        opened = (opener(file) for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic))
+        self._stream = next(opened, file)
         self.damaged = False
 
     def readable(self) -> bool:
@@ -48,23 +66,25 @@ class _Bytes(io.RawIOBase):
         try:
             while not self.damaged and (count := self._stream.readinto1(view[filled:])):
                 filled += count
-        except (EOFError, zlib.error, gzip.BadGzipFile):
+        except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError):
             self.damaged = True
-        if self._stream.tell() > max(limits.GZIP_FREE_BYTES, limits.GZIP_RATIO * self._file.tell()):
-            raise LaggardError(f"it unpacks to over {limits.GZIP_RATIO} times its size")
+        if self._stream.tell() > max(limits.UNPACKED_FREE_BYTES, limits.UNPACKED_RATIO * self._file.tell()):
+            raise LaggardError(f"it unpacks to over {limits.UNPACKED_RATIO} times its size")
         return filled
 
     def check_intact(self) -> None:
         if self.damaged:
-            raise LaggardError("its gzip data is cut short or damaged")
+            raise LaggardError("its compressed data is cut short or damaged")
 
 
 @dataclass(frozen=True, eq=False)
 class InputFile:
     path: Path
+    """As messages show it. An archive's member is under the archive's path."""
     folder: Path
-    """The folder that the user named, or that holds the file that they named."""
+    """The folder, archive or pipe that the user named, or the folder of the file that they named."""
     size: int
+    on_disk: Path
 
     @property
     def head(self) -> bytes:
@@ -76,8 +96,8 @@ class InputFile:
         """The first lines, or nothing if the file is binary."""
         return _head(self)[1]
 
-    def chunks(self) -> Iterator[str]:
-        return read_chunks(self.path, CHUNK_CHARS)
+    def chunks(self, chars: int | None = None, keep_returns: bool = False) -> Iterator[str]:
+        return read_chunks(self.on_disk, chars or CHUNK_CHARS, keep_returns)
 
     def lines(self) -> Iterator[str]:
         for chunk in self.chunks():
@@ -85,12 +105,12 @@ class InputFile:
 
     def holds(self, *marks: str) -> bool:
         """Whether this is text with one of the marks anywhere in it."""
-        chunks = read_chunks(self.path, _SEARCH_CHARS) if self.head_text else ()
+        chunks = read_chunks(self.on_disk, _SEARCH_CHARS) if self.head_text else ()
         return any(mark in chunk for chunk in chunks for mark in marks)
 
     def whole(self) -> bytes:
         data = bytearray()
-        with _open(self.path) as raw:
+        with open_decompressed(self.on_disk) as raw:
             while max(self.size, len(data)) <= limits.DOCUMENT_BYTES:
                 if not (block := raw.read(limits.MIB)):
                     raw.check_intact()
@@ -102,17 +122,27 @@ class InputFile:
         return parse_json(as_text(io.BytesIO(self.whole())).read(), **options)
 
 
-def read_chunks(path: Path, chars: int = CHUNK_CHARS) -> Iterator[str]:
-    """The text, in runs of whole lines. Only the file's last line may lack its "\\n"."""
-    with _open(path) as raw, as_text(raw) as text:
+def read_chunks(path: Path, chars: int = CHUNK_CHARS, keep_returns: bool = False) -> Iterator[str]:
+    """The text, in runs of whole lines. Only the file's last line may lack its "\\n".
+
+    With `keep_returns`, a carriage return stays as it is, and may end a run.
+    """
+    with open_decompressed(path) as raw, as_text(raw) as text:
+        if keep_returns:
+            text.reconfigure(newline="")
         while chunk := text.read(chars) + text.readline(limits.LINE_BYTES):
-            if len(chunk) - chunk.rfind("\n", 0, -1) - chunk.endswith("\n") > limits.LINE_BYTES + 1:
+            if len(chunk) > limits.LINE_BYTES and _last_line_length(chunk) > limits.LINE_BYTES:
                 raise LaggardError(f"a line is longer than {limits.LINE_BYTES // limits.MIB} MiB")
             if raw.damaged:
                 chunk = chunk[: chunk.rfind("\n") + 1]
             if chunk := chunk.rstrip("\x1a"):
                 yield chunk
         raw.check_intact()
+
+
+def _last_line_length(chunk: str) -> int:
+    text = chunk.rstrip("\r\n")
+    return len(text) - 1 - max(text.rfind("\n"), text.rfind("\r"))
 
 
 def parse_json(text: str, **options: Any) -> Any:
@@ -133,7 +163,7 @@ def printable(text: str) -> str:
 
 
 def folder_name(folder: Path) -> str:
-    return printable(folder.resolve().name) or "job"
+    return printable(ARCHIVE_SUFFIX.sub("", folder.resolve().name)) or "job"
 
 
 def _depth(data: bytes) -> int:
@@ -142,15 +172,15 @@ def _depth(data: bytes) -> int:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[_Bytes]:
+def open_decompressed(path: Path) -> Iterator[Decompressed]:
     with path.open("rb") as file:
-        yield _Bytes(file)
+        yield Decompressed(file)
 
 
 @lru_cache(maxsize=1)
 def _head(file: InputFile) -> tuple[bytes, str]:
     """Every reader inspects a file in turn, so only the latest is cached."""
-    with _open(file.path) as raw:
+    with open_decompressed(file.on_disk) as raw:
         if not (head := raw.read(HEAD_SIZE) or b""):
             raw.check_intact()
     with suppress(NotText):

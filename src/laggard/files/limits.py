@@ -7,9 +7,12 @@ DOCUMENT_BYTES = 1024 * MIB
 """A profiler trace or a dump is parsed whole."""
 NESTING = 200
 
-GZIP_FREE_BYTES = 64 * MIB
-GZIP_RATIO = 300
+UNPACKED_FREE_BYTES = 64 * MIB
+UNPACKED_RATIO = 300
 """Past the free bytes. Logs compress 10 to 50 times; gzip itself stops near 1,000."""
+ARCHIVE_MEMBERS = 100_000
+COPIED_BYTES = 16 << 30
+"""A pipe or an archive's member is copied to a temporary file."""
 
 PARQUET_FREE_ROWS = 10_000_000
 PARQUET_ROWS_PER_BYTE = 20

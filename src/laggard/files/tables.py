@@ -64,10 +64,10 @@ def is_parquet(file: InputFile) -> bool:
 def scan_parquet(files: Sequence[InputFile], columns: Collection[str]) -> pl.LazyFrame:
     """Files of one schema as one table."""
     for file in files:
-        with file.path.open("rb") as stream:
+        with file.on_disk.open("rb") as stream:
             check_format(pl.read_parquet_metadata(stream).get(FORMAT_KEY, 1))
     # An absolute path is never taken for a URL. Many files are read side by side, each by one thread.
-    paths = [str(file.path.absolute()) for file in files]
+    paths = [str(file.on_disk.absolute()) for file in files]
     scan = pl.scan_parquet(
         paths, glob=False, hive_partitioning=False, parallel="none" if paths[1:] else "auto"
     )

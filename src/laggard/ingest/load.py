@@ -1,30 +1,38 @@
 """Reads everything under some paths, and gives it back as one ordered stream."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import polars as pl
 
 from laggard.files.discovery import find_sources
 from laggard.ingest.hosts import Hosts, load_hosts
 from laggard.ingest.merge.order import AttemptRows
-from laggard.ingest.merge.sink import RowSink
+from laggard.ingest.merge.sink import Owner, RowSink
 from laggard.ingest.merge.spool import Spool
 from laggard.ingest.readers import read_sources
+from laggard.schema.config.log_rules import LogRule
 from laggard.schema.errors import LaggardError
-from laggard.schema.findings import InputReport
+from laggard.schema.exit_reasons import ECHOES, Reason, classify
+from laggard.schema.findings import Finding, InputReport
+from laggard.schema.kinds import KINDS
 from laggard.schema.progress import OnProgress, no_progress
+from laggard.schema.restarts import restart_helps
 from laggard.schema.tables import TABLES, Batch
 
 _REASONS_SHOWN = 5
 
 
 class Logs:
-    def __init__(self, attempts: Iterable[AttemptRows], report: InputReport) -> None:
-        self.report = report
-        self._attempts = sorted(attempts, key=lambda each: (each.job is None, each.job, each.attempt))
+    def __init__(self, out: RowSink, report: InputReport) -> None:
+        self.report, self._out = report, out
+        self._attempts = sorted(
+            out.attempts.values(), key=lambda each: (each.job is None, each.job, each.attempt)
+        )
 
     def batches(self) -> Iterator[Batch]:
         """Attempt by attempt: its layout, then ranges of whole steps, each with its `steps` rows last.
@@ -35,6 +43,22 @@ class Logs:
         for attempt in self._attempts:
             yield from attempt.batches()
 
+    def annotate(self, finding: Finding) -> Finding:
+        """Adds the lines behind a finding from these rows, and whether a plain restart is likely to help."""
+        owner = finding.job, finding.attempt
+        helps = restart_helps(finding, *self._first_error(owner)) if finding.status == "open" else None
+        if KINDS[finding.kind].stops_job:
+            helps = self._out.restart_helps.get(owner, helps)
+        return replace(finding, quotes=self._out.quotes.behind(finding), restart_helps=helps)
+
+    def _first_error(self, owner: Owner) -> tuple[Reason | None, str]:
+        if owner not in self._out.attempts:
+            return None, ""
+        crashes = self._out.attempts[owner].table("events").filter(event="crashed").sort("time_ns")
+        stated = crashes.select("reason", pl.col("message").fill_null("")).unique(maintain_order=True)
+        errors = [(reason or classify(message), message) for reason, message in stated.iter_rows()]
+        return min(errors, key=lambda error: error[0] in ECHOES or not error[1], default=(None, ""))
+
 
 @contextmanager
 def read_logs(
@@ -43,14 +67,15 @@ def read_logs(
     hosts: str | PathLike[str] | None = None,
     nodelist: str | None = None,
     on_progress: OnProgress = no_progress,
+    log_rules: Sequence[LogRule] = (),
 ) -> Iterator[Logs]:
     """Raises LaggardError if nothing is usable. `job`, `hosts` and `nodelist` fill in what files lack."""
     given = [Path(path) for path in paths]
     hosts_file = None if hosts is None else Path(hosts)
     named_hosts = load_hosts(hosts_file, nodelist)
-    with closing(Spool()) as spool:
-        out = RowSink(spool, job, on_progress, named_hosts)
-        read_sources(find_sources(given, out.skip, hosts_file), out)
+    with closing(Spool()) as spool, TemporaryDirectory(prefix="laggard-") as scratch:
+        out = RowSink(spool, job, on_progress, named_hosts, log_rules)
+        read_sources(find_sources(given, Path(scratch), out.skip, hosts_file), out)
         out.flush()
         for attempt in out.attempts.values():
             _merge_ranks(attempt, named_hosts, out)
@@ -58,7 +83,7 @@ def read_logs(
         report = out.report()
         if not report.rows:
             raise LaggardError(_nothing_usable(given, report))
-        yield Logs(out.attempts.values(), report)
+        yield Logs(out, report)
 
 
 def _merge_ranks(attempt: AttemptRows, hosts: Hosts | None, out: RowSink) -> None:

@@ -161,6 +161,9 @@ class Finding:
     action: Action = "none"
     model: str = ""
     summary: str
+    quotes: list[str] = field(default_factory=list)
+    """The log lines behind it, each as `FILE:LINE: TEXT`."""
+    restart_helps: bool | None = None
     evidence: Evidence = field(default_factory=Evidence)
 
     def public(self) -> dict[str, Any]:

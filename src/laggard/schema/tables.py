@@ -10,7 +10,7 @@ FORMAT = 1
 MAX_RANKS = 1 << 20
 
 GROUP_KINDS = ("tp", "cp", "ep", "dp", "pp")
-EVENTS = ("started", "finished", "crashed")
+EVENTS = ("started", "finished", "crashed", "waiting")
 PHASES = ("train", "warmup", "checkpoint", "eval")
 
 _TEXT, _INT, _REAL, _FLAG = pl.String(), pl.Int64(), pl.Float64(), pl.Boolean()
@@ -58,7 +58,7 @@ TABLES = {table.name: table for table in (
               group=_TEXT, rank=_INT, kind=_TEXT),
     job_table("events", "time_ns event rank", "job time_ns event",
               time_ns=_INT, event=_TEXT, rank=_INT, world_size=_INT, message=_TEXT, reason=_TEXT,
-              node=_TEXT),
+              node=_TEXT, peer=_INT),
     job_table("steps", "rank step", "job step",
               rank=_INT, step=_INT, start_ns=_INT, end_ns=_INT, duration_ns=_INT, compute_ns=_INT,
               input_ns=_INT, gc_ns=_INT, tokens=_INT, phase=_TEXT),

@@ -19,12 +19,14 @@ _CATALOGUE: tuple[tuple[Severity, tuple[int, ...]], ...] = (
     ("none", (45, 154)),
     ("none", (0, 37, 38, 44, 63, 66, 67, 92, 93, 106, 107, 121, 137, 141, 152, 153, 157, 160, 161)),
 )
+SXIDS = range(10_000, 100_000)
+"""An NVSwitch's codes. Only those that its driver calls fatal are recorded."""
 _SEVERITY_OF = {code: severity for severity, codes in _CATALOGUE for code in codes}
 
 
 def severity(code: int) -> Severity:
     """An `unlisted` code makes a GPU a suspect, and only a `fatal` one blames it."""
-    return _SEVERITY_OF.get(code, "unlisted")
+    return "fatal" if code in SXIDS else _SEVERITY_OF.get(code, "unlisted")
 
 
 def worst(codes: Iterable[int]) -> int | None:

@@ -3,7 +3,7 @@ import pytest
 
 from laggard.ingest.readers.dcgm import parse_scrape
 from laggard.ingest.readers.nvidia_smi import parse_query
-from tests.ingest.helper import job_tables, read, write
+from tests.ingest.helper import EPOCH_NS, job_tables, read, write
 
 READINGS = "temperature_c", "sm_clock_mhz", "power_w", "utilization"
 NOON_NS = 1_758_628_800 * 10**9
@@ -72,7 +72,7 @@ def test_nvidia_smi_output_named_like_a_table_joins_the_job_on_its_node(tmp_path
         ("2025-09-23T14:00:00+0200 gpu-07.example.org kernel:", NOON_NS),
         ("Sep 23 12:00:00 gpu-07 kernel: [81.5]", NOON_NS),
         ("[Tue Sep 23 12:00:00 2025]", NOON_NS),
-        ("gpu-07: [ 8100.123456]", 0),
+        ("gpu-07: [ 8100.123456]", EPOCH_NS),
     ],
 )
 def test_an_xid_line_is_tied_to_its_node_gpu_and_time(tmp_path, prefix, time_ns):

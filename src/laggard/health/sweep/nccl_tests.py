@@ -13,6 +13,10 @@ UNNAMED = "the hosts of "
 _PREFIX = re.compile(r"^(?:\[\d+,\d+\]<std(?:out|err)>:|\s*\d+: )")
 _RANK = re.compile(r"#\s+Rank\s+\d+\s.*?\bon\s+(\S+)\s+device\s+\d+\s*(?:\[[^\]]*\])?\s*(.*)")
 _OUT_OF_BOUNDS = re.compile(r"#\s*Out of bounds values\s*:\s*(\d+)")
+_FAILURE = re.compile(r"Test (?P<library>NCCL|CUDA) failure \S+ '(?P<text>[^']*)")
+_DEATH = re.compile(
+    r"NCCL WARN (NET/IB.{0,4}Got completion[^<,]{0,60})|(exited on signal \d+)|(Test timeout)"
+)
 
 
 @dataclass
@@ -27,6 +31,8 @@ class NcclTestRun:
     bus_gbps: float = 0
     wrong: int = 0
     finished: bool = False
+    error: str = ""
+    """What the run died of."""
 
     def add_row(self, cells: list[str]) -> None:
         # A test with no reduction leaves `redop` blank, so the timing columns are counted from the right.
@@ -47,10 +53,16 @@ class NcclTestRun:
                 [*cells[2 : -len(timing)][:2], f"x{reduces}", f"{len(self.columns)} columns"]
             )
 
+    @property
+    def scale(self) -> str:
+        """The start of the `setup` of every run on as many like GPUs and nodes."""
+        return (
+            f"nccl-tests, {len(self.hosts)} {'/'.join(sorted(self.models))} on {len(set(self.hosts)) or 1}, "
+        )
+
     def measurement(self, source: str) -> Measurement:
         nodes = tuple(dict.fromkeys(self.hosts)) or (f"{UNNAMED}{source}",)
-        models = "/".join(sorted(self.models))
-        setup = f"nccl-tests, {len(self.hosts)} {models} on {len(nodes)}, {self.size:.0f} B {self.kind}"
+        setup = f"{self.scale}{self.size:.0f} B {self.kind}"
         setup += self.program and f", {self.program}"
         error = f"{self.wrong} wrong values" if self.wrong else ""
         return Measurement("collective" if len(nodes) > 1 else "copy", setup, nodes, "", self.bus_gbps, error)
@@ -76,6 +88,10 @@ def runs(text: str) -> Iterator[NcclTestRun]:
             run.columns = cells
         elif bounds := _OUT_OF_BOUNDS.match(line):
             run.wrong, run.finished = max(run.wrong, int(bounds[1])), True
+        elif failure := _FAILURE.search(line):
+            run.error = run.error or f"{failure['library']}: {failure['text'].strip(' /')[:120]}"
+        elif death := _DEATH.search(line):
+            run.error = run.error or next(filter(None, death.groups()))
         elif run.columns and line[:1].isdigit():
             run.add_row(cells)
     if run.columns or run.hosts:

@@ -1,6 +1,6 @@
 """Where readers put what they read: rows, notes, and the files that they had to skip."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +11,9 @@ import polars as pl
 from laggard.files.input_file import READ_ERRORS, InputFile, folder_name, printable
 from laggard.ingest.hosts import Hosts
 from laggard.ingest.merge.order import AttemptRows
+from laggard.ingest.merge.quotes import Quotes
 from laggard.ingest.merge.spool import Spool, SpoolError
+from laggard.schema.config.log_rules import LogRule
 from laggard.schema.errors import LaggardError
 from laggard.schema.findings import InputReport, SkippedFile
 from laggard.schema.progress import OnProgress
@@ -35,8 +37,18 @@ class _Tally:
 
 
 class RowSink:
-    def __init__(self, spool: Spool, job: str | None, on_progress: OnProgress, hosts: Hosts | None) -> None:
-        self.given_job = job
+    def __init__(
+        self,
+        spool: Spool,
+        job: str | None,
+        on_progress: OnProgress,
+        hosts: Hosts | None,
+        log_rules: Sequence[LogRule] = (),
+    ) -> None:
+        self.given_job, self.log_rules = job, log_rules
+        self.quotes = Quotes()
+        self.restart_helps: dict[Owner, bool] = {}
+        """Where a user's rule says so."""
         self.attempts: dict[tuple[str | None, int], AttemptRows] = {}
         self.seen_ranks: dict[Owner, set[int]] = {}
         self.recorded: dict[Path, set[Owner]] = {}
@@ -45,10 +57,14 @@ class RowSink:
         """A GPU's index by its node and PCI address."""
         self.world_sizes: dict[Owner, int] = {}
         """For sources that know the job's size without seeing it start."""
+        self.last: list[Callable[[], None]] = []
+        """Reading that waits until every reader has had its turn."""
         self.total_bytes = 0
         self._spool, self._on_progress, self._hosts = spool, on_progress, hosts
         self._report = InputReport()
         self._skipped: dict[Path, str] = {}
+        self._unread: dict[Path, str] = {}
+        self._read: set[Path] = set()
         self._tallies: dict[tuple[str, bool], _Tally] = {}
         self._held: dict[str, list[pl.DataFrame]] = {}
         self._held_rows = self._done_bytes = 0
@@ -76,6 +92,7 @@ class RowSink:
         rows = data if isinstance(data, pl.DataFrame) else pl.DataFrame(dict(data), strict=False)
         if rows.is_empty():
             return
+        self._read.add(source.path)
         if owner is not None:
             rows = rows.with_columns(job=pl.lit(owner[0]), attempt=owner[1])
         conformed = conform(table, rows, optional=("node",) if table == "ranks" else ("gpu",))
@@ -112,6 +129,15 @@ class RowSink:
         """Whether some source has timed the steps of single ranks."""
         self.flush()
         return owner in self.attempts and self.attempts[owner].has_rank_steps
+
+    def has_timings(self, owner: Owner) -> bool:
+        """Whether some source has timed single ranks' steps or collectives."""
+        self.flush()
+        return owner in self.attempts and self.attempts[owner].has_timings
+
+    def has_rows(self, job: str) -> bool:
+        self.flush()
+        return any(name == job for name, _ in self.attempts)
 
     def has_progress(self, owner: Owner) -> bool:
         self.flush()
@@ -150,6 +176,10 @@ class RowSink:
     def skip(self, path: Path, reason: str) -> None:
         self._skipped.setdefault(path, reason)
 
+    def skip_unless_read(self, source: InputFile, reason: str) -> None:
+        """For a file in which another reader may find something."""
+        self._unread[source.path] = reason
+
     @contextmanager
     def guard(self, source: InputFile) -> Iterator[None]:
         """A file that cannot be read is listed, and the others are still read."""
@@ -186,7 +216,8 @@ class RowSink:
             f"{'rejected' if tally.first.rejected else 'kept in part'}: {tally.first}, first in {tally.place}"
             for tally in tallies[:_MAX_KINDS_SHOWN]
         ]
-        skipped = [SkippedFile(printable(str(path)), why) for path, why in sorted(self._skipped.items())]
+        reasons = {path: why for path, why in self._unread.items() if path not in self._read} | self._skipped
+        skipped = [SkippedFile(printable(str(path)), why) for path, why in sorted(reasons.items())]
         notes = [printable(note) for note in problems + self._report.notes]
         return replace(self._report, skipped_files=skipped, notes=notes)
 

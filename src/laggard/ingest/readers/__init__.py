@@ -46,6 +46,8 @@ def read_sources(sources: list[InputFile], out: RowSink) -> None:
     for reader, taken in files.items():
         if taken:
             reader.read(taken, out)
+    for read in out.last:
+        read()
 
 
 def _readers_for(source: InputFile, readers: list[Reader]) -> list[Reader]:
@@ -60,4 +62,4 @@ def _why_unknown(source: InputFile) -> str:
         return "it is empty"
     if {".parquet", ".jsonl", ".csv"} & set(source.path.suffixes):
         return f"its format is not known; a recording's file is named after its table ({', '.join(TABLES)})"
-    return "its format is not known, or it holds no line that Laggard reads"
+    return "its format is not known"

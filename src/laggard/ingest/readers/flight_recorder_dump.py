@@ -49,7 +49,9 @@ def is_pickle(source: InputFile) -> bool:
 
 def name_parts(source: InputFile) -> tuple[int, list[str]]:
     """The rank in a dump's name, and the other words, of which one may be the host."""
-    stem = re.sub(r"(\.(json|pkl|pickle|gz|bin|dump|txt))+$", "", source.path.name, flags=re.IGNORECASE)
+    stem = re.sub(
+        r"(\.(json|pkl|pickle|gz|xz|zst|bz2|bin|dump|txt))+$", "", source.path.name, flags=re.IGNORECASE
+    )
     for pattern in (r"rank[_\-]?(\d+)", r"(?:^|_)(\d+)(?=_|$)", r"(\d+)$"):
         if found := list(re.finditer(pattern, stem, re.IGNORECASE)):
             rest = stem[: found[-1].start()] + stem[found[-1].end() :]

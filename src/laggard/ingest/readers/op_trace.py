@@ -35,7 +35,7 @@ def _recognises(source: InputFile) -> bool:
     if not tables.is_parquet(source):
         return all(name in source.head_text[:2048].lower() for name in ("optype", "dp_rank", "start_ts"))
     # A Parquet footer has the column names in plain text. Searching it is faster than parsing it.
-    with source.path.open("rb") as file:
+    with source.on_disk.open("rb") as file:
         file.seek(max(0, source.size - 8))
         footer_bytes = int.from_bytes(file.read(4), "little")
         file.seek(max(0, source.size - 8 - footer_bytes))

@@ -16,8 +16,11 @@ from laggard.schema.tables import TABLES, split_by_attempt
 from laggard.schema.validation import Conformed, column_name, conform
 
 FILE_NAME = re.compile(
-    rf"(?P<table>{'|'.join(TABLES)})([-_. ].*)?\.(?P<kind>parquet|jsonl|ndjson|csv|tsv)(\.gz)?", re.IGNORECASE
+    rf"(?P<table>{'|'.join(TABLES)})([-_. ].*)?\.(?P<kind>parquet|jsonl|ndjson|csv|tsv)"
+    r"(\.gz|\.xz|\.zst|\.bz2)?",
+    re.IGNORECASE,
 )
+_COMPRESSED = (".gz", ".xz", ".zst", ".bz2")
 _SMALL_BYTES = 1 << 20
 _BUNDLE_BYTES = 8 << 20
 _BUNDLE_ROWS = 2_000_000
@@ -51,7 +54,7 @@ def _bundles(sources: list[InputFile]) -> Iterator[list[InputFile]]:
     bundle: list[InputFile] = []
     bundle_bytes = 0
     for source in sources:
-        size = source.size * (20 if source.path.suffix.lower() == ".gz" else 1)
+        size = source.size * (20 if source.path.suffix.lower() in _COMPRESSED else 1)
         if size > _SMALL_BYTES:
             yield [source]
             continue

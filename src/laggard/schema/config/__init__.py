@@ -7,6 +7,7 @@ from pydantic import Field
 
 from laggard.schema.config.detection import DetectionConfig
 from laggard.schema.config.kafka import KafkaConfig
+from laggard.schema.config.log_rules import LogRule
 from laggard.schema.config.policy import PolicyConfig
 from laggard.schema.config.service import ServiceConfig
 from laggard.schema.settings import Settings, load_settings
@@ -15,6 +16,7 @@ from laggard.schema.settings import Settings, load_settings
 class Config(Settings):
     detection: DetectionConfig = Field(default_factory=DetectionConfig)
     kafka: KafkaConfig = Field(default_factory=KafkaConfig)
+    log_rules: tuple[LogRule, ...] = ()
     policy: PolicyConfig = Field(default_factory=PolicyConfig)
     service: ServiceConfig = Field(default_factory=ServiceConfig)
 

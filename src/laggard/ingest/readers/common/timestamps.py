@@ -11,6 +11,7 @@ _DATED = re.compile(
 )
 _CTIME = re.compile(r"[A-Z][a-z]{2} +\d{1,2} \d\d:\d\d:\d\d 2[01]\d\d")
 _SYSLOG = re.compile(r"^[A-Z][a-z]{2} +\d{1,2} \d\d:\d\d:\d\d")
+_YEARLESS = re.compile(r"(?<!\d)(\d\d)[-/]?(\d\d)[ T](\d\d:\d\d:\d\d(?:[.,]\d+)?)")
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -33,9 +34,15 @@ def syslog_ns(text: str, near_ns: int) -> int | None:
     """The time that starts a syslog line, in the year that puts it nearest to `near_ns`."""
     if not (found := _SYSLOG.match(text)):
         return None
-    year = (_EPOCH + timedelta(seconds=near_ns // 10**9)).year
+    year = max((_EPOCH + timedelta(seconds=near_ns // 10**9)).year, 2000)
     times = [dated_ns(f"{found[0]} {candidate}") for candidate in (year - 1, year, year + 1)]
     return min((time for time in times if time), key=lambda time: abs(time - near_ns), default=None)
+
+
+def yearless_ns(text: str) -> int | None:
+    """A time like glog's `0312 03:24:17.104`, in an arbitrary leap year. Only differences mean anything."""
+    found = _YEARLESS.search(text)
+    return dated_ns(f"2000-{found[1]}-{found[2]} {found[3]}") if found else None
 
 
 def note_zone(out: RowSink) -> None:

@@ -1,0 +1,2 @@
+ALTER TABLE findings ADD COLUMN quotes VARCHAR[] DEFAULT [];
+ALTER TABLE findings ADD COLUMN restart_helps BOOLEAN;
