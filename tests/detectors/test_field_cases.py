@@ -70,13 +70,27 @@ def test_d11_a_clock_that_is_ahead_and_steps_back_changes_no_verdict(source):
     ]
 
 
-def test_d12_an_xid_that_stays_set_is_one_event():
+@pytest.mark.parametrize(
+    ("xid", "expected"),
+    [(48, [(["n1"], [], "open")]), (61, [([], ["n1"], "resolved")]), (63, []), (43, [])],
+    ids=["fatal", "unlisted", "ignored", "the program's"],
+)
+def test_d12_an_xid_that_stays_set_is_at_most_one_event(xid, expected):
     job = Job(steps=300)
-    gpus = job.gpus(xid=where((job.step[:, None] >= 20) & (job.rank == 5), 63))
+    gpus = job.gpus(xid=where((job.step[:, None] >= 20) & (job.rank == 5), xid))
     outcome = diagnose(batches(job.tables() | {"gpus": gpus}))
-    assert [(f.kind, f.suspects, f.status) for f in outcome.findings] == [
-        ("hardware_warning", ["n1"], "resolved")
-    ]
+    assert [(f.nodes, f.suspects, f.status) for f in outcome.findings] == expected
+    assert outcome.kinds <= {"hardware_warning"}
+
+
+@pytest.mark.parametrize("refresh_steps", [27, 54])
+def test_an_exporter_that_repeats_its_values_until_it_refreshes_is_not_frozen(refresh_steps):
+    job = Job(steps=300)
+    # Each node's exporter refreshes at a moment of its own.
+    shown = (job.step[:, None] + 3 * (job.rank // 4)) // refresh_steps
+    names = ("temperature_c", "sm_clock_mhz", "power_w", "utilization")
+    gpus = job.gpus(**dict.fromkeys(names, lambda usual: usual[shown, job.rank]))
+    assert diagnose(batches(job.tables() | {"gpus": gpus})).findings == []
 
 
 def test_d12_frozen_gauges_and_no_value_are_missing_and_give_no_cause():

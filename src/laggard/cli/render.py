@@ -114,7 +114,8 @@ def _print_job(job: JobSummary, findings: list[Finding]) -> None:
     if findings:
         _print_incidents(findings, job)
     elif job.verdict == "unknown":
-        _say("  The logs cannot tell whether this job is healthy.")
+        no_end = "" if job.ended else " It has not said that it ended."
+        _say(f"  The logs cannot tell whether this job is healthy.{no_end}")
 
 
 def _print_headline(job: JobSummary) -> None:

@@ -29,8 +29,10 @@ class FindingLog:
         finding.id, finding.job, finding.attempt = self.id_of(key), self.job, self.attempt
         finding.model, finding.incident = self.model, finding.incident or finding.id
         finding.updated_at = timestamp(now_ns)
-        # Naming a culprit is a new verdict, and must not borrow the date of the vaguer one.
-        stands = before is not None and (bool(before.ranks) or not finding.ranks)
+        # Another kind or a first culprit is a new verdict, and must not borrow the date of the vaguer one.
+        stands = (
+            before is not None and before.kind == finding.kind and (bool(before.ranks) or not finding.ranks)
+        )
         finding.detected_at = finding.detected_at or (
             before.detected_at if before and stands else finding.updated_at
         )

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from laggard.detectors.hardware.events import DeviceEvent, as_frame
+
 FORMAT = 2
 
 
@@ -42,10 +44,22 @@ def _drop_stage_estimate(load: Saved) -> None:
     del load.fields["stage_ns"]
 
 
+def _list_xids(gauges: Saved) -> None:
+    """Format 1 kept each GPU's last Xid and its step in the last row of two arrays."""
+    fields = gauges.fields
+    if fields["table"] == "gpus" and fields["index"]:
+        last = zip(fields["index"], fields["rose_at"][-1], fields["latest"][-1], strict=True)
+        events = [
+            DeviceEvent(name, int(step), None, int(xid)) for name, step, xid in last if step >= 0 and xid > 0
+        ]
+        fields["event_rows"] = as_frame(events)
+
+
 UPGRADES: dict[int, dict[str, Upgrade]] = {
     1: {
         "Attempt": renamed(stream="buffer", diagnosis="runner"),
         "Diagnosis": _list_detectors,
+        "Gauges": _list_xids,
         "Stream": renamed(stepless_drains="stepless_flushes"),
         "StepLoad": _drop_stage_estimate,
         "WireEpisode": _drop_exposed_time,

@@ -34,7 +34,7 @@ KINDS: dict[Kind, Meaning] = {
     "rank_slow": Meaning("slow rank", blames=True, degrades=_always),
     "network_slow": Meaning("slow network", blames=True, degrades=_needs_action),
     "rank_hang": Meaning("hung rank", blames=True, stops_job=True),
-    "network_hang": Meaning("hung network", blames=True, stops_job=True),
+    "network_hang": Meaning("hung collective", blames=True, stops_job=True),
     "rank_crash": Meaning("crashed rank", blames=True, stops_job=True),
     "stall": Meaning("stall"),
     "collective_mismatch": Meaning("mismatched collectives", stops_job=True, degrades=_always),

@@ -110,17 +110,34 @@ def period(finding: Finding) -> str:
 def next_step(findings: Sequence[Finding], job: JobSummary | None) -> str:
     """The action of an incident's first finding as an instruction, or nothing."""
     lead = findings[0]
-    nodes = sorted({node for finding in findings for node in finding.nodes})
-    ranks = [rank for finding in findings for rank in finding.ranks]
-    # A crash or a bug is blamed on its rank, but only hardware evidence makes it the node's fault.
-    unmapped = ranks and lead.kind != "rank_crash" and lead.cause != "software"
-    hosts = "the node of" if len(ranks) == 1 else "the nodes of"
-    target = listed(nodes) if nodes else f"{hosts} {rank_list(ranks)}" if unmapped else ""
-    if lead.status != "open" or lead.action == "none":
+    # A stall's advice says what to do.
+    if lead.status != "open" or lead.action == "none" or lead.kind == "stall":
         return ""
+    target = _to_leave_out(findings)
+    over = job is not None and (job.ended or job.verdict == "failed")
     if lead.action == "watch":
+        if over:
+            return f"Watch {target} in its next job." if target else ""
         return f"Watch {target or 'it'}; no restart is needed yet."
-    if job and (job.ended or job.verdict == "failed"):
+    if lead.kind == "hardware_warning":
+        return f"Take {target} out of service."
+    if over:
         return f"Leave {target} out when you restart." if target else "Fix this before you restart."
     when = "now" if lead.action == "restart_now" else "at the next checkpoint"
     return f"Restart {when}, without {target}." if target else f"Restart {when}."
+
+
+def _to_leave_out(findings: Sequence[Finding]) -> str:
+    lead, attribution = findings[0], findings[0].evidence.attribution
+    if nodes := sorted({node for finding in findings for node in finding.nodes}):
+        return listed(nodes)
+    if attribution and attribution.points_at == "job":
+        return ""
+    if attribution and lead.suspects:
+        return listed(sorted({name for finding in findings for name in finding.suspects}))
+    ranks = [rank for finding in findings for rank in finding.ranks]
+    # The logs may not say which nodes run the ranks.
+    is_a_bug = lead.kind == "rank_crash" or lead.cause == "software"
+    if ranks and (attribution.points_at == "machine" if attribution else not is_a_bug):
+        return f"{'the node' if len(ranks) == 1 else 'the nodes'} of {rank_list(ranks)}"
+    return ""

@@ -67,7 +67,10 @@ def test_wait_chains_cross_groups_and_end_at_every_root(roots):
         (20, {}, False, "stall"),
         (480, {}, False, "stall"),
         (20, {"timed_out": True}, False, "rank_hang"),
-        (40, {"silent": [5]}, False, "rank_hang"),
+        (40, {"silent": [5]}, False, "stall"),
+        (700, {"silent": [5]}, False, "rank_hang"),
+        (700, {"phase": "eval"}, True, "stall"),
+        (3700, {"phase": "eval"}, True, "rank_hang"),
         (40, {"silent": [5], "phase": "checkpoint"}, True, "stall"),
         (90, {"phase": "train"}, False, "stall"),
         (90, {"phase": "train"}, True, "rank_hang"),
@@ -80,7 +83,8 @@ def test_a_stall_becomes_a_hang_only_on_evidence_or_after_the_grace(seconds, bea
         stopped.tables["steps"] = stopped.tables["steps"].with_columns(phase=phase)
     outcome = stopped.diagnose(stopped.beats(seconds, **beats))
     assert outcome.kinds == ({kind} if kind else set())
-    assert outcome.blamed == ({5} if kind == "rank_hang" else set())
+    assert outcome.blamed == ({5} if kind else set())
+    assert outcome.nodes == ({"n2"} if kind == "rank_hang" and beats.get("phase") != "eval" else set())
 
 
 def test_an_xid_on_the_root_needs_no_grace():
@@ -146,7 +150,7 @@ def test_d10_an_eight_minute_checkpoint_is_a_stall_and_then_withdrawn(phase):
     for batch in batches(stopped.tables | {"progress": stopped.beats(480, phase=phase)}):
         pipeline.feed(batch)
     stall = outcome.take(pipeline.flush()).only("stall")
-    assert (stall.ranks, stall.nodes, stall.suspects) == ([], [], ["n0"])
+    assert (stall.ranks, stall.nodes, stall.suspects) == ([0], [], ["n0"])
 
     whole = Job(ranks=8, steps=60, tp=2, per_node=2)
     whole.own[:30], whole.wire[:30] = stopped.job.own, stopped.job.wire

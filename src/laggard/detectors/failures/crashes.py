@@ -1,140 +1,148 @@
-"""Finds the rank whose death took the others with it."""
+"""What the ranks said as they ended: who died first, who vanished, and why the job is over."""
 
-import re
 from dataclasses import dataclass, field
 
 import polars as pl
 
-from laggard.detectors import wording
-from laggard.detectors.context import Context
-from laggard.detectors.failures.hang_finding import Signs
-from laggard.detectors.hardware.gauges import APPLICATION_XIDS
-from laggard.schema.findings import Evidence, Finding, timestamp
+from laggard.detectors.signals.layout import Layout
+from laggard.schema.exit_reasons import ORDERED_STOPS, Reason, classify, end_reason
+from laggard.schema.findings import EndReason
 from laggard.schema.tables import TABLES
-from laggard.schema.wording import counted, listed
 
-_TIMEOUT = r"(?i)timed?[ -]?out|watchdog"
-_CUT_OFF = r"(?i)connection (reset|closed|refused)|broken pipe|remote process|ncclRemoteError"
-# What a rank says when it dies because a peer did, or because the launcher ended it.
-_SECONDARY = (
-    rf"{_TIMEOUT}|{_CUT_OFF}|was aborted"
-    r"|SIGTERM|SIGINT|KeyboardInterrupt|signal (15|2)\b|exit ?code\W+-15\b|cancelled|preempt|ChildFailedError"
+_REASON = pl.col("reason")
+_INTERRUPTIONS: tuple[Reason, ...] = (*ORDERED_STOPS, "terminated")
+# Each kind of error explains those after it. The other reasons are echoes.
+_CAUSES_FIRST: tuple[tuple[Reason, ...], ...] = (
+    ("gpu_hardware",),
+    ("out_of_memory", "software", "cuda"),
+    ("killed",),
+    ("network",),
 )
-_BARE_SIGNAL = r"(?i)SIGKILL|SIGABRT|signal (9|6)\b|exit ?code\W+-(9|6)\b"
-_HARDWARE = re.compile(
-    r"(?i)\bECC\b|uncorrectable|fallen off the bus|GPU is lost|NVLink error|\bXid\D{0,30}(\d+)"
-)
-_MESSAGE_CHARS = 300
+# A launcher ends a dead rank's siblings at once, so the dead rank has no heartbeat much later than that.
+_SIBLINGS_NS = 5 * 10**8
 
 
 @dataclass
 class Crashes:
     events: pl.DataFrame = field(default_factory=TABLES["events"].frame)
+    """With `reason` filled in for every crash."""
 
     def __post_init__(self) -> None:
         # Rows that were saved by an earlier release lack the columns added since.
-        self.events = TABLES["events"].frame(self.events)
+        self.events = _with_reasons(TABLES["events"].frame(self.events))
 
     def add(self, events: pl.DataFrame) -> None:
-        self.events = pl.concat([self.events, events], rechunk=True).unique(TABLES["events"].key)
+        both = pl.concat([self.events, _with_reasons(events)], rechunk=True)
+        self.events = both.unique(TABLES["events"].key)
 
     def ranks_that(self, event: str) -> set[int]:
         return set(self.events.filter(event=event)["rank"].drop_nulls())
 
+    def with_reason(self, *reasons: Reason) -> pl.DataFrame:
+        return self.events.filter(_REASON.is_in(reasons)).sort("time_ns", "rank")
+
+    def ranks_with(self, *reasons: Reason) -> set[int]:
+        return set(self.with_reason(*reasons)["rank"].drop_nulls())
+
     @property
-    def crashed(self) -> pl.DataFrame:
-        return self.events.filter(event="crashed").with_columns(pl.col("message").fill_null(""))
+    def ends(self) -> pl.DataFrame:
+        return self.events.filter(pl.col("event") != "started")
 
-    def gave_up(self) -> set[int]:
-        return set(self.crashed.filter(pl.col("message").str.contains(_TIMEOUT))["rank"].drop_nulls())
+    @property
+    def ended_ranks(self) -> set[int]:
+        return set(self.ends["rank"].drop_nulls())
 
-    def ended(self, reporting: int) -> bool:
-        last = self.events.filter(pl.col("event") != "started")
+    @property
+    def interrupted(self) -> pl.DataFrame:
+        """The events which say that the job, or a rank, was told to stop."""
+        return self.with_reason(*_INTERRUPTIONS)
+
+    @property
+    def has_errors(self) -> bool:
+        """A job that is told to stop also loses connections and has ranks killed, which is no failure."""
+        reasons = set(self.events["reason"].drop_nulls())
+        return "collective_timeout" in reasons if reasons.intersection(_INTERRUPTIONS) else bool(reasons)
+
+    def ended(self, reporting: int, vanished: int = 0) -> bool:
+        ends = self.ends
+        if ends.is_empty():
+            return False
         started = max(len(self.ranks_that("started")), reporting, 1)
-        return bool(last["rank"].null_count()) or last["rank"].n_unique() >= started
+        # A rank that is blocked in a collective may not record a signal.
+        mostly_stopped = 2 * len(self.ranks_with(*_INTERRUPTIONS)) > started
+        everyone = ends["rank"].n_unique() + vanished >= started
+        return bool(ends["rank"].null_count()) or everyone or mostly_stopped
 
-    def first_to_die(self, hung: set[int], last_steps: pl.DataFrame, host_of: list[int]) -> pl.DataFrame:
-        """Hosts' clocks cannot order deaths, so the messages do, and then each rank's own progress.
+    def end_reason(self) -> EndReason:
+        """Of a job that has ended with no rank known to have crashed first."""
+        if self.has_errors:
+            return "error"
+        stated = set(self.interrupted["reason"])
+        return next((end_reason(reason) for reason in _INTERRUPTIONS if reason in stated), "finished")
+
+    def first_to_die(self, hung: set[int], last_steps: pl.DataFrame, layout: Layout) -> pl.DataFrame:
+        """Hosts' clocks cannot order deaths, so the errors do, and then each rank's own progress.
 
         `hung` ranks stood still for long first, so a signal only ended what was already wrong.
         """
-        message = pl.col("message")
-        killed = message.str.contains(_BARE_SIGNAL)
-        own = self.crashed.filter(
-            ~message.str.contains(_SECONDARY), ~(killed & pl.col("rank").is_in(sorted(hung)))
-        )
+        rank, killed = pl.col("rank"), _REASON == "killed"
+        own = self.ends.filter(~(killed & rank.is_in(sorted(hung))).fill_null(False))
         # A launcher reports the end of the whole job, whatever the reason was.
-        own = own.filter(pl.col("rank").is_not_null() | ((message != "") & (not hung)))
-        for better in (pl.col("rank").is_not_null(), message != "", ~killed):
-            own = own.filter(better) if own.select(better.any()).item() else own
-        if own.height < 2 or own["rank"].null_count():
-            return own
-        own = own.join(last_steps, on="rank", how="left")
-        own = own.with_columns(
-            into_step_ns=pl.col("time_ns") - pl.col("end_ns"), host=pl.Series(host_of).gather(own["rank"])
-        )
-        if not own["into_step_ns"].null_count():
-            return own.sort("step", "into_step_ns", "rank").head(1)
-        return own.sort("time_ns", "rank").unique("host", keep="first").sort("rank")
+        is_stated = pl.col("message").is_not_null() | ~killed
+        own = own.filter(rank.is_not_null() | (is_stated & ((_REASON == "gpu_hardware") | (not hung))))
+        if (orders := self.with_reason(*ORDERED_STOPS)).height:
+            own = own.filter(~killed, pl.col("time_ns") <= orders["time_ns"][0])
+        for reasons in _CAUSES_FIRST:
+            if (causes := own.filter(_REASON.is_in(reasons))).height:
+                ranked = causes.drop_nulls("rank")
+                return _earliest(ranked, last_steps, layout) if ranked.height else causes.sort("time_ns")
+        return own.clear()
 
-    def vanished(self, reporting: set[int]) -> list[int]:
-        """Ranks that said nothing while most others lost their connection: the kernel kills that way."""
-        cut_off = set(self.crashed.filter(pl.col("message").str.contains(_CUT_OFF))["rank"].drop_nulls())
-        mute = (
-            (reporting | self.ranks_that("started"))
-            - self.ranks_that("crashed")
-            - self.ranks_that("finished")
-        )
-        return sorted(mute) if len(cut_off) >= 2 * len(mute) and not self.gave_up() else []
+    def vanished(self, last_seen: pl.DataFrame, layout: Layout, others_wait: bool) -> list[int]:
+        """Ranks that died with no last word, as the kernel's SIGKILL ends them."""
+        mute = (set(last_seen["rank"].drop_nulls()) | self.ranks_that("started")) - self.ended_ranks
+        if not mute or self.with_reason(*ORDERED_STOPS).height:
+            return []
+        beside_terminated = self._dead_beside_terminated(mute, last_seen, layout)
+        if others_wait or (beside_terminated and len(mute) == 1):
+            return beside_terminated
+        cut_off = self.ranks_with("peer_lost")
+        explained = len(cut_off) >= min(2 * len(mute), len(self.ended_ranks)) >= len(mute)
+        return sorted(mute) if explained and not self.ranks_with("collective_timeout") else []
 
-    def report_vanished(self, context: Context, ranks: list[int], step: int | None) -> None:
-        finding = Finding(
-            kind="rank_crash",
-            ranks=ranks,
-            suspects=context.layout.nodes_of(ranks),
-            inferred=True,
-            first_step=step,
-            detected_step=step,
-            summary=f"{wording.rank_list(ranks).capitalize()} vanished without a word,"
-            " and the others lost their connections.",
-            evidence=Evidence(
-                advice="Look in that node's kernel log for the out-of-memory killer or a reboot."
-            ),
-        )
-        context.findings.post("crash", finding, self.crashed["time_ns"].sort()[0], self.crashed.height)
+    def _dead_beside_terminated(self, mute: set[int], last_seen: pl.DataFrame, layout: Layout) -> list[int]:
+        """Mute ranks that were last heard before their launcher sent SIGTERM to their siblings."""
+        terminated = self.with_reason("terminated").drop_nulls("rank")
+        signalled_ns: dict[int, int] = {}
+        for rank, time_ns in terminated.select("rank", "time_ns").iter_rows():
+            signalled_ns.setdefault(layout.host[rank], time_ns)
+        heard_ns = dict(last_seen.select("rank", "heard_ns").iter_rows())
+        return [
+            rank
+            for rank in sorted(mute)
+            if layout.host[rank] in signalled_ns
+            and heard_ns.get(rank, 0) <= signalled_ns[layout.host[rank]] + _SIBLINGS_NS
+        ]
 
-    def report(self, context: Context, first: pl.DataFrame, signs: Signs, step: int | None) -> None:
-        layout, ranks = context.layout, sorted(set(first["rank"].drop_nulls()))
-        message = " ".join(first["message"][0].split())[:_MESSAGE_CHARS].rstrip(".") or "it left no message"
-        fault = signs.fault_of(layout, ranks)
-        named = _HARDWARE.search(message)
-        on_one_node = len(layout.by_place(ranks)) == 1
-        hardware = on_one_node and bool(fault or (named and int(named[1] or 0) not in APPLICATION_XIDS))
-        who = wording.rank_list(ranks).capitalize() if ranks else "The job"
-        where = f" on {listed(layout.nodes_of(ranks), 4)}" if layout.nodes_of(ranks) else ""
-        others = len(self.ranks_that("crashed").difference(ranks))
-        finding = Finding(
-            kind="rank_crash",
-            cause=(fault[0] if fault else "gpu")
-            if hardware
-            else "software"
-            if first["message"][0]
-            else "unknown",
-            nodes=layout.nodes_of(ranks) if hardware else [],
-            ranks=ranks,
-            devices=layout.gpu_names(ranks) if hardware else [],
-            first_step=step,
-            detected_step=step,
-            started_at=timestamp(first["time_ns"][0]),
-            detected_at=timestamp(first["time_ns"][0]),
-            action="restart_now" if hardware else "none",
-            summary=f"{who}{where} died{' first' if others else ''}: {message}"
-            f"{f'; {fault[2]}' if fault else ''}.",
-            evidence=Evidence(
-                facts=[f"{counted(others, 'other rank')} then died too."] if others else [],
-                advice="Run dcgmi diag on the node."
-                if hardware
-                else "Nothing points to the hardware: fix the error.",
-            ),
-        )
-        context.findings.post("crash", finding, first["time_ns"][0], self.crashed.height)
+
+def _with_reasons(events: pl.DataFrame) -> pl.DataFrame:
+    message, crashed = pl.col("message"), pl.col("event") == "crashed"
+    events = events.with_columns(message.replace("", None))
+    unread = events.filter(_REASON.is_null(), pl.col("event") != "started")["message"].drop_nulls().unique()
+    reasons = {text: classify(text) for text in unread}
+    read = message.replace_strict(reasons, default=None, return_dtype=pl.String)
+    # The message of a `finished` event is a remark, unless it is the scheduler's.
+    from_scheduler = pl.when(read.is_in([*ORDERED_STOPS, "node_failure"])).then(read)
+    reason = pl.when(crashed).then(read.fill_null("killed")).otherwise(from_scheduler)
+    return events.with_columns(reason=pl.coalesce("reason", reason))
+
+
+def _earliest(deaths: pl.DataFrame, last_steps: pl.DataFrame, layout: Layout) -> pl.DataFrame:
+    """The one that got least far. Without steps, the first on each host."""
+    deaths = deaths.join(last_steps, on="rank", how="left").with_columns(
+        into_step_ns=pl.col("time_ns") - pl.col("end_ns")
+    )
+    if not deaths["into_step_ns"].null_count():
+        return deaths.sort("step", "into_step_ns", "rank").head(1)
+    deaths = deaths.with_columns(host=pl.Series(layout.host).gather(deaths["rank"]))
+    return deaths.sort("time_ns", "rank").unique("host", keep="first").sort("rank")

@@ -1,24 +1,22 @@
 """How a job stops: it finishes, stalls, hangs or crashes. The evidence is in the step that is still open."""
 
-import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import polars as pl
 
 from laggard.detectors.context import Context
 from laggard.detectors.contract import ClosedSteps, JobDetector, OpenStep, Step, worsen
+from laggard.detectors.failures.crash_finding import Death, crash_finding
 from laggard.detectors.failures.crashes import Crashes
-from laggard.detectors.failures.hang_finding import Signs
-from laggard.detectors.failures.heartbeats import Heartbeats
-from laggard.detectors.failures.stalls import Stalls, Standstill
+from laggard.detectors.failures.heartbeats import Heartbeats, Standstill
+from laggard.detectors.failures.signs import Signs
+from laggard.detectors.failures.stalls import Stalls, median_time
 from laggard.detectors.hardware.monitor import HardwareMonitor
 from laggard.detectors.slow_network.transfers import SlowTransferDetector
 from laggard.detectors.whole_job.step_time import StepTimeDetector
 from laggard.detectors.window import Window
-from laggard.schema.findings import Evidence, Finding, JobSummary, timestamp
-
-# Counters are sampled every half minute, so an Xid from just before the stop may sit in a closed step.
-_XID_STEPS = 1
+from laggard.schema.exit_reasons import end_reason
+from laggard.schema.findings import EndReason, Evidence, Finding, JobSummary, timestamp
 
 
 @dataclass
@@ -30,13 +28,23 @@ class FailureDetector(JobDetector):
     failed: bool = False
     mismatch_seen: bool = False
     now_ns: int | None = None
+    end_reason: EndReason | None = None
+    crash_revision: int = 0
+    """A crash can be withdrawn and found again, and its revision must still rise."""
+    _input_ended: bool = field(default=False, init=False)
     _mismatches: dict[int, str] = field(default_factory=dict, init=False)
 
     def summarise(self, context: Context, job: JobSummary) -> None:
-        job.ended = self.ended
+        job.ended, job.end_reason = self.ended, self.end_reason
         job.updated_at = timestamp(self.now_ns) if self.now_ns else job.updated_at
         if self.stalls.hung or self.failed or self.stalls.keys:
             worsen(job, "hung" if self.stalls.hung else "failed" if self.failed else "unknown")
+        elif self._input_ended and not self.ended and self.crashes.events.height:
+            # A job that reports its start also reports its end, unless it was killed or still runs.
+            worsen(job, "unknown")
+
+    def finish(self, context: Context) -> None:
+        self._input_ended = True
 
     def read(self, context: Context, closed: ClosedSteps) -> None:
         window = closed.window
@@ -82,56 +90,127 @@ class FailureDetector(JobDetector):
             context.post("mismatch", finding, sample.step, sample.end_ns)
 
     def check(self, context: Context, open_step: OpenStep) -> None:
-        step_ns = context.detector(StepTimeDetector).step_ns
         crashes, last_steps = self.crashes, open_step.last_steps
         if not self.beats.heard and crashes.events.is_empty():
             return
-        self.failed = not crashes.crashed.is_empty()
-        self.ended = crashes.ended(last_steps.height)
-        stop = None
-        if self.beats.heard and (self.failed or not self.ended):
-            stop = self.stalls.standstill(context, self.beats, last_steps, step_ns, crashes.gave_up())
+        self.failed, self.ended = crashes.has_errors, crashes.ended(last_steps.height)
+        self.end_reason = crashes.end_reason() if self.ended else None
+        ranks = self.beats.by_rank(last_steps)
+        stop = self._standstill(context, ranks, last_steps)
         self.now_ns = stop.now_ns if stop else None
-        if not stop and not self.failed:
-            self.stalls.clear(context)
-            return
-
-        signs = self._signs(context, open_step, stop)
-        hung = set(self.beats.latest()["rank"]) - stop.silent if stop else set()
-        first = crashes.first_to_die(hung, last_steps, context.layout.host.tolist())
-        vanished = [] if first.height or stop else crashes.vanished(set(last_steps["rank"]))
-        if first.height or vanished:
-            finished = last_steps.filter(
-                pl.col("rank").is_in(vanished or first["rank"].drop_nulls().to_list())
-            )
-            step = finished["step"][0] + 1 if finished.height else None
-            if vanished:
-                crashes.report_vanished(context, vanished, step)
-            else:
-                crashes.report(context, first, signs, step)
-            self.stalls.clear(context)
-            return
-        context.findings.withdraw("crash", context.now_ns)
+        if stop or crashes.events["reason"].count():
+            signs = self._signs(context, open_step, stop, _last_seen(ranks, last_steps, crashes.ends))
+            if death := self._first_death(signs, last_steps):
+                self._report_crash(death, signs, last_steps)
+                self.stalls.clear(context)
+                return
+        self._withdraw_crash(context)
         if stop:
-            self.stalls.report(context, self.beats, stop, signs)
+            self.stalls.report(self.beats, stop, signs, crashes.ranks_that("finished"), self.ended)
+        else:
+            self.stalls.clear(context)
 
-    def _signs(self, context: Context, open_step: OpenStep, stop: Standstill | None) -> Signs:
+    def _standstill(
+        self, context: Context, ranks: pl.DataFrame, last_steps: pl.DataFrame
+    ) -> Standstill | None:
+        if not self.beats.heard or self.end_reason == "finished":
+            return None
+        step_ns = context.detector(StepTimeDetector).step_ns
+        gave_up = self.crashes.ranks_with("collective_timeout")
+        stop = self.stalls.standstill(context, self.beats, ranks, last_steps, step_ns, gave_up)
+        if stop and stop.now_ns and self.ended and not (self.failed or stop.timed_out):
+            # Ranks linger after they are told to stop. Only a standstill from before that is a stall.
+            stood_ns = median_time(self.crashes.interrupted["time_ns"]) - (stop.now_ns - stop.length_ns)
+            return stop if stood_ns >= self.stalls.threshold_ns(context, step_ns) else None
+        return stop
+
+    def _first_death(self, signs: Signs, last_steps: pl.DataFrame) -> Death | None:
+        crashes, stop, layout = self.crashes, signs.stop, signs.layout
+        if (failures := crashes.with_reason("node_failure")).height:
+            return Death.of(failures.sort(pl.col("node").is_null(), "time_ns"))
+        hung = set(self.beats.latest()["rank"]) - stop.silent if stop else set()
+        if (first := crashes.first_to_die(hung, last_steps, layout)).height:
+            death = Death.of(first)
+            # Ranks that waited for broken hardware raise all kinds of errors as the job is torn down.
+            waited = stop and hung.issuperset(death.ranks) and not _ended_early(first, signs.last_seen, stop)
+            is_echo = stop and stop.length_ns and waited and signs.shows_a_fault
+            if not is_echo or death.reason == "gpu_hardware" or signs.fault_of(death.ranks):
+                return death
+
+        time_ns = stop.now_ns if stop else median_time(crashes.ends["time_ns"])
+        terminated = crashes.with_reason("terminated").drop_nulls("rank")
+        # Signals to a job that had long stood still only ended what was already wrong.
+        signalled_early = stop is None or _ended_early(terminated, signs.last_seen, stop)
+        if signalled_early and (vanished := crashes.vanished(signs.last_seen, layout, stop is not None)):
+            echo = "its siblings got SIGTERM" if terminated.height else "the others lost their connections"
+            return Death(vanished, "killed", time_ns, echo, inferred=True)
+        if stop is None:
+            return None
+        if signalled_early and len(layout.by_place(terminated["rank"])) == 1 and not self.ended:
+            return Death.of(terminated)
+        return _silent_death(signs, stop)
+
+    def _report_crash(self, death: Death, signs: Signs, last_steps: pl.DataFrame) -> None:
+        crashes = self.crashes
+        self.failed, self.ended = True, crashes.ended(last_steps.height, len(death.ranks) * death.inferred)
+        self.end_reason = "error" if death.reason == "terminated" else end_reason(death.reason)
+        finding = crash_finding(death, crashes, signs)
+        finished = last_steps.filter(pl.col("rank").is_in(death.ranks))
+        finding.first_step = finding.detected_step = finished["step"][0] + 1 if finished.height else None
+        revision = self.crash_revision + max(crashes.ends.height, 1)
+        signs.context.findings.post("crash", finding, death.time_ns, revision)
+
+    def _withdraw_crash(self, context: Context) -> None:
+        if before := context.findings.open.get("crash"):
+            context.findings.withdraw("crash", context.now_ns)
+            self.crash_revision = before.revision + 1
+
+    def _signs(
+        self, context: Context, open_step: OpenStep, stop: Standstill | None, last_seen: pl.DataFrame
+    ) -> Signs:
         transfers = context.detector(SlowTransferDetector)
-        # The rows stay in their step, to be taken for good when it closes.
-        ahead = copy.deepcopy(replace(context.detector(HardwareMonitor)))
-        for gauges, rows in ((ahead.gpus, open_step.gpus), (ahead.nics, open_step.nics)):
-            if rows.height:
-                gauges.take(gauges.readings(rows, context.layout), context.step + 1)
         moving = open_step.transfers
         if stop and stop.step is not None:
             moving = moving.filter((pl.col("step") >= stop.step).fill_null(True))
         return Signs(
-            gpu_faults=ahead.gpu_faults(context.step + 1 - _XID_STEPS),
-            dead_nics=ahead.nic_faults(context.step, down_only=True),
+            context,
+            context.detector(HardwareMonitor).including(context, open_step),
+            stop,
+            last_seen,
+            ended=self.crashes.ended_ranks,
             transfers=moving.unique(),
             connections=transfers.known.with_columns(
                 bytes=pl.Series(transfers.bytes, nan_to_null=True)
             ).drop_nulls(),
-            silent=stop.silent if stop else set(),
-            exited=self.crashes.ranks_that("finished"),
         )
+
+
+def _silent_death(signs: Signs, stop: Standstill) -> Death | None:
+    """Silent ranks may only be paused, unless their node says more."""
+    layout = signs.layout
+    if aborted := [rank for rank in sorted(stop.lost) if signs.has_application_xid(rank)]:
+        return Death(aborted, "software", stop.now_ns, "its GPU logged a program's error", inferred=True)
+    for node in [] if stop.phases else layout.nodes_of(stop.lost):
+        ranks = layout.ranks_on[node]
+        if len(ranks) > 1 and signs.all_ranks_lost(node) and signs.agent_reports(node):
+            return Death(ranks, "killed", stop.now_ns, "the node's agent still reports", inferred=True)
+    return None
+
+
+def _last_seen(beating: pl.DataFrame, last_steps: pl.DataFrame, ends: pl.DataFrame) -> pl.DataFrame:
+    """By rank, `moved_ns` and `heard_ns`. A rank that left only an event counts as moving until then."""
+    times = pl.concat(
+        [
+            beating.select("rank", "moved_ns", heard_ns="time_ns"),
+            last_steps.select("rank", moved_ns="end_ns", heard_ns="end_ns"),
+            ends.select("rank", moved_ns=pl.lit(None, pl.Int64), heard_ns="time_ns"),
+        ]
+    )
+    latest = times.group_by("rank").max().with_columns(pl.col("heard_ns").fill_null(0))
+    return latest.with_columns(pl.col("moved_ns").fill_null(pl.col("heard_ns")))
+
+
+def _ended_early(events: pl.DataFrame, last_seen: pl.DataFrame, stop: Standstill) -> bool:
+    """Whether one of these ranks ended as the job stopped, and not after standing still with it."""
+    stood_ns = events.join(last_seen, on="rank").select((pl.col("time_ns") - pl.col("moved_ns")).min()).item()
+    return stood_ns is not None and stood_ns < stop.length_ns / 2

@@ -1,92 +1,108 @@
 """Turns wait chains into findings: who hangs the job, or that the job itself is at fault."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
 from laggard.detectors import wording
+from laggard.detectors.failures.heartbeats import Standstill
+from laggard.detectors.failures.signs import Signs
 from laggard.detectors.failures.wait_chains import Chains
-from laggard.detectors.signals.layout import Layout, gpu_name
-from laggard.schema.findings import Cause, Evidence, Finding
+from laggard.detectors.signals.layout import Layout
+from laggard.detectors.stacks.difference import StackDifference
+from laggard.schema.attribution import Observations, attribute, with_attribution
+from laggard.schema.findings import Attribution, Evidence, Finding
 from laggard.schema.wording import listed
 
 # Silence from more of the job than this says more about the telemetry than about the ranks.
 _MOST_INFERRED = 0.25
+# Comparing stacks takes a pass over all ranks, so it is done for only this many nodes.
+_STACKS_COMPARED = 8
 
 
-@dataclass
-class Signs:
-    """Evidence from outside the heartbeats."""
-
-    gpu_faults: dict[str, str]
-    dead_nics: dict[str, str]
-    transfers: pl.DataFrame
-    """Of the step that does not end."""
-    connections: pl.DataFrame
-    """`src_rank`, `dst_rank` and the usual `bytes` of a step."""
-    silent: set[int]
-    exited: set[int]
-
-    def fault_of(self, layout: Layout, ranks: list[int]) -> tuple[Cause, str, str] | None:
-        """The cause, the device and the event, if the ranks' own hardware reported one."""
-        for rank in ranks:
-            for device in (*layout.gpu_names([rank]), gpu_name(layout.nodes[rank], None)):
-                if device in self.gpu_faults:
-                    return "gpu", device, self.gpu_faults[device]
-            if layout.gpus[rank] is None:
-                for device, text in self.gpu_faults.items():
-                    if device.rsplit("/", 1)[0] == layout.nodes[rank]:
-                        return "gpu", device, text
-            if (nic := layout.nic_name(rank)) in self.dead_nics:
-                return "nic", nic, self.dead_nics[nic]
-        return None
-
-
-def hang_findings(chains: Chains, signs: Signs, layout: Layout) -> tuple[list[Finding], bool]:
+def hang_findings(
+    chains: Chains, signs: Signs, stop: Standstill, finished: set[int]
+) -> tuple[list[Finding], bool]:
     """The findings if this is a hang, and whether the evidence is such that no grace period is needed."""
-    if chains.mismatches:
-        return [_mismatch(chains, layout, f"Ranks made different calls: {chains.mismatches[0]}.")], False
-    if left := sorted(signs.exited & (chains.roots.keys() | chains.unheard.keys())):
+    layout = signs.layout
+    if chains.odd_calls and stop.late >= chains.odd_calls.keys():
+        # The odd call came long after the job had stopped, as a signal handler's does.
+        chains.roots = dict.fromkeys(chains.odd_calls, "held its peers up, and then made another call")
+    elif chains.mismatches:
+        return [_mismatch(chains, signs, f"Ranks made different calls: {chains.mismatches[0]}.")], False
+    if left := sorted(finished & (chains.roots.keys() | chains.unheard.keys())):
         chains.mismatched = set(left)
         text = f"{wording.rank_list(left).capitalize()} finished and left while the others still wait."
-        return [_mismatch(chains, layout, text)], True
+        return [_mismatch(chains, signs, text)], not stop.phases
 
     involved = sorted(
         chains.roots.keys() | chains.unheard.keys() or {r for g in chains.stuck.values() for r in g}
     )
-    hit = [ranks for ranks in layout.by_place(involved) if signs.fault_of(layout, ranks)]
     everyone = sorted(chains.waiting | set(involved))
-    unplugged = [r for r in everyone if layout.nic_name(r) in signs.dead_nics] if signs.dead_nics else []
+    unplugged = [r for r in everyone if layout.nic_name(r) in signs.bad_links] if signs.bad_links else []
     if (
         unplugged
         and len(layout.nodes_of(unplugged)) <= 2
         and (chains.stuck or set(unplugged) & set(involved))
     ):
-        return [_network_hang(chains, signs, layout, ranks) for ranks in layout.by_place(unplugged)], True
+        return [_network_hang(chains, signs, ranks) for ranks in layout.by_place(unplugged)], True
 
-    culprits, inferred = chains.roots, False
-    if not culprits and len(layout.by_place(chains.unheard)) <= max(
-        1, _MOST_INFERRED * np.unique(layout.host).size
-    ):
-        culprits, inferred = chains.unheard, True
-    if not culprits and hit:
-        faulty = (rank for ranks in hit for rank in ranks if signs.fault_of(layout, [rank]))
-        culprits, inferred = dict.fromkeys(faulty, "has enqueued work that never runs"), False
-    if len(layout.by_place(culprits)) > max(2, np.unique(layout.host).size / 2):
+    culprits, inferred = _culprits(chains, signs, involved)
+    places = layout.by_place(culprits)
+    if len(places) > max(2, np.unique(layout.host).size / 2):
         # Most of the job is outside any collective: a few went ahead, and no hardware fails that way.
         chains.mismatched = chains.waiting
-        return [
-            _mismatch(chains, layout, "A few ranks wait in a call that most of the job never makes.")
-        ], False
+        text = "A few ranks wait in a call that most of the job never makes."
+        return [_mismatch(chains, signs, text)], False
     if culprits:
-        found = [
-            _rank_hang(chains, signs, layout, r, culprits[r[0]], inferred) for r in layout.by_place(culprits)
-        ]
-        return found, bool(hit) or bool(signs.silent & culprits.keys())
+        found, conclusive = [], False
+        for index, ranks in enumerate(places):
+            stacks = signs.stacks(ranks) if index < _STACKS_COMPARED else StackDifference()
+            attribution = attribute(_observations(chains, signs, stop, ranks, stacks))
+            finding = _rank_hang(chains, signs, ranks, culprits[ranks[0]], inferred, attribution)
+            stacks.add_to(finding)
+            found.append(finding)
+            conclusive |= attribution.conclusive
+        return found, conclusive
     if chains.stuck and not chains.unheard:
-        return [_network_hang(chains, signs, layout, _dried_up(signs, layout))], False
+        return [_network_hang(chains, signs, _dried_up(signs, layout))], False
     return [], False
+
+
+def phase_of(stop: Standstill, ranks: list[int]) -> str:
+    """The labelled phase that these ranks are in. Silent ranks, or none, get the phase that others report."""
+    if ranks and not stop.silent.intersection(ranks):
+        return min((stop.phases[rank] for rank in ranks if rank in stop.phases), default="")
+    return min(stop.phases.values(), default="")
+
+
+def _culprits(chains: Chains, signs: Signs, involved: list[int]) -> tuple[dict[int, str], bool]:
+    """The ranks that hold the job up and why, and whether that is inferred from their silence."""
+    layout = signs.layout
+    if chains.roots:
+        return chains.roots, False
+    if 0 < len(layout.by_place(chains.unheard)) <= max(1, _MOST_INFERRED * np.unique(layout.host).size):
+        return chains.unheard, True
+    hit = (rank for ranks in layout.by_place(involved) if signs.fault_of(ranks) for rank in ranks)
+    faulty = [rank for rank in hit if signs.fault_of([rank])]
+    return dict.fromkeys(faulty, "has enqueued work that never runs"), False
+
+
+def _observations(
+    chains: Chains, signs: Signs, stop: Standstill, ranks: list[int], stacks: StackDifference
+) -> Observations:
+    layout = signs.layout
+    on_the_node = layout.ranks_on.get(layout.nodes[ranks[0]] or "", [])
+    outside = set(ranks) - chains.inside
+    return replace(
+        signs.observations("hang", ranks),
+        stack_differs=stacks.place if stacks.differs else chains.odd_calls.get(ranks[0], ""),
+        same_stack=stacks.same,
+        phase=phase_of(stop, ranks),
+        first_or_last=bool(outside & {0, layout.size - 1}),
+        whole_node=len(ranks) > 1 and ranks == on_the_node,
+    )
 
 
 def _evidence(chains: Chains, ranks: list[int], advice: str, facts: list[str]) -> Evidence:
@@ -98,60 +114,73 @@ def _evidence(chains: Chains, ranks: list[int], advice: str, facts: list[str]) -
 
 
 def _rank_hang(
-    chains: Chains, signs: Signs, layout: Layout, ranks: list[int], why: str, inferred: bool
+    chains: Chains, signs: Signs, ranks: list[int], why: str, inferred: bool, attribution: Attribution
 ) -> Finding:
-    fault = signs.fault_of(layout, ranks)
+    layout, fault = signs.layout, signs.fault_of(ranks)
     who = wording.culprit(layout, ranks)
     summary = f"{who} sent nothing, and {why}" if inferred else f"{who} {why}"
     facts = [] if inferred else ["It waits for nobody, so the wait chains end here."]
-    if signs.silent.intersection(ranks):
+    if signs.stop and signs.stop.silent.intersection(ranks):
         facts.append("Its heartbeat stopped when the job did.")
     advice = (
-        "Look at its stack (py-spy dump) and the kernel log."
-        " If the same rank hangs on another node, it is the code."
+        "Look at the node's kernel log."
+        if attribution.conclusive
+        else "Look at its stack (py-spy dump). If the same rank hangs on another node, it is the code."
     )
-    return Finding(
+    finding = Finding(
         kind="rank_hang",
-        cause=fault[0] if fault else "unknown",
-        nodes=layout.nodes_of(ranks),
+        cause=fault.cause if fault else "unknown",
         ranks=ranks,
         devices=layout.gpu_names(ranks),
         inferred=inferred,
         confidence=0.99 if fault else 0.7 if inferred else 0.95,
         action="restart_now",
-        summary=f"{summary}; {fault[2]}." if fault else f"{summary}.",
+        summary=f"{summary}; {fault.text}." if fault else f"{summary}.",
         evidence=_evidence(chains, ranks, advice, facts),
     )
+    return with_attribution(finding, attribution, layout.nodes_of(ranks))
 
 
-def _network_hang(chains: Chains, signs: Signs, layout: Layout, ranks: list[int]) -> Finding:
+def _network_hang(chains: Chains, signs: Signs, ranks: list[int]) -> Finding:
+    layout = signs.layout
     # Groups queued behind the stuck one look the same, so those whose members wait nowhere else lead.
     groups = sorted(chains.stuck, key=lambda name: (len(layout.nodes_of(chains.stuck[name])) == 1, name))
     groups = [name for name in groups if set(ranks) & set(chains.stuck[name])] or groups
     summary = (
         f"All members entered, and nothing finishes, in {listed(groups, 3)}" if groups else "The job hangs"
     )
-    nics = [name for name in dict.fromkeys(map(layout.nic_name, ranks)) if "/" in name]
-    dead = [nic for nic in nics if nic in signs.dead_nics]
-    if ranks:
-        summary += (
-            f"; {dead[0]} is down" if dead else f"; the bytes of {layout.nic_name(ranks[0])} stopped first"
+    if not ranks:
+        members = {rank for name in groups for rank in chains.stuck[name]}
+        advice = "Look in these nodes' kernel logs for an Xid, and check their links (ibstat)."
+        finding = Finding(
+            kind="network_hang",
+            suspects=layout.places(members)[: wording.LISTED],
+            confidence=0.8,
+            action="restart_now",
+            summary=f"{summary}. A GPU that is stuck in a kernel and a broken link both look like this.",
+            evidence=_evidence(chains, [], advice, []),
         )
-    members = {rank for name in groups for rank in chains.stuck[name]}
-    return Finding(
+        signs.stacks([]).add_to(finding)
+        return finding
+    nics = [name for name in dict.fromkeys(map(layout.nic_name, ranks)) if "/" in name]
+    bad = next((nic for nic in nics if nic in signs.bad_links), None)
+    sign = (
+        f"{bad} is {signs.bad_links[bad].removeprefix('link ')}"
+        if bad
+        else f"the bytes of {layout.nic_name(ranks[0])} stopped first"
+    )
+    finding = Finding(
         kind="network_hang",
-        cause="nic" if ranks else "unknown",
-        nodes=layout.nodes_of(ranks),
+        cause="nic",
         ranks=ranks,
         devices=nics,
-        suspects=[] if ranks else layout.places(members)[: wording.LISTED],
-        confidence=0.99 if dead else 0.8,
+        confidence=0.99 if bad else 0.8,
         action="restart_now",
-        summary=f"{summary}.",
-        evidence=_evidence(
-            chains, ranks, "Check the links of these nodes (ibstat) and their kernel logs.", []
-        ),
+        summary=f"{summary}; {sign}.",
+        evidence=_evidence(chains, ranks, "Check the node's links (ibstat) and its kernel log.", []),
     )
+    attribution = attribute(Observations(symptom="hang", bad_link=sign))
+    return with_attribution(finding, attribution, layout.nodes_of(ranks))
 
 
 def _dried_up(signs: Signs, layout: Layout) -> list[int]:
@@ -171,13 +200,15 @@ def _dried_up(signs: Signs, layout: Layout) -> list[int]:
     return np.flatnonzero(layout.nic == common.pop()).tolist() if len(common) == 1 else []
 
 
-def _mismatch(chains: Chains, layout: Layout, text: str) -> Finding:
-    return Finding(
+def _mismatch(chains: Chains, signs: Signs, text: str) -> Finding:
+    finding = Finding(
         kind="collective_mismatch",
         cause="software",
         suspects=[f"rank {rank}" for rank in sorted(chains.mismatched)[: wording.LISTED]],
-        summary=f"{text} This is a bug in the job; no node is at fault.",
+        summary=f"{text} This is a bug in the job.",
         evidence=_evidence(
             chains, [], "Make every rank issue the same collectives in the same order.", chains.mismatches[:8]
         ),
     )
+    signs.stacks([]).add_to(finding)
+    return finding

@@ -1,4 +1,4 @@
-"""Each rank's latest place in each group, and how long it has stood there.
+"""Each rank's latest place in each group, and how long it has been seen to stand there.
 
 Counters only rise, so the state is the same whatever order rows come in. Every duration is a difference on
 one rank's own clock.
@@ -10,6 +10,8 @@ import polars as pl
 
 _KEY = ["rank", "group", "p2p"]
 _FOLD_AT_ROWS = 500_000
+# A longer gap between beats is a suspended process or a clock that jumped. Nothing was seen during it.
+_LONGEST_BEAT_NS = 12 * 10**9
 
 _STATE = {
     "rank": pl.Int64,
@@ -27,9 +29,26 @@ _STATE = {
 
 
 @dataclass
+class Standstill:
+    step: int | None
+    length_ns: int
+    now_ns: int | None
+    timed_out: bool
+    silent: set[int]
+    lost: set[int]
+    """The silent ranks that kept up with the job until it stopped."""
+    late: set[int]
+    """Ranks that last moved long after the others had stopped."""
+    phases: dict[int, str]
+    """Of the ranks that are in a labelled phase other than `train`."""
+    training: bool
+    """Every rank says `train`, in a job that also labels other phases."""
+
+
+@dataclass
 class Heartbeats:
     state: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=_STATE))
-    """`since_ns` and `time_ns` are the first and the last beat with these counters."""
+    """A row for each unbroken run of beats with the latest counters, from `since_ns` to `time_ns`."""
     unfolded: list[pl.DataFrame] = field(default_factory=list)
     labels_phases: bool = False
     """Some phase other than `train` has been seen, so `train` rules out a checkpoint."""
@@ -39,7 +58,7 @@ class Heartbeats:
         rows = progress.with_columns(pl.col("p2p", "timed_out").fill_null(False), since_ns="time_ns")
         self.unfolded.append(rows.select(list(_STATE)))
         if sum(frame.height for frame in self.unfolded) >= _FOLD_AT_ROWS or len(self.unfolded) >= 256:
-            self.latest()
+            self._fold()
 
     def note_phases(self, rows: pl.DataFrame) -> None:
         self.labels_phases = self.labels_phases or bool((rows["phase"] != "train").any())
@@ -49,46 +68,82 @@ class Heartbeats:
         return bool(self.unfolded) or not self.state.is_empty()
 
     def latest(self) -> pl.DataFrame:
-        if self.unfolded:
-            # A source that only knows of a timeout may not know all the counters, so the flag always stays.
-            place = pl.col("entered_seq") + pl.col("finished_seq")
-            newest = pl.col("time_ns").arg_max()
-            self.state = (
-                pl.concat([self.state, *self.unfolded])
-                .lazy()
-                .filter(place == place.max().over(_KEY))
-                .group_by(_KEY)
-                .agg(
-                    pl.col("entered_seq").max(),
-                    pl.col("finished_seq").min(),
-                    pl.col("since_ns").min(),
-                    pl.col("time_ns").max(),
-                    pl.col("op").max(),
-                    pl.col("step").max(),
-                    pl.col("phase").get(newest),
-                    pl.col("timed_out").max(),
-                )
-                .collect()
+        """One row for each rank and group."""
+        state = self._fold()
+        return state.group_by(_KEY).agg(_merged()) if _has_repeats(state) else state
+
+    def by_rank(self, last_steps: pl.DataFrame) -> pl.DataFrame:
+        """One row per rank that beats.
+
+        `still_ns` is how long it has been seen to make no progress, and `beating_ns` is the time from its
+        last progress to its last beat, gaps included.
+        """
+        runs = self._fold().join(last_steps.select("rank", "end_ns", done="step"), on="rank", how="left")
+        # Beats that name a later step came after the last step's end, whatever the clock says.
+        after_the_end = (pl.col("step") > pl.col("done")).fill_null(False)
+        began_ns = pl.when(after_the_end).then("since_ns").otherwise(pl.max_horizontal("since_ns", "end_ns"))
+        runs = runs.with_columns(began_ns=began_ns, seen_ns=(pl.col("time_ns") - began_ns).clip(0))
+        if _has_repeats(runs):
+            runs = _bridged(runs)
+        ranks = (
+            runs.sort("began_ns", "seen_ns")
+            .group_by("rank")
+            .agg(
+                pl.col("time_ns", "timed_out", "step", "done").max(),
+                pl.col("phase").get(pl.col("time_ns").arg_max()),
+                moved_ns=pl.col("began_ns").last(),
+                still_ns=pl.col("seen_ns").last(),
+                waits=(pl.col("entered_seq") > pl.col("finished_seq")).any(),
             )
+        )
+        return ranks.with_columns(
+            beating_ns=(pl.col("time_ns") - pl.col("moved_ns")).clip(0),
+            in_step=pl.max_horizontal("step", pl.col("done") + 1),
+        ).sort("rank")
+
+    def _fold(self) -> pl.DataFrame:
+        if self.unfolded:
+            place, step = pl.col("entered_seq") + pl.col("finished_seq"), pl.col("step")
+            rows = (
+                pl.concat([self.state, *self.unfolded])
+                .filter(place == place.max().over(_KEY))
+                .filter((step == step.max().over(_KEY)).fill_null(True))
+                .sort(*_KEY, "since_ns")
+                .with_columns(reached_ns=pl.col("time_ns").cum_max().over(_KEY))
+            )
+            after_a_gap = pl.col("since_ns") - pl.col("reached_ns").shift() > _LONGEST_BEAT_NS
+            rows = rows.with_columns(run=after_a_gap.fill_null(False).cum_sum())
+            self.state = rows.group_by(*_KEY, "run").agg(_merged()).drop("run")
             self.unfolded = []
         return self.state
 
-    def by_rank(self, last_steps: pl.DataFrame) -> pl.DataFrame:
-        """One row per rank that beats. `still_ns` is how long it has been seen to make no progress."""
-        ranks = (
-            self.latest()
-            .group_by("rank")
-            .agg(
-                pl.col("since_ns", "time_ns", "timed_out").max(),
-                pl.col("phase").sort_by("time_ns", "group").last(),
-                in_step=pl.col("step").max(),
-                waits=(pl.col("entered_seq") > pl.col("finished_seq")).any(),
-            )
-            .join(last_steps, on="rank", how="left")
-        )
-        moved_ns = pl.max_horizontal("since_ns", "end_ns")
-        return ranks.with_columns(
-            moved_ns=moved_ns,
-            still_ns=(pl.col("time_ns") - moved_ns).clip(0),
-            in_step=pl.max_horizontal("in_step", pl.col("step") + 1),
-        ).sort("rank")
+
+def _has_repeats(runs: pl.DataFrame) -> bool:
+    return runs.n_unique(_KEY) < runs.height
+
+
+def _merged() -> list[pl.Expr]:
+    # A source that only knows of a timeout may not know all the counters, so the flag always stays.
+    return [
+        pl.col("entered_seq").max(),
+        pl.col("finished_seq").min(),
+        pl.col("since_ns").min(),
+        pl.col("time_ns").max(),
+        pl.col("op").max(),
+        pl.col("step").max(),
+        pl.col("phase").get(pl.col("time_ns").arg_max()),
+        pl.col("timed_out").max(),
+    ]
+
+
+def _bridged(runs: pl.DataFrame) -> pl.DataFrame:
+    """Joins each group's runs. A lone beat between two gaps shows a source that seldom beats: gaps count."""
+    time_ns = pl.col("time_ns")
+    is_inner = (time_ns > time_ns.min().over(_KEY)) & (time_ns < time_ns.max().over(_KEY))
+    joined = (
+        runs.with_columns(lone=is_inner & (pl.col("since_ns") == time_ns))
+        .group_by(_KEY)
+        .agg(*_merged(), pl.col("began_ns", "done").min(), pl.col("seen_ns").sum(), pl.col("lone").any())
+    )
+    whole_ns = (time_ns - pl.col("began_ns")).clip(0)
+    return joined.with_columns(seen_ns=pl.when("lone").then(whole_ns).otherwise("seen_ns"))

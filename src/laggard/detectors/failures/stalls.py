@@ -7,9 +7,10 @@ import polars as pl
 
 from laggard.detectors import wording
 from laggard.detectors.context import Context
-from laggard.detectors.failures.hang_finding import Signs, hang_findings
-from laggard.detectors.failures.heartbeats import Heartbeats
-from laggard.detectors.failures.wait_chains import Chains, follow
+from laggard.detectors.failures.hang_finding import hang_findings, phase_of
+from laggard.detectors.failures.heartbeats import Heartbeats, Standstill
+from laggard.detectors.failures.signs import Signs
+from laggard.detectors.failures.wait_chains import Chains, follow, with_blocked_calls
 from laggard.detectors.stats.arrays import median
 from laggard.schema.findings import Evidence, Finding, timestamp
 
@@ -17,19 +18,10 @@ from laggard.schema.findings import Evidence, Finding, timestamp
 _UNPACED_STALL_S = 60
 # Ranks are never further apart than this, so a rank further behind has only stopped reporting.
 _STEPS_APART = 2
+# An evaluation on one rank can take most of an hour. A collective's own timeout still ends it sooner.
+_PHASE_GRACES = 6
 # Open findings count their revision in seconds of standstill. The final revision comes after any of those.
 _FINAL = 1 << 24
-
-
-@dataclass
-class Standstill:
-    step: int | None
-    length_ns: int
-    now_ns: int | None
-    timed_out: bool
-    silent: set[int]
-    phase: str | None
-    """`train` only if every rank says so."""
 
 
 @dataclass
@@ -48,54 +40,65 @@ class Stalls:
         )
 
     def standstill(
-        self, context: Context, beats: Heartbeats, last_steps: pl.DataFrame, step_ns: float, gave_up: set[int]
+        self,
+        context: Context,
+        beats: Heartbeats,
+        ranks: pl.DataFrame,
+        last_steps: pl.DataFrame,
+        step_ns: float,
+        gave_up: set[int],
     ) -> Standstill | None:
-        """`gave_up` are the ranks that died of a timeout."""
-        ranks = beats.by_rank(last_steps).with_columns(
-            pl.col("timed_out") | pl.col("rank").is_in(sorted(gave_up))
-        )
+        """`ranks` is `beats.by_rank`, and `gave_up` are the ranks that died of a timeout."""
+        ranks = ranks.with_columns(pl.col("timed_out") | pl.col("rank").is_in(sorted(gave_up)))
         if not step_ns > 0:
             step_ns = median(last_steps["duration_ns"].cast(pl.Float64).to_numpy())
         newest = ranks.select(
             pl.max_horizontal(pl.col("in_step").max(), pl.lit(last_steps["step"].max(), pl.Int64))
         ).item()
-        current = (pl.col("in_step") >= (newest or 0) - _STEPS_APART).fill_null(True)
-        declared = bool(ranks.filter(current)["timed_out"].any() and ranks["waits"].any())
-        still = ranks.filter(current, (pl.col("still_ns") >= self.threshold_ns(context, step_ns)) | declared)
+        current = ranks.filter((pl.col("in_step") >= (newest or 0) - _STEPS_APART).fill_null(True))
+        timed_out = bool(current["timed_out"].any())
+        declared = timed_out and bool(ranks["waits"].any())
+        still = current.filter((pl.col("still_ns") >= self.threshold_ns(context, step_ns)) | declared)
         if still.is_empty():
             return None
-        middle = still.sort("still_ns", "rank").row(still.height * 3 // 4, named=True)
-        length_ns = middle["still_ns"]
-        quiet = ranks.filter(pl.col("still_ns") < length_ns / 2, ~pl.col("timed_out"))
+        length_ns = still["still_ns"].sort()[still.height * 3 // 4]
+        quiet = ranks.filter(pl.col("beating_ns") < length_ns / 2, ~pl.col("timed_out"))
         # Ranks that have not stood still are silent or at work. If they are most of the job, it is working.
         if not declared and quiet.height > ranks.height / 2 and _ahead(beats.latest(), set(quiet["rank"])):
             return None
-        phases = set(ranks.filter(current)["phase"])
+        silence_ns = context.config.silence_s * 1e9
+        silent = set(quiet["rank"]) if length_ns >= silence_ns or timed_out else set()
         steps = still["in_step"].drop_nulls().sort()
+        labelled = current.filter(pl.col("phase") != "train")
         return Standstill(
             step=steps[(steps.len() - 1) // 2] if steps.len() else None,
             length_ns=length_ns,
-            now_ns=middle["time_ns"],
-            timed_out=declared,
-            silent=set(quiet["rank"]) if length_ns >= context.config.silence_s * 1e9 or declared else set(),
-            phase=min(phases - {"train", None}, default=None) or ("train" if phases == {"train"} else None),
+            now_ns=median_time(still.filter(pl.col("still_ns") >= length_ns / 2)["time_ns"]),
+            timed_out=timed_out,
+            silent=silent,
+            lost=silent.intersection(current["rank"]) if length_ns >= silence_ns else set(),
+            late=set(still.filter(pl.col("beating_ns") < length_ns - silence_ns)["rank"]) - silent,
+            phases=dict(labelled.select("rank", "phase").iter_rows()),
+            training=beats.labels_phases and set(current["phase"]) == {"train"},
         )
 
-    def report(self, context: Context, beats: Heartbeats, stop: Standstill, signs: Signs) -> None:
-        config = context.config
-        chains = follow(beats.latest(), context.layout, stop.silent)
+    def report(
+        self, beats: Heartbeats, stop: Standstill, signs: Signs, finished: set[int], ended: bool
+    ) -> None:
+        """`finished` are the ranks that said so, and `ended` is whether the whole job is over."""
+        context = signs.context
+        state = with_blocked_calls(beats.latest(), set() if stop.timed_out else stop.silent)
+        chains = follow(state, context.layout, stop.silent)
         if stop.length_ns == 0 and chains.stale:
             # Snapshots that contradict each other were taken of a job that was moving.
             self.clear(context)
             return
-        findings, conclusive = hang_findings(chains, signs, context.layout)
-        training = stop.phase == "train" and beats.labels_phases
-        grace_ns = (config.hang_grace_train_s if training else config.hang_grace_s) * 1e9
-        # Writing a checkpoint can hold the interpreter lock, and so silence a healthy rank.
-        excused = stop.phase not in (None, "train") and not (signs.gpu_faults or signs.dead_nics)
-        self.hung = stop.timed_out or stop.length_ns >= grace_ns or (conclusive and not excused)
+        findings, conclusive = hang_findings(chains, signs, stop, finished)
+        held_by = sorted(chains.roots or chains.unheard)
+        grace_s = _grace_s(context, stop, held_by)
+        self.hung = stop.timed_out or stop.length_ns >= grace_s * 1e9 or conclusive
         if not (self.hung and findings):
-            findings = [self._stall(context, chains, stop)]
+            findings = [self._stall(chains, signs, stop, held_by, None if ended else grace_s)]
 
         key = f"stall/{f'#{self.unnumbered}' if stop.step is None else stop.step}"
         # The first finding keeps the stall's id: the stall has become it.
@@ -106,37 +109,45 @@ class Stalls:
             finding.incident = context.findings.id_of(key)
             finding.first_step = finding.detected_step = stop.step
             if stop.length_ns and stop.now_ns:
-                finding.gpu_hours_lost = context.gpu_hours(stop.length_ns)
+                finding.gpu_hours_lost = context.gpu_hours(stop.length_ns) / len(findings)
                 finding.started_at = timestamp(stop.now_ns - stop.length_ns)
                 finding.evidence.facts.append(f"No progress for {wording.duration(stop.length_ns)}.")
             context.findings.post(each, finding, stop.now_ns, 1 + stop.length_ns // 10**9)
 
-    def _stall(self, context: Context, chains: Chains, stop: Standstill) -> Finding:
-        held_by = sorted(chains.roots or chains.unheard)
+    def _stall(
+        self, chains: Chains, signs: Signs, stop: Standstill, held_by: list[int], grace_s: float | None
+    ) -> Finding:
+        """`grace_s` is None once the job has ended."""
+        layout, phase = signs.layout, phase_of(stop, held_by)
         summary = (
             f"No progress for {wording.duration(stop.length_ns)}" if stop.length_ns else "The job timed out"
         )
         if held_by:
             summary += f"; the others wait for {wording.rank_list(held_by)}"
+        whom = wording.rank_list(held_by) if held_by else "the ranks"
         if self.hung:
-            ending, advice = (
-                "The data does not show who is at fault",
-                "Collect heartbeats or dumps from every rank.",
-            )
-        elif stop.phase not in (None, "train"):
-            ending, advice = f"The job says that it is in its {stop.phase} phase", "Wait."
+            remark = "The data does not show who is at fault"
+            advice = "Collect heartbeats or dumps from every rank."
+        elif grace_s is None:
+            remark, advice = "Then the job ended", f"Look in the job's output for the last lines of {whom}."
         else:
-            ending, advice = (
-                "It may be a checkpoint",
-                "Wait: nobody is blamed unless it outlasts the grace period.",
+            remark = f"The job says that it is in its {phase} phase" if phase else "It may be a checkpoint"
+            advice = (
+                f"If the job still runs, look at the stack of {whom} (py-spy dump); it counts as hung after"
+                f" {wording.duration(grace_s * 1e9)}. If it is gone, look at the end of its output."
             )
-        return Finding(
+        # Where many nodes are only unheard, the telemetry is the likelier fault.
+        named = held_by if chains.roots or len(layout.by_place(held_by)) == 1 else []
+        finding = Finding(
             kind="stall",
-            suspects=context.layout.places(held_by)[: wording.LISTED],
+            ranks=named,
+            suspects=layout.places(held_by)[: wording.LISTED],
             action="watch",
-            summary=f"{summary}. {ending}.",
+            summary=f"{summary}. {remark}.",
             evidence=Evidence(chain=chains.leading_to(held_by), advice=advice),
         )
+        signs.stacks(named).add_to(finding)
+        return finding
 
     def clear(self, context: Context) -> None:
         if self.keys:
@@ -161,6 +172,22 @@ class Stalls:
             )
             context.findings.post(key, finding, context.now_ns, _FINAL)
             self.keys = [other for other in self.keys if other != key]
+
+
+def median_time(times_ns: pl.Series) -> int:
+    """One host's wrong clock does not date the finding."""
+    middle_ns: int = times_ns.sort()[(times_ns.len() - 1) // 2]
+    return middle_ns
+
+
+def _grace_s(context: Context, stop: Standstill, held_by: list[int]) -> float:
+    config = context.config
+    if stop.training:
+        return config.hang_grace_train_s
+    # A rank that is silent in its phase may be dead.
+    if phase_of(stop, held_by) and not stop.silent.intersection(held_by):
+        return _PHASE_GRACES * config.hang_grace_s
+    return config.hang_grace_s
 
 
 def _over(period_ns: float | None) -> Finding:

@@ -44,6 +44,10 @@ class Chains:
     mismatched: set[int] = field(default_factory=set)
     waiting: set[int] = field(default_factory=set)
     links: list[Wait] = field(default_factory=list)
+    inside: set[int] = field(default_factory=set)
+    """The roots that are stuck inside an operation, and so are not busy with anything else."""
+    odd_calls: dict[int, str] = field(default_factory=dict)
+    """The operation of each rank that called another one than most of its peers."""
 
     def leading_to(self, ranks: list[int]) -> list[Wait]:
         """The links that end at `ranks`, then those that end at the ranks waiting in them, and so on."""
@@ -56,6 +60,20 @@ class Chains:
                     chain.append(Wait(link.group, link.waiting[:LISTED], link.waits_for[:LISTED]))
                     reached.update(link.waiting)
         return chain[:12]
+
+
+def with_blocked_calls(state: pl.DataFrame, unsure: set[int]) -> pl.DataFrame:
+    """Some backends count a call as finished while the host still blocks in it, so nobody seems to wait.
+
+    A member that has entered more than another cannot have finished that call. `unsure` ranks may only have
+    stopped reporting, and show nothing by being behind.
+    """
+    entered, finished = pl.col("entered_seq"), pl.col("finished_seq")
+    if state.select((entered > finished).any()).item():
+        return state
+    least = entered.filter(~pl.col("rank").is_in(sorted(unsure))).min().over("group", "p2p")
+    blocked = ~pl.col("p2p") & (entered == least + 1) & ~pl.col("op").is_in(_ONE_SIDED).fill_null(False)
+    return state.with_columns(finished_seq=pl.when(blocked).then(entered - 1).otherwise(finished))
 
 
 def follow(state: pl.DataFrame, layout: Layout, silent: set[int]) -> Chains:
@@ -115,6 +133,7 @@ def _follow_group(
     for member in behind:
         why = f"never finished operation {member.finished + 1} of group {group}, which its peers finished"
         chains.roots.setdefault(member.rank, why)
+        chains.inside.add(member.rank)
     for member in late:
         if member.rank not in chains.waiting:
             why = f"never entered {_operation(inside, done)} of group {group}, in which its peers wait"
@@ -144,6 +163,7 @@ def _compare_calls(chains: Chains, group: str, inside: list[Member], done: int) 
         )
         chains.mismatches.append(f"operation {done + 1} of group {group} is {told}")
         chains.mismatched.update(rank for _, ranks in ordered[:-1] for rank in ranks)
+        chains.odd_calls |= {rank: op for op, ranks in ordered[:-1] for rank in ranks}
 
 
 def _follow_sends(chains: Chains, group: str, waiters: list[int], layout: Layout, known: set[int]) -> None:

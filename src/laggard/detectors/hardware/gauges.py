@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
+from laggard.detectors.hardware.events import DeviceEvent, as_frame, pruned
 from laggard.detectors.signals.layout import Layout, gpu_name, nic_name
-from laggard.detectors.stats.arrays import Floats, Ints, floats, grown, median, medians_by
+from laggard.detectors.stats.arrays import Floats, Ints, Mask, floats, grown, median, medians_by
+from laggard.schema import xids
+from laggard.schema.findings import timestamp
 
 TEMPERATURE, CLOCK, POWER, UTILIZATION = range(4)
 THROTTLE, ECC, XID = range(4, 7)
@@ -25,12 +28,13 @@ _GPU_RANGES = {
 }
 _NIC_RANGES = {"tx_bytes": (0, 0x7FFFFFFFFFFFF000), "errors": (0, 0x7FFFFFEF), "link_up": (0, 1)}
 _FROZEN_SAMPLES = 5
+# An exporter repeats its values until it refreshes them, and the other GPUs show how long that takes.
+_FROZEN_REFRESHES = 3
+# A kernel log that repeats a code within this time is still reporting one failure.
+_SAME_XID_NS = 600e9
 _SMOOTHING = 0.5
 # A sound link logs an error now and then.
 _STRAY_ERRORS = 3
-
-# Illegal accesses, page faults and aborted channels: the program did it, and the GPU is fine.
-APPLICATION_XIDS = (13, 31, 43, 45, 68)
 
 
 @dataclass
@@ -68,6 +72,25 @@ class Gauges:
     """From those, when each device was sampled: degrees over, then shares under."""
     earlier: Floats = field(default_factory=lambda: np.zeros((THROTTLE + 1, 0)))
     """The deviations of the sample before, and its step."""
+    interval_ns: Floats = field(default_factory=lambda: np.zeros(0))
+    """Between each device's last two samples."""
+    unchanged_ns: Floats = field(default_factory=lambda: np.zeros(0))
+    refresh_ns: Floats = field(default_factory=lambda: np.zeros(0))
+    """How long each GPU's gauges have read the same, and how long they did before they last changed."""
+    event_rows: pl.DataFrame = field(default_factory=as_frame)
+
+    def __post_init__(self) -> None:
+        self._grow_timers()
+
+    @property
+    def events(self) -> list[DeviceEvent]:
+        return [DeviceEvent(*row) for row in self.event_rows.iter_rows()]
+
+    def _grow_timers(self) -> None:
+        timers = self.interval_ns, self.unchanged_ns, self.refresh_ns
+        self.interval_ns, self.unchanged_ns, self.refresh_ns = (
+            grown(one, len(self.index), 0) for one in timers
+        )
 
     def readings(self, rows: pl.DataFrame, layout: Layout) -> Readings:
         ranges = _GPU_RANGES if self.table == "gpus" else _NIC_RANGES
@@ -90,6 +113,7 @@ class Gauges:
         )
         self.time_ns, self.repeats = grown(self.time_ns, size, -1), grown(self.repeats, size, 0)
         self.sampled_at = grown(self.sampled_at, size, np.nan)
+        self._grow_timers()
         step = rows["step"].fill_null(0).to_numpy()
         return Readings(step, rows["device"].to_numpy(), rows["time_ns"].to_numpy(), values)
 
@@ -123,24 +147,51 @@ class Gauges:
         fresh = np.flatnonzero(readings.time_ns != self.time_ns[readings.device])
         device, new = readings.device[fresh], readings.values[:, fresh]
         old, smooth, known = self.latest[:, device], self.smooth[:, device], np.isfinite(new)
+        time_ns, is_first = readings.time_ns[fresh], self.time_ns[device] < 0
+        self.interval_ns[device] = np.where(is_first, 0, np.abs(time_ns - self.time_ns[device]))
         rose = new > old
         if self.table == "gpus":
-            # The gauge keeps the last code for hours, so only a new code is an event.
-            rose[XID] = (new[XID] > 0) & (new[XID] != old[XID])
-            same = ((new == old) | ~known)[:THROTTLE].all(axis=0) & known[POWER]
-            self.repeats[device] = np.where(same, self.repeats[device] + 1, 0)
+            # A gauge keeps its last code for hours, so only a new code is an event. A log has no gauges.
+            logged = ~known[:THROTTLE].any(axis=0)
+            again = logged & (self.interval_ns[device] > _SAME_XID_NS)
+            rose[XID] = (new[XID] > 0) & ((new[XID] != old[XID]) | again)
+            at = np.flatnonzero(rose[XID])
+            self._note(device[at], np.where(is_first & ~logged, 0, time_ns)[at], new[XID, at], step)
+            self._count_repeats(device, ((new == old) | ~known)[:THROTTLE].all(axis=0) & known[POWER])
         else:
             rose[ERRORS] = new[ERRORS] - old[ERRORS] > _STRAY_ERRORS
+            at = np.flatnonzero(new[LINK_UP] < old[LINK_UP])
+            self._note(device[at], time_ns[at], np.zeros(at.size), step)
         self.rose_at[:, device] = np.where(rose, step, self.rose_at[:, device])
         self.latest[:, device] = np.where(known, new, old)
         blended = np.where(np.isfinite(smooth), smooth + _SMOOTHING * (new - smooth), new)
         self.smooth[:, device] = np.where(known, blended, smooth)
-        self.time_ns[device], self.sampled_at[device] = readings.time_ns[fresh], step
+        self.time_ns[device], self.sampled_at[device] = time_ns, step
 
-    def frozen(self) -> Ints:
+    def _note(self, devices: Ints, times_ns: Ints, codes: Floats, step: int) -> None:
+        if not devices.size:
+            return
+        new = []
+        for name, time_ns, code in zip(self.names(devices), times_ns.tolist(), codes.tolist(), strict=True):
+            if self.table == "nics":
+                new.append(DeviceEvent(name, step, time_ns))
+            elif xids.severity(int(code)) != "none":
+                new.append(DeviceEvent(name, step, time_ns if timestamp(time_ns) else None, int(code)))
+        self.event_rows = pruned(pl.concat([self.event_rows, as_frame(new)]))
+
+    def _count_repeats(self, device: Ints, same: Mask) -> None:
+        lasted_ns = self.unchanged_ns[device] + self.interval_ns[device]
+        self.repeats[device] = np.where(same, self.repeats[device] + 1, 0)
+        self.unchanged_ns[device] = np.where(same, lasted_ns, 0)
+        self.refresh_ns[device] = np.where(same, self.refresh_ns[device], lasted_ns)
+
+    def frozen(self, least_ns: float = 0) -> Ints:
         """Power never reads the same for long on a busy GPU. Where it does on most, the source rounds it."""
-        stuck = self.repeats >= _FROZEN_SAMPLES
-        moving = (self.repeats == 0) & np.isfinite(self.sampled_at)
+        stuck = (self.repeats >= _FROZEN_SAMPLES) & (self.unchanged_ns > least_ns)
+        if not stuck.any():
+            return np.flatnonzero(stuck)
+        moving = ~stuck & (self.refresh_ns > 0)
+        stuck &= self.unchanged_ns > _FROZEN_REFRESHES * median(self.refresh_ns[moving])
         return np.flatnonzero(stuck & (stuck.sum() <= moving.sum()))
 
     def live(self, values: Floats) -> Floats:
@@ -152,5 +203,5 @@ class Gauges:
         return np.array([median(row) for row in self.live(self.smooth)])
 
     def names(self, devices: Ints) -> list[str]:
-        every = list(self.index)
+        every = list(self.index) if devices.size else []
         return [every[device] for device in devices]

@@ -1,17 +1,27 @@
 """What GPU and NIC counters say: errors, dead links, and how far healthy GPUs scatter."""
 
-from dataclasses import dataclass, field
+import copy
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+import polars as pl
 
 from laggard.detectors.context import REFRESH_STEPS, Context
-from laggard.detectors.contract import ClosedSteps, JobDetector, Step
+from laggard.detectors.contract import ClosedSteps, JobDetector, OpenStep, Step
 from laggard.detectors.hardware import gauges as g
+from laggard.detectors.hardware.events import worst_by_device
 from laggard.detectors.hardware.gauges import Gauges, Readings
 from laggard.detectors.hardware.symptoms import Scales
 from laggard.detectors.signals.layout import Layout
 from laggard.detectors.stats.arrays import Ints, step_slices
 from laggard.detectors.window import Window
+from laggard.schema.xids import severity
+
+# Logs of counters can reach back for weeks. What is this much older than the first step is not the job's.
+_BEFORE_THE_JOB_NS = 600 * 10**9
+# A link that has gone down this often within this time is flapping.
+_FLAPS, _FLAPPING_NS = 2, 600 * 10**9
 
 
 @dataclass
@@ -22,7 +32,8 @@ class HardwareMonitor(JobDetector):
     _readings: list[list[tuple[Gauges, Readings]]] = field(default_factory=list, init=False)
 
     def read(self, context: Context, closed: ClosedSteps) -> None:
-        self._readings = self.readings(closed.window, closed.steps, context.layout)
+        window = closed.window if context.steps_seen else _without_history(closed.window, context.layout)
+        self._readings = self.readings(window, closed.steps, context.layout)
 
     def update(self, context: Context, step: Step) -> None:
         self.take(self._readings[step.index], context.step)
@@ -47,27 +58,42 @@ class HardwareMonitor(JobDetector):
         if fresh.any() and context.model.adapts:
             self.scales.learn(self.gpus.deviations[:, fresh[: self.gpus.deviations.shape[1]]])
 
-    def gpu_error(self, name: str, since_step: int) -> str:
-        return self._gpu_errors(self.gpus.index[name], since_step) if name in self.gpus.index else ""
+    def including(self, context: Context, open_step: OpenStep) -> "HardwareMonitor":
+        """A copy with the open step's samples, which stay in their step to be taken when it closes."""
+        ahead = copy.deepcopy(replace(self))
+        for gauges, rows in ((ahead.gpus, open_step.gpus), (ahead.nics, open_step.nics)):
+            if rows.height:
+                gauges.take(gauges.readings(rows, context.layout), context.step + 1)
+        return ahead
 
-    def _gpu_errors(self, device: int, since_step: int) -> str:
-        rose, code = self.gpus.rose_at[:, device] >= since_step, self.gpus.latest[g.XID, device]
-        if rose[g.XID] and code not in (0, *g.APPLICATION_XIDS):
-            return f"Xid {code:.0f}"
-        return "ECC errors rising" if rose[g.ECC] else ""
+    def last_sample(self, node: str) -> tuple[int, int] | None:
+        """The time of the node's latest sample, and the time between its samples."""
+        samples = [
+            (int(gauges.time_ns[device]), int(gauges.interval_ns[device]))
+            for gauges in (self.gpus, self.nics)
+            for device, owner in enumerate(gauges.nodes)
+            if owner == node and gauges.time_ns[device] >= 0
+        ]
+        return max(samples, default=None)
+
+    def gpu_error(self, name: str, since_step: int) -> str:
+        """A fatal Xid or rising ECC errors, or nothing."""
+        return self.gpu_faults(since_step).get(name, "")
 
     def gpu_faults(self, since_step: int) -> dict[str, str]:
-        """The GPUs with a new Xid or ECC error, and what it was."""
+        """The GPUs with a new fatal Xid or ECC error, and what it was."""
+        faults = dict.fromkeys(self.ecc_rising(since_step), "ECC errors rising")
+        recent = worst_by_device(event for event in self.gpus.events if event.step >= since_step)
+        faults |= {name: f"Xid {one.xid}" for name, one in recent.items() if severity(one.xid) == "fatal"}
+        return dict(sorted(faults.items()))
+
+    def ecc_rising(self, since_step: int) -> list[str]:
         if not self.gpus.index:
-            return {}
-        devices = np.flatnonzero((self.gpus.rose_at[g.ECC :] >= since_step).any(axis=0))
-        texts = zip(
-            self.gpus.names(devices), (self._gpu_errors(d, since_step) for d in devices.tolist()), strict=True
-        )
-        return {name: text for name, text in sorted(texts) if text}
+            return []
+        return self.gpus.names(np.flatnonzero(self.gpus.rose_at[g.ECC] >= since_step))
 
     def nic_faults(self, since_step: int, down_only: bool = False) -> dict[str, str]:
-        """The NICs that are down or counting errors. A port that was never up is spare, not broken."""
+        """The NICs that are down, flapping or counting errors. A port that was never up is only spare."""
         if not self.nics.index:
             return {}
         latest = self.nics.latest
@@ -76,6 +102,34 @@ class HardwareMonitor(JobDetector):
         if erring.sum() > max(2, np.isfinite(self.nics.sampled_at).sum() / 10):
             # A few errors everywhere are the fabric's way; only a count far above the rest points anywhere.
             erring &= latest[g.ERRORS] > 10 * (1 + np.nanmedian(latest[g.ERRORS]))
-        devices = np.flatnonzero(down | erring)
-        texts = ("link down" if down[device] else "errors rising" for device in devices)
-        return dict(sorted(zip(self.nics.names(devices), texts, strict=True)))
+        faults = dict.fromkeys(self.nics.names(np.flatnonzero(erring)), "errors rising")
+        faults |= dict.fromkeys(self._flapping(), "link flapping")
+        faults |= dict.fromkeys(self.nics.names(np.flatnonzero(down)), "link down")
+        return dict(sorted(faults.items()))
+
+    def _flapping(self) -> list[str]:
+        nics = self.nics
+        drops = Counter(
+            event.device
+            for event in nics.events
+            if nics.time_ns[nics.index[event.device]] - (event.time_ns or 0) <= _FLAPPING_NS
+        )
+        return [name for name, count in drops.items() if count >= _FLAPS]
+
+
+def _without_history(window: Window, layout: Layout) -> Window:
+    """For the job's first window. Each node's samples are compared with its own ranks' clock."""
+    steps = window.steps.drop_nulls(["rank", "end_ns"])
+    if steps.is_empty() or not (window.gpus.height or window.nics.height):
+        return window
+    began = (
+        steps.with_columns(node=layout.ranks["node"].gather(steps["rank"]))
+        .group_by("node")
+        .agg(began_ns=(pl.col("end_ns") - pl.col("duration_ns").fill_null(0)).min())
+    )
+    is_old = (pl.col("time_ns") < pl.col("began_ns") - _BEFORE_THE_JOB_NS).fill_null(False)
+    gpus, nics = (
+        rows.join(began, on="node", how="left").filter(~is_old).drop("began_ns")
+        for rows in (window.gpus, window.nics)
+    )
+    return replace(window, gpus=gpus, nics=nics)

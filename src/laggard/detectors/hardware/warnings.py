@@ -7,18 +7,22 @@ import numpy as np
 from laggard.detectors.context import Context
 from laggard.detectors.contract import JobDetector
 from laggard.detectors.hardware import gauges as g
+from laggard.detectors.hardware.events import worst_by_device
 from laggard.detectors.hardware.gauges import Gauges
 from laggard.detectors.hardware.monitor import HardwareMonitor
 from laggard.detectors.stats.arrays import Floats, Ints, Mask
 from laggard.detectors.wording import LISTED
 from laggard.schema.findings import Cause, Evidence, Finding
 from laggard.schema.wording import counted, listed
+from laggard.schema.xids import severity
 
 # Healthy GPUs under one load differ by about 10 C.
 _HOT_C, _THROTTLES_FROM_C = 15, 72
 # A warning waits this long for timing to confirm it, and an error counter stays news for this long.
 _WARNING_AFTER_STEPS = 16
 _NEWS_STEPS = 64
+# dcgm-exporter refreshes every 30 s by default, however often the other nodes' sources do.
+_FROZEN_NS = 40e9
 
 
 @dataclass
@@ -52,14 +56,15 @@ class HardwareWarningDetector(JobDetector):
                 context.step - since >= _WARNING_AFTER_STEPS or (at_end and event)
             ):
                 facts = [f"{device}: {text}" for device, text in texts.items()]
+                timing = f" No slowdown shows on {node}." if np.isfinite(context.recent.own).any() else ""
                 finding = Finding(
                     kind="hardware_warning",
                     cause=cause,
                     suspects=[node],
                     action="watch",
-                    summary=f"{listed(facts, 2)}. No slowdown shows on {node}.",
+                    summary=f"{listed(facts, 2)}.{timing}",
                     evidence=Evidence(
-                        facts=facts, advice="Counters alone condemn no node. Check it when idle."
+                        facts=facts, advice="These counters do not prove a fault. Check the node when idle."
                     ),
                 )
                 stepped = context.recent.length > 0
@@ -75,7 +80,11 @@ def _odd_devices(context: Context) -> dict[str, tuple[Cause, dict[str, str]]]:
         for device, text in texts.items():
             odd.setdefault(gauges.nodes[gauges.index[device]], (cause, {}))[1].setdefault(device, text)
 
-    note(gpus, "gpu", hardware.gpu_faults(context.step - _NEWS_STEPS))
+    # Fatal Xids have findings of their own.
+    recent = worst_by_device(event for event in gpus.events if event.step >= context.step - _NEWS_STEPS)
+    unlisted = {name: f"Xid {one.xid}" for name, one in recent.items() if severity(one.xid) == "unlisted"}
+    note(gpus, "gpu", unlisted)
+    note(gpus, "gpu", dict.fromkeys(hardware.ecc_rising(context.step - _NEWS_STEPS), "ECC errors rising"))
     note(hardware.nics, "nic", hardware.nic_faults(context.step - _NEWS_STEPS))
     if gpus.index and context.recent.length:
         smooth, typical = gpus.live(gpus.smooth), gpus.typical()
@@ -100,7 +109,7 @@ def _texts(gpus: Gauges, chosen: Mask, values: Floats, unit: str) -> dict[str, s
 
 def _report_frozen(context: Context) -> None:
     gpus = context.detector(HardwareMonitor).gpus
-    frozen = gpus.frozen()
+    frozen = gpus.frozen(_FROZEN_NS)
     key = next((key for key in context.findings.open if key.startswith("frozen/")), None)
     if key and not frozen.size:
         context.findings.resolve(key, context.step, context.now_ns)

@@ -1,0 +1,113 @@
+"""Turns a job's first death into a finding, and weighs whose fault it was."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from laggard.detectors import wording
+from laggard.detectors.failures.crashes import Crashes
+from laggard.detectors.failures.signs import Signs
+from laggard.schema.attribution import Observations, attribute, with_attribution
+from laggard.schema.exit_reasons import Reason
+from laggard.schema.findings import Cause, Evidence, Finding, timestamp
+from laggard.schema.wording import counted, listed
+
+_MESSAGE_CHARS = 300
+_CAUSES: dict[Reason, Cause] = {"gpu_hardware": "gpu", "out_of_memory": "software", "software": "software"}
+_ADVICE: dict[Reason, str] = {
+    "node_failure": "Look at the node's console and at the scheduler's log.",
+    "gpu_hardware": "Run dcgmi diag on the node.",
+    "cuda": "Look for an Xid in the node's kernel log. If the rank fails elsewhere too, it is the code.",
+    "network": "Check the links of these nodes (ibstat) and their kernel logs.",
+    "killed": "Look in that node's kernel log for the out-of-memory killer or a reboot.",
+    "terminated": "Find what sent the signal: a launcher, an eviction or a person.",
+    "out_of_memory": "Nothing points to the hardware: use less memory.",
+}
+_DEFAULT_ADVICE = "Nothing points to the hardware: fix the error."
+
+
+@dataclass(frozen=True)
+class Death:
+    ranks: list[int]
+    reason: Reason
+    time_ns: int | None
+    message: str = ""
+    """The error, if they left one. For an inferred death, what it is inferred from."""
+    inferred: bool = False
+    """The ranks only fell silent."""
+
+    @classmethod
+    def of(cls, events: pl.DataFrame) -> "Death":
+        first = events.row(0, named=True)
+        message = " ".join((first["message"] or "").split())[:_MESSAGE_CHARS].rstrip(".")
+        return cls(sorted(set(events["rank"].drop_nulls())), first["reason"], first["time_ns"], message)
+
+
+def crash_finding(death: Death, crashes: Crashes, signs: Signs) -> Finding:
+    layout, ranks = signs.layout, death.ranks
+    on_one_node = len(layout.by_place(ranks)) == 1
+    seen = signs.observations("crash", ranks) if on_one_node else Observations(symptom="crash")
+    seen = _with_error(seen, death)
+    nodes, fault = layout.nodes_of(ranks), signs.fault_of(ranks) if on_one_node else None
+    if (named := _named_nodes(crashes, death)) and not fault:
+        nodes, ranks = list(named), [rank for rank in ranks if layout.nodes[rank] in named]
+        if death.reason == "network":
+            seen = replace(seen, named_by_peers=counted(max(named.values()), "error"))
+    attribution = attribute(seen)
+    if len(nodes) > 1 and attribution.conclusive and not named:
+        # Hardware does not fail on several nodes at once, and the errors do not say which came first.
+        attribution = replace(attribution, points_at="neither", conclusive=False)
+
+    cause = fault.cause if fault else _CAUSES.get(death.reason, "unknown")
+    has_lead = bool(seen.ambiguous_error or seen.named_by_peers) and attribution.points_at == "neither"
+    others = len(crashes.ranks_that("crashed").difference(death.ranks))
+    finding = Finding(
+        kind="rank_crash",
+        cause="software" if attribution.points_at == "job" else cause,
+        ranks=ranks,
+        devices=layout.gpu_names(ranks) if cause == "gpu" else [],
+        inferred=death.inferred,
+        started_at=timestamp(death.time_ns),
+        detected_at=timestamp(death.time_ns),
+        action="restart_now" if attribution.conclusive or has_lead else "none",
+        summary=f"{_what_happened(death, signs, nodes, others)}{f'; {fault.text}' if fault else ''}.",
+        evidence=Evidence(
+            facts=[f"{counted(others, 'other rank')} then died too."] if others else [],
+            advice=_ADVICE.get("gpu_hardware" if cause == "gpu" else death.reason, _DEFAULT_ADVICE),
+        ),
+    )
+    return with_attribution(finding, attribution, nodes[: wording.LISTED])
+
+
+def _with_error(seen: Observations, death: Death) -> Observations:
+    if death.reason == "node_failure":
+        return replace(seen, scheduler_report=death.message or "node failure")
+    if death.reason == "gpu_hardware":
+        return replace(seen, hardware_error=seen.hardware_error or death.message or "a GPU error")
+    if death.reason in ("cuda", "network") and not seen.own_error:
+        return replace(seen, ambiguous_error=death.message or f"a {death.reason} error")
+    if death.reason in ("software", "out_of_memory") and not death.inferred:
+        return replace(seen, own_error=death.message or death.reason.replace("_", " "))
+    return seen
+
+
+def _named_nodes(crashes: Crashes, death: Death) -> dict[str, int]:
+    """The nodes that the scheduler names, or that most of the network errors do, and how often."""
+    if death.reason not in ("node_failure", "network"):
+        return {}
+    counts = Counter(crashes.with_reason(death.reason)["node"].drop_nulls())
+    most = max(counts.values(), default=0) if death.reason == "network" else 0
+    return {node: count for node, count in sorted(counts.items()) if count >= most}
+
+
+def _what_happened(death: Death, signs: Signs, nodes: list[str], others: int) -> str:
+    if death.reason == "node_failure":
+        failed = listed(nodes, 4) or "a node"
+        return f"The scheduler reports that {failed} failed{f': {death.message}' if death.message else ''}"
+    who = wording.rank_list(death.ranks).capitalize() if death.ranks else "The job"
+    if hosts := signs.layout.nodes_of(death.ranks):
+        who += f" on {listed(hosts, 4)}"
+    if death.inferred:
+        return f"{who} vanished without a word, and {death.message}"
+    return f"{who} died{' first' if others else ''}: {death.message or 'it left no message'}"
