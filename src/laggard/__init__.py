@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from laggard.api.compare import compare
     from laggard.api.evaluate import evaluate
     from laggard.api.plan import plan
     from laggard.api.replay import replay
@@ -21,6 +22,7 @@ __all__ = [
     "Detector",
     "LaggardError",
     "Window",
+    "compare",
     "evaluate",
     "open_results",
     "plan",
@@ -33,6 +35,7 @@ _HOMES = {
     "Alarm": "laggard.detectors.window",
     "Detector": "laggard.detectors.window",
     "Window": "laggard.detectors.window",
+    "compare": "laggard.api.compare",
     "evaluate": "laggard.api.evaluate",
     "LaggardError": "laggard.schema.errors",
     "open_results": "laggard.api.results",

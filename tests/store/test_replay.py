@@ -29,7 +29,9 @@ def test_replaying_twice_stores_what_it_prints_once(slow, cli, tmp_path):
     replayed, stored = laggard.replay(slow, db=db), laggard.open_results(db)
     assert cli("findings", "--db", db, "--json").json == printed
     for name in ("jobs", "findings", *RESULT_TABLES):
-        assert getattr(stored, name).height and getattr(stored, name).equals(getattr(replayed, name)), name
+        assert getattr(stored, name).equals(getattr(replayed, name)), name
+    for name in ("jobs", "findings", "placements", "step_times", "rank_windows", "node_scores", "traffic"):
+        assert getattr(stored, name).height, name
 
 
 def test_a_replay_replaces_the_attempts_that_it_covers_and_a_failed_one_nothing(

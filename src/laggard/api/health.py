@@ -8,10 +8,12 @@ from laggard.health import orders
 from laggard.health.sweep.judge import judge
 from laggard.schema.config import load_config
 from laggard.schema.node_health import Entry, Fleet, Order, Overview, SweepReadings, SweepVerdict
+from laggard.schema.offenders import Offender
 from laggard.schema.records import from_plain
 from laggard.service.client import Client
 from laggard.service.node_health.loop import HealthLoop
 from laggard.store import Store, health
+from laggard.store.offenders import worst_nodes
 
 
 def overview(db: Path, url: str | None, node: str | None = None) -> Overview:
@@ -19,6 +21,14 @@ def overview(db: Path, url: str | None, node: str | None = None) -> Overview:
         return from_plain(Overview, Client(url).document("/v1/nodes", node=node))
     with Store.open(db, read_only=True) as store:
         return health.overview(store, node)
+
+
+def worst(db: Path, url: str | None, since: str | None = None) -> list[Offender]:
+    if url:
+        answer = Client(url).document("/v1/nodes/worst", since=since)
+        return [from_plain(Offender, node) for node in answer["nodes"]]
+    with Store.open(db, read_only=True) as store:
+        return worst_nodes(store, since)
 
 
 def apply_order(order: Order, db: Path, url: str | None, config: Path | None) -> list[Entry]:

@@ -13,6 +13,7 @@ from laggard.ingest import read_logs
 from laggard.pipeline import Pipeline, load_model
 from laggard.schema.config import load_config
 from laggard.schema.findings import Finding, JobSummary, finding_order
+from laggard.schema.goodput import with_goodput
 from laggard.schema.progress import OnProgress, no_progress
 from laggard.schema.queries import Report
 from laggard.schema.records import latest_revisions
@@ -93,7 +94,7 @@ def diagnose(
         if writer:
             writer.store.write_replay_input(jobs, logs.report)
             writer.store.expire(settings.service.keep_summaries_days)
-    return Report([jobs[key] for key in sorted(jobs)], sorted(findings, key=finding_order), logs.report)
+    return Report(with_goodput(jobs.values()), sorted(findings, key=finding_order), logs.report)
 
 
 def _begin(db: AnyPath, stack: ExitStack) -> "Store":

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 
 import polars as pl
+import polars.selectors as cs
 
 from laggard.schema.findings import InputReport
 from laggard.schema.queries import Report, ResultSource, Selection
@@ -33,7 +34,7 @@ class Diagnosis:
 
     @cached_property
     def step_times(self) -> pl.DataFrame:
-        """The median rank's time for each step."""
+        """The median rank's time for each step, and the parts of the step."""
         return self._load_frame("step_times")
 
     @cached_property
@@ -50,6 +51,21 @@ class Diagnosis:
     def traffic(self) -> pl.DataFrame:
         """The bytes per step on each connection between nodes."""
         return self._load_frame("traffic")
+
+    @cached_property
+    def exchanges(self) -> pl.DataFrame:
+        """The connections of each group or pair, and how strongly a finding says that it slowed."""
+        return self._load_frame("exchanges")
+
+    @cached_property
+    def settings(self) -> pl.DataFrame:
+        """Versions and settings, of the job (rank -1) and of its nodes' first ranks."""
+        return self._load_frame("settings")
+
+    @cached_property
+    def functions(self) -> pl.DataFrame:
+        """How many stack samples of the training steps were in each function."""
+        return self._load_frame("functions")
 
     def __repr__(self) -> str:
         return f"Diagnosis(jobs={self.jobs.height}, findings={self.findings.height})"
@@ -107,6 +123,7 @@ def write_frame(frame: pl.DataFrame, path: Path) -> None:
 
 
 def _for_spreadsheets(frame: pl.DataFrame) -> pl.DataFrame:
+    frame = frame.unnest(cs.struct(), separator="_")
     lists = [name for name, dtype in frame.schema.items() if isinstance(dtype, pl.List)]
     flat = frame.with_columns(pl.col(name).cast(pl.List(pl.String)).list.join(" ") for name in lists)
     return flat.with_columns(pl.col(pl.String).str.replace(_FORMULA, "'${1}"))

@@ -21,14 +21,18 @@ from laggard.cli.common import (
     print_table,
     warn,
 )
+from laggard.schema.errors import LaggardError
 from laggard.schema.findings import FORMAT, timestamp
+from laggard.schema.incidents import number
 from laggard.schema.node_health import Breaker, Entry, Node, Order, Overview
+from laggard.schema.offenders import Offender
 
 NodeArgument = Annotated[str, typer.Argument(metavar="NODE", help="The node's name in the scheduler.")]
 Reason = Annotated[str, typer.Option("--reason", help="Why; it goes into the log.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be logged, and change nothing.")]
 
 _HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+_REPEATS_SHOWN = 3
 _DRAINS = {"none": "no", "asked": "pending", "ours": "by us", "theirs": "by others"}
 
 
@@ -42,14 +46,27 @@ def nodes(
     db: DbOption = DEFAULT_DB,
     url: UrlOption = None,
     as_json: JsonFlag = False,
+    worst: Annotated[
+        bool, typer.Option("--worst", help="List repeat offenders over all stored jobs, replays included.")
+    ] = False,
+    since: Annotated[
+        str | None, typer.Option(help="With --worst, only jobs since: 12h, 30d, or a UTC date or time.")
+    ] = None,
 ) -> None:
-    """Show the nodes' states, or one node's history.
+    """Show the nodes' states, one node's history, or the repeat offenders.
 
     Example: sbatch --exclude="$(laggard nodes --exclude-list)" train.sbatch
     """
-    from laggard.api.health import overview
+    from laggard.api import health
 
-    fleet = overview(db, url, node)
+    if worst and (node is not None or exclude_list or show_all):
+        raise LaggardError("--worst is a list of its own: leave out NODE, --exclude-list and --all")
+    if since is not None and not worst:
+        raise LaggardError("--since needs --worst")
+    if worst:
+        _print_offenders(health.worst(db, url, since), as_json)
+        return
+    fleet = health.overview(db, url, node)
     if exclude_list:
         _print_exclude_list(fleet.nodes, as_json)
     elif as_json:
@@ -59,6 +76,8 @@ def nodes(
         if node is not None and fleet.history:
             print()
             _print_entries(fleet.history)
+        in_service = {one.name for one in fleet.nodes if not one.out}
+        _print_repeats([one for one in health.worst(db, url) if one.node in in_service and one.strikes > 1])
 
 
 def quarantine(
@@ -211,6 +230,28 @@ def _print_fleet(fleet: Overview, everything: bool) -> None:
     if len(fleet.nodes) != 1 or not rows:
         counts = Counter(node.state for node in fleet.nodes).most_common()
         print(", ".join(f"{count:,} {state}" for state, count in counts) or "No node is known yet.")
+
+
+def _print_offenders(offenders: Sequence[Offender], as_json: bool) -> None:
+    if as_json:
+        print_json({"format": FORMAT, "nodes": [asdict(one) for one in offenders]})
+        return
+    if not offenders:
+        print("No stored job blames a node, and none is suspected or slow in more than one.")
+        return
+    rows = [
+        (one.node, f"{one.score:.1f}", one.record, number(one.hours), one.pace, number(one.gpu_hours_lost))
+        for one in offenders
+    ]
+    print_table(["node", "score", "record", "hours run", "pace", "GPU-hours lost"], rows)
+    print("\nScore: strikes over those of an average node that ran as long. Pace: own time over the peers'.")
+
+
+def _print_repeats(offenders: Sequence[Offender]) -> None:
+    for one in offenders[:_REPEATS_SHOWN]:
+        print(plain(f"{one.node} is in service, and was {one.record}."))
+    if offenders:
+        print("For all repeat offenders: laggard nodes --worst")
 
 
 def _print_entries(entries: Sequence[Entry]) -> None:

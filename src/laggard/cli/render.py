@@ -20,6 +20,7 @@ from laggard.schema.wording import (
     next_step,
     period,
     rank_list,
+    time_use,
 )
 
 if TYPE_CHECKING:
@@ -111,6 +112,8 @@ def print_explanation(finding: Finding, of_job: "Report") -> None:
 
 def _print_job(job: JobSummary, findings: list[Finding]) -> None:
     _print_headline(job)
+    if line := time_use(job):
+        _say(f"  {line}")
     if findings:
         _print_incidents(findings, job)
     elif job.verdict == "unknown":

@@ -8,6 +8,7 @@ from laggard.detectors.context import REFRESH_STEPS, Context
 from laggard.detectors.contract import ClosedSteps, JobDetector, OpenStep, Step
 from laggard.detectors.failures.detector import FailureDetector
 from laggard.detectors.finding_log import FindingLog
+from laggard.detectors.hardware.fatal_xids import FatalXidDetector
 from laggard.detectors.hardware.monitor import HardwareMonitor
 from laggard.detectors.hardware.warnings import HardwareWarningDetector
 from laggard.detectors.model import Model
@@ -25,10 +26,15 @@ from laggard.detectors.whatif.prices import WhatIf
 from laggard.detectors.whatif.waits import CollectiveTimes
 from laggard.detectors.whole_job.data_gaps import DataGapDetector
 from laggard.detectors.whole_job.imbalance import ImbalanceDetector
+from laggard.detectors.whole_job.input_bound import InputBoundDetector
+from laggard.detectors.whole_job.run_profile import RunProfile
+from laggard.detectors.whole_job.step_parts import StepPartsDetector
 from laggard.detectors.whole_job.step_time import StepTimeDetector
+from laggard.detectors.whole_job.wall_time import WallTimeDetector
 from laggard.detectors.window import Window
 from laggard.schema.config.detection import DetectionConfig
 from laggard.schema.findings import JobSummary, timestamp
+from laggard.schema.goodput import with_goodput
 from laggard.schema.kinds import KINDS
 from laggard.schema.results import Results
 
@@ -43,8 +49,13 @@ DETECTORS: dict[str, type[JobDetector]] = {
     "SlowTransfers": SlowTransferDetector,
     "SendTimes": SendTimes,
     "SlowGroups": SlowCollectiveDetector,
+    "StepParts": StepPartsDetector,
+    "InputBound": InputBoundDetector,
     "Pace": StepTimeDetector,
+    "FatalXids": FatalXidDetector,
     "HardwareWarnings": HardwareWarningDetector,
+    "RunProfile": RunProfile,
+    "WallTime": WallTimeDetector,
 }
 """In the order in which they see each step. A key is the tag in saved state, and never changes."""
 
@@ -103,6 +114,7 @@ class DetectorRunner:
         for detector in self.detectors:
             detector.finish(context)
 
+    @np.errstate(invalid="ignore", divide="ignore")
     def summary(self, context: Context) -> JobSummary:
         degraded = any(KINDS[finding.kind].degrades(finding) for finding in self.findings.open.values())
         job = JobSummary(
@@ -116,7 +128,7 @@ class DetectorRunner:
         )
         for detector in self.detectors:
             detector.summarise(context, job)
-        return job
+        return with_goodput([job])[0]
 
     def take_results(self) -> Results:
         results, self._results = self._results, Results()

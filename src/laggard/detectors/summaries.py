@@ -1,4 +1,4 @@
-"""The compact tables stored beside findings: step times, and each rank's means per window of steps."""
+"""Stores each rank's means per window of steps."""
 
 from dataclasses import dataclass, field
 
@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from laggard.detectors.context import Context
-from laggard.detectors.contract import ClosedSteps, JobDetector, Step
+from laggard.detectors.contract import JobDetector, Step
 from laggard.detectors.stats.arrays import Floats, grown
 
 
@@ -15,12 +15,6 @@ class Summaries(JobDetector):
     steps: list[int] = field(default_factory=list)
     sums: Floats = field(default_factory=lambda: np.zeros((2, 3, 0)))
     """Sums and counts of own time, wait and factor, by rank."""
-
-    def read(self, context: Context, closed: ClosedSteps) -> None:
-        rows = [(one.step, int(one.duration), one.end_ns) for one in closed.samples if one.duration > 0]
-        if rows and context.findings.numbered:
-            schema = dict.fromkeys(("step", "duration_ns", "end_ns"), pl.Int64)
-            context.store("step_times", pl.DataFrame(rows, schema, orient="row"))
 
     def update(self, context: Context, step: Step) -> None:
         sample, own, excess = step.sample, step.own, context.compared.excess

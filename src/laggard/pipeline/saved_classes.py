@@ -25,7 +25,9 @@ from laggard.detectors.stats.tracker import Candidate, Tracker, Watch
 from laggard.detectors.whatif.prices import Loss, WhatIf
 from laggard.detectors.whatif.steps import TimedSteps
 from laggard.detectors.whole_job.imbalance import ImbalanceEpisode, StepLoad
+from laggard.detectors.whole_job.input_bound import InputStep
 from laggard.detectors.whole_job.step_time import Shift
+from laggard.detectors.whole_job.wall_time import HeldStep
 from laggard.pipeline.attempt import AttemptState
 from laggard.pipeline.step_buffer import StepBuffer
 from laggard.pipeline.time_slices import TimeSlicer
@@ -41,6 +43,7 @@ from laggard.schema.findings import (
     StackGroup,
     Wait,
 )
+from laggard.schema.time_use import LostTime
 
 CLASSES: dict[str, type] = {
     **DETECTORS,
@@ -72,6 +75,9 @@ CLASSES: dict[str, type] = {
     "StepLoad": StepLoad,
     "Spell": ImbalanceEpisode,
     "Shift": Shift,
+    "InputStep": InputStep,
+    "HeldStep": HeldStep,
+    "LostTime": LostTime,
     "Attempt": AttemptState,
     "Stream": StepBuffer,
     "Stepless": TimeSlicer,

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+from laggard.schema.time_use import Breakdown, LostTime, TimeAccount
+
 FORMAT = 1
 
 Kind = Literal[
@@ -19,6 +21,7 @@ Kind = Literal[
     "work_imbalance",
     "pauses",
     "job_slow",
+    "input_bound",
     "hardware_warning",
     "data_gap",
 ]
@@ -186,6 +189,19 @@ class JobSummary:
     updated_at: str | None = None
     late_rows: int = 0
     end_reason: EndReason | None = None
+    breakdown: Breakdown | None = None
+    slowdown: float | None = None
+    """The step time over what it would be if every rank took the typical time."""
+    goodput: float | None = None
+    """The share of `wall_seconds` that went on training at the healthy pace. `lost_time` has the others."""
+    lost_time: LostTime | None = None
+    wall_seconds: float | None = None
+    """Of this attempt and the earlier ones, with the time between them."""
+    account: TimeAccount | None = None
+
+    def public(self) -> dict[str, Any]:
+        """As `replay --json` prints it: all but the account."""
+        return {name: value for name, value in asdict(self).items() if name != "account"}
 
 
 @dataclass(frozen=True)
@@ -212,7 +228,7 @@ def document(jobs: Iterable[JobSummary], findings: Iterable[Finding], read: Inpu
     """The object that `replay --json` and `findings --json` print."""
     return {
         "format": FORMAT,
-        "jobs": [asdict(job) for job in sorted(jobs, key=lambda job: (job.job, job.attempt))],
+        "jobs": [job.public() for job in sorted(jobs, key=lambda job: (job.job, job.attempt))],
         "findings": [finding.public() for finding in sorted(findings, key=finding_order)],
         "input": asdict(read),
     }

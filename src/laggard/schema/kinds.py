@@ -42,6 +42,7 @@ KINDS: dict[Kind, Meaning] = {
     "work_imbalance": Meaning("uneven work", degrades=lambda finding: finding.cause == "workload"),
     "pauses": Meaning("pauses that move between ranks", degrades=_always),
     "job_slow": Meaning("whole job slower", degrades=_needs_action),
+    "input_bound": Meaning("waiting for data", degrades=_always),
     "hardware_warning": Meaning("hardware warning"),
     "data_gap": Meaning("gap in the telemetry"),
 }

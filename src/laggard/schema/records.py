@@ -2,7 +2,7 @@
 
 import typing
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
+from dataclasses import asdict, fields, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar
@@ -27,13 +27,13 @@ def from_plain(kind: type[T], data: Mapping[str, Any]) -> T:
     return typing.cast(T, _adapter(kind).validate_python(data))  # type: ignore[arg-type]
 
 
-def jobs_frame(jobs: Iterable[JobSummary]) -> pl.DataFrame:
-    return _frame(JobSummary, jobs)
+def jobs_frame(jobs: Iterable[JobSummary], *, with_accounts: bool = False) -> pl.DataFrame:
+    return _frame(JobSummary, jobs, None if with_accounts else "account")
 
 
 def findings_frame(findings: Iterable[Finding]) -> pl.DataFrame:
     """All columns but the evidence."""
-    return _frame(Finding, findings)
+    return _frame(Finding, findings, "evidence")
 
 
 def latest_revisions(findings: Iterable[Finding]) -> list[Finding]:
@@ -50,10 +50,14 @@ def _adapter(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
-def _frame(kind: type, records: Iterable[object]) -> pl.DataFrame:
-    schema = {field.name: _dtype(field.type) for field in fields(kind) if field.name != "evidence"}
-    rows = [[getattr(record, name) for name in schema] for record in records]
-    return pl.DataFrame(rows, schema=schema, orient="row")
+def _frame(kind: type, records: Iterable[object], left_out: str | None) -> pl.DataFrame:
+    schema = {field.name: _dtype(field.type) for field in fields(kind) if field.name != left_out}
+    listed = list(records)
+    return pl.DataFrame({name: [_plain(getattr(one, name)) for one in listed] for name in schema}, schema)
+
+
+def _plain(value: Any) -> Any:
+    return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
 
 
 def _dtype(hint: Any) -> pl.DataType:
@@ -64,4 +68,6 @@ def _dtype(hint: Any) -> pl.DataType:
         return pl.List(_dtype(arguments[0]))
     if origin in (UnionType, typing.Union):
         return _dtype(next(argument for argument in arguments if argument is not NoneType))
+    if is_dataclass(hint):
+        return pl.Struct({field.name: _dtype(field.type) for field in fields(hint)})
     return _DTYPES[hint]

@@ -15,9 +15,11 @@ RESULT_TABLES = {table.name: table for table in (
     # Where each rank ran.
     job_table("placements", "rank", "job rank",
               rank=_INT, node=_TEXT, gpu=_INT, gpu_uuid=_TEXT, nic=_TEXT, role=_TEXT),
-    # The median rank's time for each step.
+    # The median rank's time for each step. The parts are means over the ranks, and add up to the time since
+    # the step before. In a step that was not timed, all of that is in `other_ns`.
     job_table("step_times", "step", "job step",
-              step=_INT, duration_ns=_INT, end_ns=_INT),
+              step=_INT, duration_ns=_INT, end_ns=_INT, phase=_TEXT, tokens=_INT, compute_ns=_INT,
+              input_ns=_INT, gc_ns=_INT, communication_ns=_INT, waiting_ns=_INT, other_ns=_INT),
     # Means per step over a window of steps. `factor` is own time over the peers', per token where known.
     job_table("rank_windows", "first_step rank", "job first_step last_step rank",
               first_step=_INT, last_step=_INT, rank=_INT, node=_TEXT, own_ns=_INT, wait_ns=_INT,
@@ -35,6 +37,10 @@ RESULT_TABLES = {table.name: table for table in (
     job_table("exchanges", "finding exchange src_rank dst_rank", "job finding exchange src_rank dst_rank",
               finding=_TEXT, exchange=_TEXT, src_rank=_INT, dst_rank=_INT, src=_TEXT, src_nic=_TEXT,
               dst=_TEXT, dst_nic=_TEXT, weight=_REAL, time_ns=_INT),
+    # Versions and settings. `rank` is -1 for those of the whole job.
+    job_table("settings", "name rank", "job name rank", name=_TEXT, rank=_INT, value=_TEXT),
+    # The stack samples of all ranks and training steps so far, by the innermost function.
+    job_table("functions", "function", "job function", function=_TEXT, samples=_INT),
 )}
 # fmt: on
 

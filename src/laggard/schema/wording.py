@@ -5,6 +5,9 @@ from itertools import groupby, takewhile
 
 from laggard.schema.findings import Finding, JobSummary
 from laggard.schema.kinds import KINDS
+from laggard.schema.time_use import Breakdown, LostTime
+
+_SHOWN_SHARE = 0.005
 
 _LISTED = 12
 _FRAMES_SHOWN = 8
@@ -83,14 +86,46 @@ def conclusion(finding: Finding) -> list[str]:
 
 
 def cost(findings: Sequence[Finding]) -> str:
-    """What one incident costs. Its findings share the cost, so it counts once."""
+    """What one incident costs. Each finding has its share of the hours."""
     slowdown = max(finding.job_slowdown or 0 for finding in findings)
-    hours = max(finding.gpu_hours_lost or 0 for finding in findings)
+    hours = sum(finding.gpu_hours_lost or 0 for finding in findings)
     parts = [f"steps take {slowdown:.2f}x as long"] if slowdown >= 1.005 else []
     if hours > 0:
         amount = f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}" if hours >= 0.01 else "under 0.01"
         parts.append(f"{amount} GPU-hours lost")
     return "; ".join(parts)
+
+
+def step_parts(job: JobSummary) -> str:
+    """`2.1 s = 1.9 compute + 0.2 input`, without the parts that are too small to matter."""
+    if job.breakdown is None or job.breakdown.compute is None:
+        return ""
+    total = job.breakdown.step_seconds
+    parts = [f"{seconds:.3g} {part}" for part, seconds in _largest_first(job.breakdown, _SHOWN_SHARE * total)]
+    return f"{total:.3g} s = {' + '.join(parts)}"
+
+
+def goodput(job: JobSummary) -> str:
+    if job.goodput is None or job.lost_time is None:
+        return ""
+    causes = [f"{share:.0%} {name}" for name, share in _largest_first(job.lost_time, _SHOWN_SHARE)]
+    return f"{job.goodput:.0%}" + (f" (lost: {', '.join(causes)})" if causes else "")
+
+
+def time_use(job: JobSummary) -> str:
+    """Where the job's time goes, in one line."""
+    said = {
+        "step": step_parts(job),
+        "slowdown": job.slowdown and f"{job.slowdown:.2f}x",
+        "goodput": goodput(job),
+    }
+    line = "; ".join(f"{name} {text}" for name, text in said.items() if text)
+    return line[:1].upper() + line[1:]
+
+
+def _largest_first(record: Breakdown | LostTime, least: float) -> list[tuple[str, float]]:
+    shown = [(name.replace("_", " "), value) for name, value in vars(record).items() if (value or 0) > least]
+    return sorted(shown, key=lambda item: -item[1])
 
 
 def period(finding: Finding) -> str:

@@ -10,6 +10,7 @@ import polars as pl
 
 from laggard.schema.errors import LaggardError
 from laggard.schema.findings import Finding, InputReport, JobSummary, finding_order
+from laggard.schema.goodput import with_goodput
 from laggard.schema.queries import NotFoundError, Report, Selection, parse_since
 from laggard.schema.records import findings_frame, from_plain, jobs_frame, latest_revisions
 from laggard.schema.results import RESULT_TABLES, Results
@@ -17,9 +18,9 @@ from laggard.store.database import Database
 
 Attempt = tuple[str, int]
 
-_EXPIRING = ("step_times", "rank_windows", "node_scores", "traffic", "exchanges")
+_EXPIRING = ("step_times", "rank_windows", "node_scores", "functions", "traffic", "exchanges")
 # Data without a clock counts from when it was stored.
-_UPDATED = "coalesce(try_cast(updated_at AS TIMESTAMP), stored_at)"
+UPDATED = "coalesce(try_cast(updated_at AS TIMESTAMP), stored_at)"
 
 
 class Store(Database):
@@ -69,12 +70,16 @@ class Store(Database):
         sql = "SELECT * FROM jobs WHERE $1::VARCHAR IS NULL OR job = $1 ORDER BY job, attempt"
         return [from_plain(JobSummary, row) for row in self.rows(sql, [job])]
 
+    def jobs_named(self, names: Iterable[str]) -> list[JobSummary]:
+        sql = "SELECT * FROM jobs WHERE list_contains(?::VARCHAR[], job) ORDER BY job, attempt"
+        return [from_plain(JobSummary, row) for row in self.rows(sql, [sorted(set(names))])]
+
     def findings(self, selection: Selection | None = None) -> list[Finding]:
         selection = selection or Selection()
         conditions = {
             "job = ?": selection.job,
             "list_contains(nodes || suspects, ?)": selection.node,
-            f"{_UPDATED} >= ?": None if selection.since is None else parse_since(selection.since),
+            f"{UPDATED} >= ?": None if selection.since is None else parse_since(selection.since),
             "status = ?": "open" if selection.open else None,
         }
         given = {condition: value for condition, value in conditions.items() if value is not None}
@@ -113,12 +118,20 @@ class Store(Database):
     def _write_jobs(self, jobs: list[JobSummary]) -> None:
         if not jobs:
             return
-        sql = "SELECT job, attempt, steps FROM jobs WHERE list_contains(?, job)"
-        stored = self.rows(sql, [sorted({job.job for job in jobs})])
-        steps = {(row["job"], row["attempt"]): row["steps"] for row in stored}
-        # A summary has no revision, but one that has seen fewer steps is older.
-        newer = [job for job in jobs if job.steps >= steps.get((job.job, job.attempt), 0)]
-        self.upsert("jobs", jobs_frame(sorted(newer, key=lambda job: job.steps)), ["job", "attempt"])
+        stored = {(job.job, job.attempt): job for job in self.jobs_named(job.job for job in jobs)}
+        written: dict[Attempt, JobSummary] = {}
+        for job in jobs:
+            key = job.job, job.attempt
+            before = written.get(key) or stored.get(key)
+            # A summary has no revision, but one that has seen fewer steps is older.
+            if before is None or job.steps >= before.steps:
+                written[key] = job
+        # An attempt's goodput covers the earlier ones, which the worker may have forgotten.
+        attempts = with_goodput((stored | written).values())
+        changed = [
+            job for job in attempts if (key := (job.job, job.attempt)) in written or job != stored[key]
+        ]
+        self.upsert("jobs", jobs_frame(changed, with_accounts=True), ["job", "attempt"])
 
     def _write_findings(self, findings: list[Finding]) -> None:
         if not findings:

@@ -7,6 +7,7 @@ import polars as pl
 
 from laggard.schema.findings import Finding, JobSummary
 from laggard.schema.records import from_plain
+from laggard.schema.time_use import PARTS
 from laggard.store.database import Database
 
 _FINDINGS_READ = 3000
@@ -87,6 +88,17 @@ def step_times(store: Database, steps: StepRange, most_points: int) -> pl.DataFr
     sql = f"""
         SELECT min(step) AS step, median(duration_ns) / 1e9 AS seconds, max(duration_ns) / 1e9 AS longest
         FROM step_times WHERE {_OF_STEPS.format("step")} AND duration_ns IS NOT NULL
+        GROUP BY (step - $first) // $width ORDER BY 1
+    """
+    return store.query(sql, vars(steps) | {"width": steps.bin_width(most_points)})
+
+
+def step_parts(store: Database, steps: StepRange, most_points: int) -> pl.DataFrame:
+    """`step`, and each part's mean seconds in the timed steps that a point stands for."""
+    means = ", ".join(f"avg({part}_ns) / 1e9 AS {part}" for part in PARTS)
+    sql = f"""
+        SELECT min(step) AS step, {means}
+        FROM step_times WHERE {_OF_STEPS.format("step")} AND compute_ns IS NOT NULL
         GROUP BY (step - $first) // $width ORDER BY 1
     """
     return store.query(sql, vars(steps) | {"width": steps.bin_width(most_points)})

@@ -26,8 +26,12 @@ def test_the_real_trace_is_summed_for_each_rank_and_step(real_data):
         return pytest.approx(one.filter(pl.col("optype").str.contains(pattern))["duration"].sum())
 
     assert tables["steps"].filter(rank=20, step=404)["compute_ns"].item() / 1e9 == seconds("compute")
-    waits = dict(tables["collectives"].filter(rank=20, step=404).select("group", "duration_ns").rows())
-    assert (waits["dp1"] / 1e9, waits["pp1"] / 1e9) == (seconds("gather|scatter"), seconds("send|recv"))
+    waits = dict(tables["collectives"].filter(rank=20, step=404).select("op", "duration_ns").rows())
+    assert {op: ns / 1e9 for op, ns in waits.items()} == {
+        "mixed": seconds("gather|scatter"),
+        "send": seconds("send"),
+        "recv": seconds("recv"),
+    }
     assert tables["groups"].filter(group="dp1", kind="dp")["rank"].to_list() == [16, 20, 24, 28]
     assert tables["ranks"].filter(rank=20).select("role", "node", "gpu").row(0) == ("stage 1", "n2", 4)
     assert (tables["steps"].height, report.rejected_rows) == (16 * 44, 0)

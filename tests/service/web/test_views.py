@@ -72,9 +72,9 @@ def test_incidents_are_ranked_by_cost_but_a_cheap_urgent_one_leads(store):
     ]
     store.write(Results([job()], findings))
     said = text(store)
-    assert re.findall(r"Summary of (\w+)", said) == ["cheap", "costly", "shared0", "cheap", "over"]
+    assert re.findall(r"Summary of (\w+)", said) == ["cheap", "shared0", "costly", "cheap", "over"]
     assert said.startswith("1 incident needs you")
-    assert "about 81 GPU-hours" in said
+    assert "about 111 GPU-hours" in said
 
 
 def test_a_node_whose_finding_is_over_is_not_restarted_with_the_rest_of_its_incident(store):

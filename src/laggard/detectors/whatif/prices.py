@@ -7,12 +7,13 @@ import numpy as np
 
 from laggard.detectors.signals.layout import Layout
 from laggard.detectors.stats.arrays import Floats, Ints, Mask, mean, median, row_maxima
-from laggard.detectors.whatif.steps import TimedSteps
+from laggard.detectors.whatif.steps import LONG_STEP, TimedSteps, not_long
 from laggard.detectors.whatif.typical import typical_times
 
 _STEPS_BEFORE = 16
 _MIN_LATEST_STEPS = 8
 _TREND_SIGMAS = 3.0
+_BURST_QUANTILE = 0.9
 
 
 @dataclass
@@ -23,8 +24,8 @@ class Loss:
     total_ns: float = 0.0
     slowdown: float | None = None
     """The step time with this fault alone, over that with none."""
-    exposed_before_ns: float | None = None
-    """For a fault on the wire: the part of a step that own times did not explain, before it began."""
+    before_ns: float | None = None
+    """The part of a step that the replay does not cover, as it was before the fault."""
 
     def add(self, steps: Ints, lost_ns: Floats) -> float:
         """Counts the steps that are new, and returns the time that they lost."""
@@ -81,12 +82,11 @@ class WhatIf:
         own_ns, fair_ns = timed.times(timed.own, slots), timed.times(timed.fair, slots)
         blamed = np.zeros(layout.size, bool)
         blamed[[rank for culprit in culprits for rank in culprit.ranks]] = True
-        ordinary = timed.ordinary(slots)
+        slow_steps = [_slow_steps(culprit, steps, timed.step_ns[slots]) for culprit in culprits]
 
         healthy_ns = own_ns.copy()
-        for culprit in culprits:
+        for culprit, slow in zip(culprits, slow_steps, strict=True):
             since, ranks = np.flatnonzero(steps >= culprit.first_step), np.array(culprit.ranks)
-            slow = _while_slow(culprit, steps) & ordinary
             typical_ns = typical_times(layout, own_ns, fair_ns, ranks, blamed, slow, culprit.factor)
             healthy_ns[np.ix_(since, ranks)] = typical_ns[since]
 
@@ -96,9 +96,12 @@ class WhatIf:
         actual_spans = timed.spans(actual, stretch, slots)
         healthy_spans = timed.spans(healthy, _usual_stretch(stretch, grid.pipeline[blamed]), slots)
         healthy_step_ns = timed.step_times(healthy_spans, slots)
+        # A slow rank's longer backward pass hides more of the gradient exchange than a healthy one would.
+        hidden_ns = self._hidden_by(culprits, slots)
+        healthy_step_ns += hidden_ns
         lost_ns = timed.step_times(actual_spans, slots) - healthy_step_ns
 
-        alone_ns = np.zeros((len(culprits), slots.size))
+        alone_ns, priced = np.zeros((len(culprits), slots.size)), np.zeros(slots.size, bool)
         for index, culprit in enumerate(culprits):
             blocks = np.unique(grid.block[list(culprit.ranks)])
             pipelines, stages = np.divmod(blocks, grid.stages)
@@ -109,10 +112,34 @@ class WhatIf:
             spans[:, touched] = timed.spans(with_culprit, stretch[:, touched], slots)
             extra_ns = timed.step_times(spans, slots) - healthy_step_ns
             reported = np.isfinite(own_ns[:, list(culprit.ranks)]).any(axis=1)
-            slow = _while_slow(culprit, steps) & ordinary & reported
+            slow = slow_steps[index] & reported & not_long(healthy_step_ns)
             _set_slowdown(culprit, extra_ns[slow], healthy_step_ns[slow])
-            alone_ns[index] = np.where(steps >= culprit.first_step, np.fmax(extra_ns, 0), 0)
+            # A step that is not priced itself loses as much as the culprit's usual one.
+            during = (steps >= culprit.first_step) & (culprit.in_bursts | (steps <= culprit.last_step))
+            alone_ns[index] = np.where(slow, np.fmax(extra_ns, 0), during * np.fmax(mean(extra_ns[slow]), 0))
+            priced |= slow
+        lost_ns = np.where(priced, lost_ns, alone_ns.max(axis=0))
         self._share(culprits, steps, lost_ns, alone_ns)
+
+    def _hidden_by(self, culprits: Sequence[SlowedRanks], slots: Ints) -> Floats:
+        """By step, how much shorter the part after the pipelines is than before the first culprit."""
+        timed, first = self.timed, min(culprits, key=lambda culprit: culprit.first_step)
+        tail_ns = timed.step_ns - timed.longest_ns
+        before_ns = self._level_before(first, tail_ns)
+        if before_ns is None:
+            return np.zeros(slots.size)
+        latest = slots[timed.steps[slots] <= first.last_step]
+        shorter_ns = np.fmax(before_ns - median(tail_ns[latest]), 0)
+        hidden_ns: Floats = np.clip(before_ns - tail_ns[slots], 0, 2 * shorter_ns)
+        return hidden_ns
+
+    def _level_before(self, culprit: Slowed, by_slot: Floats) -> float | None:
+        """It is remembered, because the steps before the culprit soon leave the ring."""
+        if culprit.loss.before_ns is None:
+            earlier = self.timed.slots()
+            earlier = earlier[self.timed.steps[earlier] < culprit.first_step][-_STEPS_BEFORE:]
+            culprit.loss.before_ns = median(by_slot[earlier]) if earlier.size else None
+        return culprit.loss.before_ns
 
     def price_wire(self, layout: Layout, faults: Sequence[SlowedWire]) -> None:
         """Give all the open ones at once, as for ranks."""
@@ -120,24 +147,20 @@ class WhatIf:
         slots = timed.slots(since=min((fault.first_step for fault in faults), default=None))
         if not (faults and slots.size):
             return
-        steps, step_ns, ordinary = timed.steps[slots], timed.step_ns[slots], timed.ordinary(slots)
+        steps, step_ns = timed.steps[slots], timed.step_ns[slots]
         alone_ns = np.zeros((len(faults), slots.size))
         for index, fault in enumerate(faults):
             extra_ns = np.minimum(self._lost_on_wire(layout, fault, slots), 0.99 * step_ns)
-            slow = _while_slow(fault, steps)
-            _set_slowdown(fault, extra_ns[slow & ordinary], (step_ns - extra_ns)[slow & ordinary])
-            alone_ns[index] = np.where(slow & ordinary, np.fmax(extra_ns, 0), 0)
+            slow = _slow_steps(fault, steps, step_ns)
+            _set_slowdown(fault, extra_ns[slow], (step_ns - extra_ns)[slow])
+            alone_ns[index] = np.where(slow, np.fmax(extra_ns, 0), 0)
         self._share(faults, steps, alone_ns.max(axis=0), alone_ns)
 
     def _lost_on_wire(self, layout: Layout, fault: SlowedWire, slots: Ints) -> Floats:
         """Transfers may hide behind compute, so only the time that own times leave unexplained counts."""
-        timed, loss = self.timed, fault.loss
-        if loss.exposed_before_ns is None and not fault.chronic:
-            earlier = timed.slots()
-            earlier = earlier[timed.steps[earlier] < fault.first_step][-_STEPS_BEFORE:]
-            loss.exposed_before_ns = median(timed.exposed_ns[earlier]) if earlier.size else None
-        if loss.exposed_before_ns is not None:
-            return timed.exposed_ns[slots] - loss.exposed_before_ns
+        timed = self.timed
+        if not fault.chronic and (before_ns := self._level_before(fault, timed.exposed_ns)) is not None:
+            return timed.exposed_ns[slots] - before_ns
         if not (fault.ranks and timed.own.shape[1]):
             return np.minimum(fault.extra_ns, timed.exposed_ns[slots])
         grid, own_ns = timed.grid(layout), timed.times(timed.own, slots)
@@ -153,9 +176,17 @@ class WhatIf:
             self.culprits_ns += culprit.loss.add(steps, lost_ns * share)
 
 
-def _while_slow(culprit: Slowed, steps: Ints) -> Mask:
-    """The steps of its recovery would dilute the estimates. The gaps between bursts belong in them."""
-    return (steps >= culprit.first_step) & (culprit.in_bursts | (steps <= culprit.last_step))
+def _slow_steps(culprit: Slowed, steps: Ints, step_ns: Floats) -> Mask:
+    """The steps of its recovery would dilute the estimates, and checkpoints would swamp them.
+
+    The gaps between bursts belong in them.
+    """
+    slow = (steps >= culprit.first_step) & (culprit.in_bursts | (steps <= culprit.last_step))
+    if not slow.any():
+        return slow
+    usual_ns = np.quantile(step_ns[slow], _BURST_QUANTILE if culprit.in_bursts else 0.5)
+    ordinary: Mask = slow & (step_ns < LONG_STEP * usual_ns)
+    return ordinary
 
 
 def _usual_stretch(stretch: Floats, pipelines: Ints) -> Floats:

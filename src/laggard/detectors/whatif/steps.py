@@ -124,19 +124,29 @@ class TimedSteps:
         work_ns = mean(own_ns) + layer_wire_ns
         # A schedule with fewer bubbles than 1F1B would have fewer in the ideal step too.
         bubbles = max((1 + (grid.stages - 1) / microbatches) * min(median(stretch), 1), 1)
+        ideal_ns = min(work_ns * bubbles + step_ns - spans.max(), step_ns)
+        # One rank of many shows nothing of how the others differ.
+        comparable = np.isfinite(own_ns).sum() >= min(own_ns.size, 2)
         return ReplayedStep(
-            ideal_ns=min(work_ns * bubbles + step_ns - spans.max(), step_ns),
+            ideal_ns=ideal_ns if comparable else np.nan,
             idle_ns=max(spans.max() - work_ns, 0),
             spare_ns=max(step_ns - own_blocks.max(), 0),
         )
+
+    def gain_in_latest(self, layout: Layout, saved_ns: Floats) -> float:
+        """How much shorter the latest step would be, if each rank's own time were less by `saved_ns`."""
+        grid, slots = self.grid(layout), self.slots()[-1:]
+        own_ns = self.times(self.own, slots)
+        as_it_was, shortened = (
+            self.spans(self.blocks(grid, times_ns, slots), self.stretch[slots], slots).max()
+            for times_ns in (own_ns, np.maximum(own_ns - saved_ns, 0))
+        )
+        return float(as_it_was - shortened)
 
     def slots(self, since: int | None = None) -> Ints:
         """Places in the rings, oldest first."""
         slots = np.arange(max(self.length - KEPT_STEPS, 0), self.length) % KEPT_STEPS
         return slots if since is None else slots[self.steps[slots] >= since]
-
-    def ordinary(self, slots: Ints) -> Mask:
-        return self.step_ns[slots] < LONG_STEP * median(self.step_ns[slots])
 
     def times(self, ring: Floats, slots: Ints) -> Floats:
         """Nanoseconds, steps by ranks."""
@@ -153,6 +163,10 @@ class TimedSteps:
     def step_times(self, spans: Floats, slots: Ints) -> Floats:
         """How long the steps would take, if their pipelines took `spans`."""
         return row_maxima(spans) + self.step_ns[slots] - self.longest_ns[slots]
+
+
+def not_long(step_ns: Floats) -> Mask:
+    return step_ns < LONG_STEP * median(step_ns)
 
 
 def _host_time(sample: StepSample, own: OwnTime, layout: Layout) -> Floats | float:

@@ -9,6 +9,7 @@ from laggard.detectors.context import Context
 from laggard.detectors.contract import JobDetector, Step
 from laggard.detectors.stats.arrays import Floats, largest, median, medians_by, no_floats
 from laggard.detectors.whatif.prices import Loss
+from laggard.detectors.whatif.steps import not_long
 from laggard.detectors.whatif.uneven import MIN_PAUSE, imbalance_losses
 from laggard.schema.findings import Evidence, Finding
 
@@ -148,7 +149,7 @@ class ImbalanceDetector(JobDetector):
         losses, even_ns = imbalance_losses(
             timed, context.layout, slots, self.episodes, context.compared.culprits
         )
-        steps, ordinary = timed.steps[slots], timed.ordinary(slots)
+        steps, ordinary = timed.steps[slots], not_long(timed.step_ns[slots])
         for name, episode in self.episodes.items():
             lost_ns = np.where(ordinary, losses[name], 0)
             self.lost_ns += episode.loss.add(steps, lost_ns)

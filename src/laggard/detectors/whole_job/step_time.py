@@ -10,8 +10,11 @@ from laggard.detectors.context import Context
 from laggard.detectors.contract import JobDetector, Step
 from laggard.detectors.stats.arrays import MAD_TO_SIGMA, median
 from laggard.detectors.whatif.prices import Loss
-from laggard.schema.findings import Evidence, Finding, JobSummary, Series
+from laggard.detectors.whole_job.input_bound import InputBoundDetector
+from laggard.detectors.whole_job.step_parts import StepPartsDetector
+from laggard.schema.findings import Cause, Evidence, Finding, JobSummary, Series
 from laggard.schema.kinds import KINDS
+from laggard.schema.time_use import PART_NAMES, PARTS
 
 _KEPT_STEPS = 128
 _MIN_BASELINE_STEPS = 5
@@ -19,6 +22,17 @@ _MIN_BASELINE_STEPS = 5
 _CONFIRM_STEPS = 16
 _SIGMAS = 6.0
 _MIN_NOISE = 0.002
+# A part is named if it makes up this much of the growth.
+_NAMED_SHARE = 0.25
+_CAUSES: dict[str, Cause] = {"input": "input", "gc": "gc"}
+_ADVICE = {
+    "compute": "Look for what changed in the code or the data, and at the GPUs' clocks.",
+    "input": "Look at the data loaders and the storage that they read.",
+    "gc": "Look at what the job allocates; collect garbage on all ranks at the same step.",
+    "communication": "Look at the network, and for other jobs' traffic on it.",
+    "waiting": "The ranks differ more than they did. Record `tokens` to see if it is the data.",
+}
+_DEFAULT_ADVICE = "Look for what all ranks share: the code, the data, the file system or the network."
 
 
 @dataclass
@@ -30,6 +44,7 @@ class Shift:
     more_tokens: float
     loss: Loss
     explained: bool = False
+    parts_before_ns: list[float] = field(default_factory=list)
 
 
 @dataclass
@@ -49,6 +64,8 @@ class StepTimeDetector(JobDetector):
     """What the River detector has been given, from which it is rebuilt."""
     alarmed_for: int = 0
     shift: Shift | None = None
+    lost_ns: float = 0.0
+    """Over all slowdowns that nothing else accounts for."""
     _detector: Any = field(default=None, init=False, repr=False)
 
     @property
@@ -72,7 +89,7 @@ class StepTimeDetector(JobDetector):
         if self.alarmed_for:
             self.alarmed_for -= 1
             self._confirm(context, _MIN_BASELINE_STEPS, _CONFIRM_STEPS)
-        if self.shift and (context.refresh or self.shift.loss.total_ns == 0):
+        if self.shift and (context.refresh or self.shift.loss.slowdown is None):
             self._report(context)
 
     def finish(self, context: Context) -> None:
@@ -118,6 +135,7 @@ class StepTimeDetector(JobDetector):
         )
         if abs(after - before) < max(np.log1p(context.config.min_job_change), _SIGMAS * error) or not lasting:
             return
+        parts = context.detector(StepPartsDetector)
         if after > before and self.shift is None:
             first_step, tokens = self.steps[split], np.array(self.tokens)
             started_ns, more_tokens = (
@@ -131,7 +149,9 @@ class StepTimeDetector(JobDetector):
                 float(np.exp(before)),
                 more_tokens,
                 Loss(first_step - 1),
+                parts_before_ns=parts.means(parts.pace_since, before=first_step),
             )
+        parts.pace_since = self.steps[split]
         self.steps, self.log_ns, self.tokens = self.steps[split:], self.log_ns[split:], self.tokens[split:]
         self.alarmed_for = 0
 
@@ -151,23 +171,48 @@ class StepTimeDetector(JobDetector):
             findings.resolve(shift.key, max(slow, default=self.steps[0] - 1), context.now_ns)
             self.shift = None
             return
-        shift.loss.add(np.array([context.step]), np.array([now_ns - shift.before_ns]))
+        shift.loss.slowdown = factor
         if shift.explained or _explained(context, shift.first_step, factor):
             shift.explained = True
+            self._count_loss(context, shift, None)
             findings.withdraw(shift.key, context.now_ns)
             return
-        context.post(shift.key, self._finding(context, shift, now_ns), shift.first_step, shift.started_ns)
+        finding = self._finding(context, shift, now_ns)
+        input_key = context.detector(InputBoundDetector).key
+        if input_key and finding.cause == "input":
+            # That finding has the cost of the wait.
+            finding.incident = findings.id_of(input_key)
+        is_loss = finding.cause != "workload" and not finding.incident
+        self._count_loss(context, shift, now_ns - shift.before_ns if is_loss else None)
+        if is_loss and context.layout.size:
+            finding.gpu_hours_lost = context.gpu_hours(shift.loss.total_ns)
+        context.post(shift.key, finding, shift.first_step, shift.started_ns)
+
+    def _count_loss(self, context: Context, shift: Shift, per_step_ns: float | None) -> None:
+        """With None, another finding has the cost or there is none, and what was counted is taken back."""
+        if per_step_ns is None:
+            self.lost_ns, shift.loss.total_ns = self.lost_ns - shift.loss.total_ns, 0.0
+        self.lost_ns += shift.loss.add(np.array([context.step]), np.array([per_step_ns or 0.0]))
 
     def _finding(self, context: Context, shift: Shift, now_ns: float) -> Finding:
         factor, recent = now_ns / shift.before_ns, context.recent
         change = f"Steps went from {wording.duration(shift.before_ns)} to {wording.duration(now_ns)}"
         batch_grew = shift.more_tokens - 1 >= (factor - 1) / 2
+        grown = _grown_parts(context, shift, now_ns - shift.before_ns)
+        cause: Cause = "unknown"
         if batch_grew:
+            cause = "workload"
             summary = f"{change}, as each now holds {shift.more_tokens:.2f}x the tokens."
             advice = "Nothing to do if the batch was meant to grow."
-        elif np.isfinite(recent.own).any():
-            summary = f"{change}, and no rank stands out."
-            advice = "Look for what all ranks share: the code, the data, the file system or the network."
+        elif grown:
+            largest = next(iter(grown))
+            by_part = " and ".join(
+                f"{PART_NAMES[part]} by {wording.duration(ns)}" for part, ns in grown.items()
+            )
+            summary = f"{change}, and no rank stands out. What grew: {by_part}."
+            cause, advice = _CAUSES.get(largest, "unknown"), _ADVICE.get(largest, _DEFAULT_ADVICE)
+        elif context.what_if.timed.own.size:
+            summary, advice = f"{change}, and no rank stands out.", _DEFAULT_ADVICE
         else:
             summary = f"{change}. Step times alone cannot show which rank, if any, is behind it."
             advice = "Record each rank's own time or its collectives, with laggard.recorder for one."
@@ -176,17 +221,25 @@ class StepTimeDetector(JobDetector):
         before: list[float | None] = [round(shift.before_ns / 1e9, 4)] * slots.size
         return Finding(
             kind="job_slow",
-            cause="workload" if batch_grew else "unknown",
+            cause=cause,
             job_slowdown=factor,
-            gpu_hours_lost=None
-            if batch_grew or not context.layout.size
-            else context.gpu_hours(shift.loss.total_ns),
             action="none" if batch_grew else "watch",
             summary=summary,
             evidence=Evidence(
                 series=Series("step time", "s", recent.steps[slots].tolist(), seconds, before), advice=advice
             ),
         )
+
+
+def _grown_parts(context: Context, shift: Shift, growth_ns: float) -> dict[str, float]:
+    """The parts of the step that make up the growth, largest first. Empty if steps are not split."""
+    parts = context.detector(StepPartsDetector)
+    changes = zip(PARTS, shift.parts_before_ns, parts.means(parts.pace_since), strict=False)
+    known = {part: now - before for part, before, now in changes if np.isfinite(now - before)}
+    if "compute" not in known:
+        return {}
+    by_size = sorted(known.items(), key=lambda item: -item[1])
+    return {part: ns for part, ns in by_size if ns >= _NAMED_SHARE * growth_ns}
 
 
 def _explained(context: Context, first_step: int, factor: float) -> bool:
@@ -197,6 +250,8 @@ def _explained(context: Context, first_step: int, factor: float) -> bool:
         )
         apart = abs((finding.first_step or 0) - first_step)
         large = factor - 1 <= 3 * ((finding.job_slowdown or 1) - 1)
-        if (is_fault and (large or apart <= 4)) or (large and apart <= 32 and finding.kind != "job_slow"):
+        if (is_fault and (large or apart <= 4)) or (
+            large and apart <= 32 and finding.kind not in ("job_slow", "input_bound")
+        ):
             return True
     return False

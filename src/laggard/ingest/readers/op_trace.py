@@ -146,8 +146,11 @@ def _emit(source: InputFile, sums: pl.DataFrame, owner: Owner, out: RowSink) -> 
     for kind, group in _GROUP_NAMES.items():
         out.emit(source, "groups", layout.select("rank", group=group, kind=pl.lit(kind)), owner)
         own = sums.filter(_OP.is_in([op for op, of in _GROUP_OF.items() if of == kind]))
-        summed = _summed(own.with_columns(group=group), "group", "step", "rank").sort("step", "rank")
-        out.emit(source, "collectives", summed.with_columns(seq="step", op=pl.lit("mixed")), owner)
+        # Sends run beside compute, and receives hold it up, so they are summed apart.
+        op = _OP.str.extract("-(send|recv)$").fill_null("mixed")
+        summed = _summed(own.with_columns(group=group, op=op), "group", "op", "step", "rank")
+        seq = 2 * pl.col("step") + (pl.col("op") == "recv")
+        out.emit(source, "collectives", summed.with_columns(seq=seq).sort("step", "rank", "op"), owner)
 
     steps = sums.group_by("step", "rank").agg(
         pl.col("start_ns").min(),

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import get_args
 
 from fastapi import APIRouter, Response
@@ -13,6 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from laggard.schema.findings import Kind, Verdict
 from laggard.schema.node_health import State
 from laggard.schema.queries import Selection
+from laggard.schema.time_use import Breakdown, LostTime
 from laggard.service.context import Service
 from laggard.service.http.access import ServiceDep
 from laggard.store import health, stream
@@ -75,6 +76,42 @@ def _jobs(service: Service) -> Iterator[Metric]:
     )
 
 
+def _time_use(service: Service) -> Iterator[Metric]:
+    live = {(job.job, job.attempt) for job in stream.live_jobs(service.store)}
+    jobs = [
+        job for job in service.store.jobs_named(name for name, _ in live) if (job.job, job.attempt) in live
+    ]
+    yield gauge(
+        "laggard_step_part_seconds",
+        "Mean time of a part of the step.",
+        ["job_name", "part"],
+        (sample for job in jobs for sample in _by_field(job.job, job.breakdown)),
+    )
+    yield gauge(
+        "laggard_step_slowdown",
+        "Step time over what it would be if every rank took the typical time.",
+        ["job_name"],
+        (([job.job], job.slowdown) for job in jobs if job.slowdown is not None),
+    )
+    yield gauge(
+        "laggard_goodput",
+        "Share of the wall time of all attempts that went on training at the healthy pace.",
+        ["job_name"],
+        (([job.job], job.goodput) for job in jobs if job.goodput is not None),
+    )
+    yield gauge(
+        "laggard_lost_time_share",
+        "Share of the wall time of all attempts that was lost.",
+        ["job_name", "cause"],
+        (sample for job in jobs for sample in _by_field(job.job, job.lost_time)),
+    )
+
+
+def _by_field(job: str, record: Breakdown | LostTime | None) -> list[tuple[list[str], float]]:
+    values = asdict(record) if record else {}
+    return [([job, name], value) for name, value in values.items() if value is not None]
+
+
 def _feed(service: Service) -> Iterator[Metric]:
     read, status = service.store.input(), service.status
     yield GaugeMetricFamily("laggard_feed_up", "1 while the broker or the folder answers.", status.reachable)
@@ -107,7 +144,7 @@ def _health(service: Service) -> Iterator[Metric]:
     )
 
 
-SOURCES: list[Callable[[Service], Iterable[Metric]]] = [_findings, _jobs, _feed, _health]
+SOURCES: list[Callable[[Service], Iterable[Metric]]] = [_findings, _jobs, _time_use, _feed, _health]
 
 
 @dataclass

@@ -9,6 +9,7 @@ from laggard.schema.findings import FORMAT
 from laggard.schema.node_health import Order, SweepReadings
 from laggard.service.http.access import ServiceDep, may_change
 from laggard.store import health
+from laggard.store.offenders import worst_nodes
 
 router = APIRouter(prefix="/v1")
 
@@ -16,6 +17,11 @@ router = APIRouter(prefix="/v1")
 @router.get("/nodes")
 def nodes(service: ServiceDep, node: str | None = None) -> Any:
     return {"format": FORMAT, **asdict(health.overview(service.store, node))}
+
+
+@router.get("/nodes/worst")
+def worst(service: ServiceDep, since: str | None = None) -> Any:
+    return {"format": FORMAT, "nodes": worst_nodes(service.store, since)}
 
 
 @router.post("/orders", dependencies=[Depends(may_change)])

@@ -1,4 +1,4 @@
-"""The routes behind `findings`, `explain`, `export` and `doctor`."""
+"""The routes behind `findings`, `explain`, `export`, `compare` and `doctor`."""
 
 import io
 from dataclasses import asdict
@@ -10,6 +10,7 @@ from laggard.schema.errors import LaggardError
 from laggard.schema.findings import FORMAT, document
 from laggard.schema.queries import Selection
 from laggard.service.http.access import ServiceDep
+from laggard.store.runs import find_run
 
 router = APIRouter(prefix="/v1")
 
@@ -36,6 +37,11 @@ def table(service: ServiceDep, name: str) -> Response:
     parquet = io.BytesIO()
     service.store.frame(name).write_parquet(parquet)
     return Response(parquet.getvalue(), media_type="application/vnd.apache.parquet")
+
+
+@router.get("/run")
+def run(service: ServiceDep, name: str) -> Any:
+    return {"format": FORMAT, **vars(find_run(service.store, name))}
 
 
 @router.get("/doctor")

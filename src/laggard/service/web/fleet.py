@@ -10,9 +10,11 @@ from laggard.service.web.incident_list import by_cost, incidents_of
 from laggard.service.web.markup import render
 from laggard.service.web.view_data import ViewData
 from laggard.store import health, views
+from laggard.store.offenders import worst_nodes
 
 _ROWS = 200
 _JOB_ROWS = 20
+_OFFENDER_ROWS = 30
 
 
 def fleet(data: ViewData) -> str:
@@ -32,6 +34,7 @@ def fleet(data: ViewData) -> str:
         blamed={
             node.name: blamed[node.name] for node in nodes if node.state == "healthy" and node.name in blamed
         },
+        offenders=worst_nodes(data.store)[:_OFFENDER_ROWS],
         work={action.node: action.kind for action in known.pending},
     )
 

@@ -61,10 +61,8 @@ class IncidentView:
 
     @property
     def gpu_hours(self) -> float | None:
-        """The findings share the cost, so it counts once."""
-        return max(
-            (one.gpu_hours_lost for one in self.findings if one.gpu_hours_lost is not None), default=None
-        )
+        shares = [one.gpu_hours_lost for one in self.findings if one.gpu_hours_lost is not None]
+        return sum(shares) if shares else None
 
     @property
     def instruction(self) -> str:

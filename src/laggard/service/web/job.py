@@ -1,12 +1,13 @@
-"""One attempt of a job: its step time with incidents marked, and its nodes' heat map."""
+"""One attempt of a job: its step time with incidents marked, where its time goes, and its nodes' heat map."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from laggard.schema.findings import Finding
 from laggard.schema.queries import NotFoundError
-from laggard.service.web import charts
+from laggard.service.web import charts, time_use
 from laggard.service.web.charts import Figure
+from laggard.service.web.compare import comparable
 from laggard.service.web.heat_map import node_maps
 from laggard.service.web.incident_list import IncidentView, by_cost, incidents_of
 from laggard.service.web.markup import render
@@ -45,6 +46,10 @@ def job(data: ViewData, name: str, attempt: int = 0, until: int | None = None) -
         page_steps=_PAGE_STEPS,
         whole_chart=whole and whole != page and step_chart(data, whole, incidents),
         step_chart=page and step_chart(data, page, incidents),
+        parts_chart=page and time_use.parts_chart(data.store, page),
+        part_legend=time_use.part_legend(known),
+        wall_shares=time_use.wall_shares(known),
+        comparable=comparable(data, known),
         maps=node_maps(data.store, page, incidents) if page else [],
     )
 

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl
 
 from laggard.schema.errors import LaggardError
 from laggard.schema.queries import NotFoundError
-from laggard.service.web import evaluation, fabric, fleet, incident, job, overview
+from laggard.service.web import compare, evaluation, fabric, fleet, incident, job, overview
 from laggard.service.web.markup import render
 from laggard.service.web.view_data import ViewData
 
@@ -14,12 +14,13 @@ _VIEWS: dict[str, Callable[..., str]] = {
     "overview": overview.overview,
     "incident": incident.incident,
     "job": job.job,
+    "compare": compare.compare,
     "fleet": fleet.fleet,
     "node": fleet.node,
     "fabric": fabric.fabric,
     "evaluation": evaluation.evaluation,
 }
-_NUMBERS = ("attempt", "until")
+_NUMBERS = ("attempt", "base_attempt", "until")
 
 
 def draw(data: ViewData, address: str) -> str:

@@ -3,7 +3,7 @@
 
 const REFRESH_MS = 5000;
 const GIVE_UP_MS = 15000;
-const TABS = { incident: "overview", job: "overview", node: "fleet" };
+const TABS = { incident: "overview", job: "overview", compare: "overview", node: "fleet" };
 
 const main = document.querySelector("main");
 const notice = document.getElementById("notice");
