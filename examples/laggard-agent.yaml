@@ -14,6 +14,7 @@ spec:
       nodeSelector: {nvidia.com/gpu.present: "true"}
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists}
+        - {key: laggard/quarantined, operator: Exists} # A drained node still reports its counters.
       automountServiceAccountToken: false
       initContainers:
         - name: open-folder # The kubelet makes it writable by root alone.

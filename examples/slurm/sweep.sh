@@ -1,5 +1,7 @@
 #!/bin/sh
-# Runs a sweep on a drained node:  sweep.sh NODE NODES SECONDS COMMAND...
+# Runs a sweep on a node:  sweep.sh NODE NODES SECONDS COMMAND...
+#
+# A node that is only a suspect is in service, and stays so.
 #
 # Slurm starts nothing on a drained node. So this lifts the drain inside a maintenance reservation, and drains
 # the node again as soon as the sweep runs; a running job survives that. Meanwhile a second reservation, named
@@ -29,10 +31,11 @@ clean_up() {
 }
 
 why=$(reason)
+drained=yes
 if ! scontrol show reservation | grep -qF "ReservationName=$hold "; then
-    case $why in laggard:*) reserve "$hold" "$node" UNLIMITED ;; *) why=theirs ;; esac
+    case $why in laggard:*) reserve "$hold" "$node" UNLIMITED ;; *) drained= ;; esac
 fi
-case $why in laggard:* | '') ;; *) echo "$node is not drained by Laggard" >&2 && exit 2 ;; esac
+case $why in laggard:* | '') ;; *) echo "$node is drained by someone else" >&2 && exit 2 ;; esac
 
 trap clean_up EXIT
 trap 'exit 143' TERM INT
@@ -41,11 +44,12 @@ printf '#!/bin/sh\nexec "$@"\n' >"$script"
 job=$(sbatch --parsable --job-name="$sweep" --reservation="$sweep" --nodelist="$nodes" --exclusive \
     --no-requeue --time="$minutes" --output="$output" "$script" "$@" | cut -d';' -f1)
 [ -n "$job" ]
-case $(reason) in laggard:*) scontrol update NodeName="$node" State=RESUME ;; esac
-
-while case $(state) in PENDING | CONFIGURING) true ;; *) false ;; esac do sleep 1; done
-[ -n "$(reason)" ] || scontrol update NodeName="$node" State=DRAIN Reason="${why:-laggard: sweeping}"
-scontrol delete ReservationName="$hold"
+if [ -n "$drained" ]; then
+    case $(reason) in laggard:*) scontrol update NodeName="$node" State=RESUME ;; esac
+    while case $(state) in PENDING | CONFIGURING) true ;; *) false ;; esac do sleep 1; done
+    [ -n "$(reason)" ] || scontrol update NodeName="$node" State=DRAIN Reason="${why:-laggard: sweeping}"
+    scontrol delete ReservationName="$hold"
+fi
 
 while [ -n "$(state)" ]; do sleep 1; done
 cat "$output"

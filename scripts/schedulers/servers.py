@@ -64,6 +64,8 @@ class LocalSlurm(Servers):
     """slurmctld, with one slurmd for each node, so that jobs really run."""
 
     NODES = ("n1", "n2", "n3", "n4")
+    GPU_NODES = ()
+    """Each of these has one GPU, which is only a device file."""
 
     def _start(self):
         folder, host, user = self.folder, socket.gethostname(), getpass.getuser()
@@ -85,15 +87,20 @@ class LocalSlurm(Servers):
             "SlurmctldPidFile": folder / "slurmctld.pid",
             "SlurmdPidFile": folder / "slurmd-%n.pid",
             "ProctrackType": "proctrack/pgid",
-            "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
+            "SchedulerParameters": "batch_sched_delay=0,sched_interval=1,bf_interval=1",
             "SlurmdParameters": "config_overrides",
             "MessageTimeout": 5,
+            "GresTypes": "gpu",
             "MailProg": "/bin/true",
         }
         lines = [f"{name}={value}" for name, value in settings.items()]
         lines += [
-            f"NodeName={name} NodeHostname={host} NodeAddr={host} Port={free_port()}" for name in self.NODES
+            f"NodeName={name} NodeHostname={host} NodeAddr={host} Port={free_port()}"
+            + " Gres=gpu:1" * (name in self.GPU_NODES)
+            for name in self.NODES
         ]
+        gpus = (f"NodeName={name} Name=gpu File=/dev/null\n" for name in self.GPU_NODES)
+        (folder / "gres.conf").write_text("".join(gpus))
         lines.append("PartitionName=all Nodes=ALL Default=YES")
         (folder / "slurm.conf").write_text("\n".join(lines) + "\n")
         self.environment = {"SLURM_CONF": str(folder / "slurm.conf")}

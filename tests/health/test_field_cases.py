@@ -124,7 +124,7 @@ def test_h5_observing_writes_nothing_and_logs_every_decision(bench, tmp_path):
     touch = ["touch", str(tmp_path / "ran")]
     b = bench(mode="observe", restart={"allowed": True, "command": touch}, sweep={"command": touch})
     b.report("n5")
-    b.report("n6", job="other", **HANG)
+    b.report("n6", job="other", **HANG | {"cause": "gpu"})
     b.report("n7", job="third", action="watch")
     b.tick()
     b.tick(10)
@@ -184,14 +184,14 @@ def test_h8_links_of_one_switch_join_across_jobs_and_others_do_not(bench):
 
 
 @pytest.mark.parametrize("resubmitted", [False, True])
-def test_h9_a_hang_that_follows_its_rank_drains_no_further_node(bench, resubmitted):
+def test_h9_a_hang_that_follows_its_rank_leaves_out_no_further_node(bench, resubmitted):
     b = bench(restart={"allowed": True, "command": ["true"]}, sweep={"command": []})
     for attempt in range(5):
         run = {"job": f"job{attempt}"} if resubmitted else {"attempt": attempt}
         b.report(f"n{10 + attempt}", **run, **HANG)
         b.tick()
         b.tick(1200)
-    assert b.cluster.writes == [("drain", "n10")]
+    assert b.cluster.writes == [] and b.events().count("left_out") == 1
     assert b.events().count("restart") == 1 and b.events().count("software") == 4
 
 
@@ -202,4 +202,4 @@ def test_h9_hardware_evidence_still_drains_the_next_node_of_that_rank(bench):
     b.tick(1200)
     b.report("n11", attempt=1, **HANG | {"cause": "gpu"})
     b.tick()
-    assert b.out() == ["n10", "n11"]
+    assert b.out() == ["n11"]

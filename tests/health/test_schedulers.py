@@ -9,6 +9,7 @@ import pytest
 from laggard.health.schedulers.kubernetes import TAINT, Kubernetes
 from laggard.health.schedulers.slurm import Slurm
 from scripts.schedulers.servers import LocalKubernetes, LocalSlurm
+from tests.health.bench import FOR_EVER
 from tests.support import ROOT
 
 HOSTILE = ["n1; touch {0}", "$(touch {0})", "`touch {0}`", "n1 State=DOWN", "n[1-4]", "n1,n2", "ALL", "--all"]
@@ -22,11 +23,16 @@ def started(kind, folder):
         yield servers
 
 
+class MixedSlurm(LocalSlurm):
+    NODES = ("n1", "n2", "n3", "n4", "n5")
+    GPU_NODES = ("n1", "n3", "n4", "n5")
+
+
 @pytest.fixture
-def slurm(scontrol, tmp_path_factory):
-    with started(LocalSlurm, tmp_path_factory.mktemp("slurm")) as servers:
+def slurm(scontrol, tmp_path_factory, request):
+    with started(getattr(request, "param", LocalSlurm), tmp_path_factory.mktemp("slurm")) as servers:
         yield servers
-        servers.run("scancel", "--partition=all")
+        servers.run("scancel", "--me")
         wait_for(lambda: not servers.run("squeue", "-h"))
 
 
@@ -47,8 +53,8 @@ def shown(slurm, name):
     return slurm.run("sinfo", "-hN", "-n", name, "-o", "%T %E").strip()
 
 
-def create(kubernetes, kind, name, spec):
-    record = {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+def create(kubernetes, kind, name, spec, labels=None, version="v1"):
+    record = {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}, "spec": spec}
     (kubernetes.folder / "record.json").write_text(json.dumps(record))
     kubernetes.run(kubernetes.KUBECTL, "create", "--validate=false", "-f", "record.json")
 
@@ -93,6 +99,65 @@ def test_slurm_requeues_a_hung_job_once_and_without_its_node(slurm, bench):
     record = slurm.run("scontrol", "show", "job", job)
     excluded = slurm.run("scontrol", "show", "hostnames", record.split("ExcNodeList=")[1].split()[0])
     assert "Restarts=1 " in record and sorted(excluded.split()) == ["n1", "n3", "n4"]
+
+
+def job_field(slurm, job, name):
+    return slurm.run("scontrol", "show", "job", job).split(f" {name}=")[1].split()[0]
+
+
+def test_slurm_requeues_one_task_of_an_array_even_by_the_arrays_own_id(slurm):
+    array = slurm.run("sbatch", "--parsable", "--array=0-2", "--wrap", "sleep 300").strip()
+    wait_for(lambda: slurm.run("squeue", "-hro", "%T").split() == ["RUNNING"] * 3)
+    tasks = {row[0]: row[1:] for row in map(str.split, slurm.run("squeue", "-ho", "%A %K %N").splitlines())}
+    task, node = tasks[array]
+    assert Slurm(["scontrol"]).requeue(array, [node], time.time()).status == "done"
+    for index in "012":
+        expected = ("1", node) if index == task else ("0", "(null)")
+        assert (
+            tuple(job_field(slurm, f"{array}_{index}", key) for key in ("Restarts", "ExcNodeList"))
+            == expected
+        )
+
+
+def test_slurm_requeues_a_heterogeneous_job_whole_and_excludes_the_node_from_each_part(slurm, tmp_path):
+    (script := tmp_path / "job.sh").write_text("#!/bin/sh\nsleep 300\n")
+    leader = slurm.run("sbatch", "--parsable", "-N1", ":", "-N1", str(script)).strip()
+    wait_for(lambda: slurm.run("squeue", "-ho", "%T").split() == ["RUNNING"] * 2)
+    node = job_field(slurm, f"{leader}+1", "NodeList")
+    assert Slurm(["scontrol"]).requeue(leader, [node], time.time()).status == "done"
+    for part in (f"{leader}+0", f"{leader}+1"):
+        assert (job_field(slurm, part, "Restarts"), job_field(slurm, part, "ExcNodeList")) == ("1", node)
+
+
+def test_slurm_excludes_no_node_that_the_job_cannot_do_without(slurm):
+    job = slurm.run("sbatch", "--parsable", "-N4", "--wrap", "sleep 300").strip()
+    wait_for(lambda: slurm.run("squeue", "-ho", "%T").strip() == "RUNNING")
+    assert "cannot run without n2" in Slurm(["scontrol"]).requeue(job, ["n2"], time.time()).detail
+    assert (job_field(slurm, job, "Restarts"), job_field(slurm, job, "ExcNodeList")) == ("1", "(null)")
+
+
+@pytest.mark.parametrize("slurm", [MixedSlurm], indirect=True)
+def test_slurm_counts_only_gpu_nodes_of_the_partition_as_spares_and_partners(slurm, bench):
+    slurm.run("scontrol", "update", "PartitionName=all", "Nodes=n[1-2,4-5]")
+    slurm.run("scontrol", "create", "PartitionName=other", "Nodes=n3")
+    b = bench(scheduler="slurm", caps={"min_spares": 3}, sweep={"command": FOR_EVER})
+    b.report("n1")
+    b.tick()
+    assert b.out() == [] and "min_spares" in b.reasons("n1")
+    b.say("adopt", "n1")
+    b.tick()
+    assert [action.others for action in b.fleet.pending.values()] == [("n4", "n5")]
+
+
+def test_the_slurm_recipe_sweeps_a_suspect_without_draining_it(slurm, bench, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = [str(ROOT / "examples/slurm/sweep.sh"), "{node}", "{nodes}", "{seconds}"]
+    b = bench(scheduler="slurm", sweep={"command": [*recipe, "cat", str(tmp_path / "sweep.json")]})
+    b.sweeps_show("n4")
+    b.report("n4", kind="rank_hang", cause="unknown", lasted_s=0)
+    b.until(lambda: {"sweep_passed", "sweep_inconclusive"} & set(b.events()))
+    assert b.events("n4") == ["left_out", "advice", "sweep_started", "sweep_passed", "healthy"], b.reasons()
+    assert not any("DRAIN" in log.read_text() for log in slurm.folder.glob("slurmctld-*.log"))
 
 
 def test_the_slurm_recipe_sweeps_a_drained_node_that_no_other_job_can_enter(
@@ -152,3 +217,24 @@ def test_kubernetes_returns_only_its_own_cordon_and_sees_gpu_pods(kubernetes, tm
         and stored(kubernetes, "gpu-3")["spec"] == {}
     )
     assert not (tmp_path / "ran").exists()
+
+
+def test_kubernetes_finds_dra_gpus_and_takes_spares_only_from_the_same_pool(kubernetes):
+    for name, pool in (("dra-1", "a"), ("dra-2", "a"), ("dra-3", "b"), ("cpu-1", "a")):
+        create(kubernetes, "Node", name, {}, {"karpenter.sh/nodepool": pool})
+        if name.startswith("dra"):
+            devices = {
+                "pool": {"name": name, "generation": 1, "resourceSliceCount": 1},
+                "devices": [{"name": "gpu-0"}],
+            }
+            spec = {"driver": "gpu.nvidia.com", "nodeName": name, **devices}
+            create(kubernetes, "ResourceSlice", name, spec, version="resource.k8s.io/v1")
+    machines = Kubernetes([kubernetes.KUBECTL]).machines()
+    assert [name for name, one in machines.items() if one.can_replace(machines["dra-1"])] == [
+        "dra-1",
+        "dra-2",
+    ]
+
+
+def test_the_agents_daemon_set_tolerates_our_taint():
+    assert f"{{key: {TAINT}, operator: Exists}}" in (ROOT / "examples/laggard-agent.yaml").read_text()

@@ -1,4 +1,4 @@
-"""From findings to watched and quarantined nodes: Guard's levels, strikes and relapses."""
+"""From findings to nodes that are watched, left out of a job, or quarantined; strikes and relapses."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,19 +7,22 @@ from itertools import takewhile
 from laggard.health import caps, lifecycle
 from laggard.health.draft import DAY_S, HOUR_S, Draft, stable_id
 from laggard.health.evidence import (
-    HARDWARE_CAUSES,
     SOFTWARE_CAUSES,
+    accused,
     began_s,
     detected_s,
     is_fatal,
     is_worth_acting_on,
     lasted_s,
+    shows_hardware,
     unix_s,
 )
+from laggard.schema.attribution import Observations, Symptom, attribute
 from laggard.schema.findings import Finding
 from laggard.schema.node_health import Observation, Strike
-from laggard.schema.wording import rank_list
 
+# With no sign from the hardware, a slowdown that can wait for a checkpoint must last this many `confirm_s`.
+_CONFIRMATIONS = 4
 _NOT_THE_GPU = ("cpu", "input", "nic", "link")
 
 
@@ -32,14 +35,14 @@ def record_past(draft: Draft, finding: Finding) -> None:
 
 
 def assess(draft: Draft, findings: Sequence[Finding], seen: Observation) -> set[str]:
-    """Watches or quarantines each blamed node. Returns the ids of the findings that blame the job."""
+    """Watches, leaves out or quarantines each accused node. Returns the ids of those that blame the job."""
     software = set()
     # The caps may allow only some, so the costliest come first.
     for finding in sorted(findings, key=lambda one: (not is_fatal(one), -(one.job_slowdown or 0), one.id)):
         if finding.cause in SOFTWARE_CAUSES or _follows_the_rank(draft, finding, seen):
             software.add(finding.id)
             continue
-        for name in finding.nodes:
+        for name in accused(finding):
             _assess_node(draft, finding, name, seen)
     return software
 
@@ -55,26 +58,83 @@ def _assess_node(draft: Draft, finding: Finding, name: str, seen: Observation) -
         return
     if why_not := _reason_to_wait(draft, finding):
         _watch(draft, finding, name, "watched", f"{finding.summary} {why_not}")
+    elif not (grounds := _grounds_to_drain(draft, finding, name)):
+        _leave_out(draft, finding, name, seen)
     elif cap := caps.claim_drain(draft, name, seen):
         _watch(draft, finding, name, "capped", f"not drained, because {cap}: {finding.summary}")
     else:
-        _quarantine(draft, finding, name, seen)
+        _quarantine(draft, finding, name, grounds, seen)
 
 
 def _reason_to_wait(draft: Draft, finding: Finding) -> str:
-    """Why the finding does not quarantine its node, or not yet. Empty if it does."""
+    """Why the finding keeps its node from no job, or not yet. Empty if it does."""
     policy = draft.policy
     if not is_worth_acting_on(finding, policy):
         return "It costs the job little."
     if finding.confidence is not None and finding.confidence < policy.min_confidence:
         return "The evidence is too weak to act on."
-    if is_fatal(finding):
+    if is_fatal(finding) or finding.kind == "hardware_warning":
         return ""
     if finding.action == "at_checkpoint" and lasted_s(finding) < policy.confirm_s:
-        return f"It is drained if this lasts {policy.confirm_s / 60:.0f} min."
+        return f"It is acted on if this lasts {policy.confirm_s / 60:.0f} min."
     if draft.now_s - detected_s(finding) < policy.settle_s:
-        return "It is drained shortly, unless other nodes show the same."
+        return "It is acted on shortly, unless other nodes show the same."
     return ""
+
+
+def _grounds_to_drain(draft: Draft, finding: Finding, name: str) -> str:
+    """The reason to take the node from every job, or nothing."""
+    if name not in finding.nodes and finding.kind != "rank_crash":
+        return ""
+    if name in finding.nodes and shows_hardware(finding):
+        return finding.summary
+    confirmations = 1 if finding.action == "restart_now" else _CONFIRMATIONS
+    if not is_fatal(finding) and lasted_s(finding) >= confirmations * draft.policy.confirm_s:
+        return finding.summary
+    for earlier in draft.memory.left_out:
+        # Two passing slowdowns on one node are as ordinary as one, if a sweep found nothing in between.
+        is_lead = (
+            earlier.node == name and not earlier.software and (is_fatal(finding) or not earlier.acquitted)
+        )
+        other_run = (earlier.job, earlier.attempt) != (finding.job, finding.attempt)
+        if is_lead and other_run and finding.ranks and set(earlier.ranks).isdisjoint(finding.ranks):
+            return f"{finding.summary} It also went wrong under other ranks, in job {earlier.job}."
+    return ""
+
+
+def _leave_out(draft: Draft, finding: Finding, name: str, seen: Observation) -> None:
+    """The node stays in service for all other jobs."""
+    node = draft.node(name)
+    if node.out or draft.has_left_out(name, finding.id):
+        return
+    draft.memory.left_out.append(_record(draft, finding, name, seen))
+    reason = f"not drained, but left out of this job's restart and swept when idle: {finding.summary}"
+    draft.change(
+        name,
+        state="watched",
+        since_s=draft.now_s,
+        reason=reason,
+        due_s=max(draft.now_s + draft.policy.watch_hours * HOUR_S, node.due_s),
+        sweep_when_idle=True,
+        sweep_tries=0,
+        finding=finding.id,
+    )
+    alert = stable_id("left_out", finding.id, name)
+    draft.log("left_out", reason, name, job=finding.job, finding=finding.id, alert=alert)
+
+
+def _record(draft: Draft, finding: Finding, name: str, seen: Observation) -> Strike:
+    job = seen.jobs.get(finding.job)
+    return Strike(
+        draft.now_s,
+        name,
+        kind=finding.kind,
+        job=finding.job,
+        job_ranks=job.ranks if job else 0,
+        ranks=() if name in finding.nodes and shows_hardware(finding) else tuple(finding.ranks),
+        finding=finding.id,
+        attempt=finding.attempt,
+    )
 
 
 def _watch(draft: Draft, finding: Finding, name: str, event: str, reason: str) -> None:
@@ -89,7 +149,7 @@ def _watch(draft: Draft, finding: Finding, name: str, event: str, reason: str) -
         draft.log(event, reason, name, job=finding.job, finding=finding.id, alert=alert)
 
 
-def _quarantine(draft: Draft, finding: Finding, name: str, seen: Observation) -> None:
+def _quarantine(draft: Draft, finding: Finding, name: str, reason: str, seen: Observation) -> None:
     policy = draft.policy
     uuids = seen.gpu_uuids.get((finding.id, name), {})
     earlier = [
@@ -100,19 +160,8 @@ def _quarantine(draft: Draft, finding: Finding, name: str, seen: Observation) ->
     relapses = len(list(takewhile(lambda strike: strike.acquitted, reversed(earlier))))
     strikes = 1 + sum(draft.now_s - strike.time_s < policy.strike_days * DAY_S for strike in earlier)
     blamed = [] if finding.cause in _NOT_THE_GPU else [uuids[rank] for rank in finding.ranks if rank in uuids]
-    job = seen.jobs.get(finding.job)
-    draft.memory.strikes.append(
-        Strike(
-            draft.now_s,
-            name,
-            tuple(blamed),
-            kind=finding.kind,
-            job=finding.job,
-            job_ranks=job.ranks if job else 0,
-            ranks=() if finding.cause in HARDWARE_CAUSES else tuple(finding.ranks),
-        )
-    )
-    lifecycle.quarantine(draft, name, finding.summary, finding.job, finding.id)
+    draft.memory.strikes.append(replace(_record(draft, finding, name, seen), gpu_uuids=tuple(blamed)))
+    lifecycle.quarantine(draft, name, reason, finding.job, finding.id)
     if relapses >= policy.relapses:
         draft.hold(name, f"it relapsed after each of its last {relapses} sweeps, which cannot see its fault")
     elif strikes >= policy.strikes:
@@ -134,32 +183,38 @@ def _belongs(strike: Strike, name: str, uuids_now: set[str]) -> bool:
 
 def _follows_the_rank(draft: Draft, finding: Finding, seen: Observation) -> bool:
     """Whether the same rank went wrong in the same way on another node, with no sign from the hardware."""
-    if not finding.nodes or finding.cause in HARDWARE_CAUSES:
+    nodes, memory = accused(finding), draft.memory
+    if not nodes or (finding.nodes and shows_hardware(finding)):
         return False
-    job, strikes = seen.jobs.get(finding.job), draft.memory.strikes
-    last = next((strike for strike in reversed(strikes) if strike.job == finding.job), None)
-    for index, strike in enumerate(strikes):
+    earlier = _same_failure_elsewhere(draft, finding, seen)
+    if earlier is None:
+        return False
+    for records in (memory.strikes, memory.left_out):
+        records[:] = [replace(one, software=True) if one is earlier else one for one in records]
+    if draft.is_new("software", finding.id):
+        symptom: Symptom = "hang" if is_fatal(finding) else "slowdown"
+        (why,) = attribute(Observations(symptom=symptom, earlier_node=earlier.node)).reasons
+        reason = f"{why} So the job is at fault: no drain and no restart. {finding.summary}"
+        alert = stable_id("software", finding.id)
+        draft.log("software", reason, nodes[0], job=finding.job, finding=finding.id, alert=alert)
+    return True
+
+
+def _same_failure_elsewhere(draft: Draft, finding: Finding, seen: Observation) -> Strike | None:
+    job = seen.jobs.get(finding.job)
+    records = sorted([*draft.memory.strikes, *draft.memory.left_out], key=lambda one: one.time_s)
+    last_s = max((one.time_s for one in records if one.job == finding.job), default=None)
+    for one in records:
+        is_last = one.job == finding.job and one.time_s == last_s
         # A job that is submitted again has a new name and the same size.
-        same_job = strike.job == finding.job or (job and job.ranks == strike.job_ranks)
+        same_job = one.job == finding.job or (job and job.ranks == one.job_ranks)
         # A bug recurs at the next failure or within a day. Over weeks, a rank can fail twice by chance.
         if (
-            (strike is last or (same_job and draft.now_s - strike.time_s < DAY_S))
-            and strike.kind == finding.kind
-            and strike.node not in finding.nodes
-            and strike.time_s < began_s(finding)
-            and set(strike.ranks) & set(finding.ranks)
+            (is_last or (same_job and draft.now_s - one.time_s < DAY_S))
+            and one.kind == finding.kind
+            and one.node not in accused(finding)
+            and one.time_s < began_s(finding)
+            and set(one.ranks) & set(finding.ranks)
         ):
-            strikes[index] = replace(strike, software=True)
-            if draft.is_new("software", finding.id):
-                reason = (
-                    f"{rank_list(finding.ranks)} went wrong in the same way on {strike.node}, so the fault "
-                    f"is in the job. No node is drained, and nothing is restarted: {finding.summary}"
-                )
-                about = {
-                    "job": finding.job,
-                    "finding": finding.id,
-                    "alert": stable_id("software", finding.id),
-                }
-                draft.log("software", reason, finding.nodes[0], **about)
-            return True
-    return False
+            return one
+    return None

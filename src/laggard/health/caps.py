@@ -18,7 +18,7 @@ def claim_drain(draft: Draft, name: str, seen: Observation) -> str:
     if sum(node.taken for node in draft.nodes.values() if node.name != name) >= caps.nodes_out:
         return f"caps.nodes_out = {caps.nodes_out} is reached"
     if caps.min_spares:
-        spares = _unclaimed_spares(draft, seen)
+        spares = _unclaimed_spares(draft, name, seen)
         if spares is None:
             return "the number of spares is unknown, and caps.min_spares is set"
         if spares <= caps.min_spares:
@@ -51,9 +51,12 @@ def _trip(draft: Draft, why: str) -> None:
         draft.log("breaker_tripped", reason, alert=stable_id("breaker", draft.now_s))
 
 
-def _unclaimed_spares(draft: Draft, seen: Observation) -> int | None:
+def _unclaimed_spares(draft: Draft, name: str, seen: Observation) -> int | None:
     """A node that we drained claims a spare while it still counts as one, or its job still runs."""
-    if seen.spares is None or seen.machines is None:
+    spares = seen.spares_for(name)
+    if spares is None or seen.machines is None:
         return None
-    machines = (seen.machines.get(node.name) for node in draft.nodes.values() if node.taken)
-    return seen.spares - sum(not (one.idle and one.drain != "none") for one in machines if one)
+    own = seen.machines.get(name)
+    taken = (seen.machines.get(node.name) for node in draft.nodes.values() if node.taken)
+    rivals = (one for one in taken if one and (own is None or one.can_replace(own)))
+    return spares - sum(not (one.idle and one.drain != "none") for one in rivals)

@@ -25,6 +25,7 @@ class Draft:
         self.memory = replace(
             old,
             strikes=[strike for strike in old.strikes if now_s - strike.time_s < strikes_last_s],
+            left_out=[one for one in old.left_out if now_s - one.time_s < policy.strike_days * DAY_S],
             incidents=list(old.incidents),
             drains_s=[time_s for time_s in old.drains_s if now_s - time_s < HOUR_S],
             wanted_s={node: time_s for node, time_s in old.wanted_s.items() if now_s - time_s < HOUR_S},
@@ -82,6 +83,9 @@ class Draft:
         self.memory.actions_made += 1
         action = Action(stable_id(self.memory.actions_made, self.now_s), kind, reason, **fields)
         self.pending[action.id] = action
+
+    def has_left_out(self, name: str, finding: str) -> bool:
+        return any((one.node, one.finding) == (name, finding) for one in self.memory.left_out)
 
     def work_on(self, name: str) -> list[Action]:
         return [action for action in self.pending.values() if action.node == name]

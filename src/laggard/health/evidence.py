@@ -9,6 +9,8 @@ from laggard.schema.kinds import KINDS
 FATAL_KINDS = tuple(kind for kind, meaning in KINDS.items() if meaning.fatal)
 SOFTWARE_CAUSES = ("software", "workload", "gc")
 HARDWARE_CAUSES = ("thermal", "power", "gpu", "interconnect", "nic", "link")
+# More suspects than this say too little about any one of them.
+_MOST_LEFT_OUT = 2
 
 
 def unix_s(*stamps: str | None) -> float:
@@ -31,6 +33,22 @@ def is_fresh(finding: Finding, policy: PolicyConfig, now_s: float) -> bool:
 
 def is_fatal(finding: Finding) -> bool:
     return finding.kind in FATAL_KINDS
+
+
+def shows_hardware(finding: Finding) -> bool:
+    """Whether the blamed node itself shows a fault, beyond the way its ranks behave."""
+    attribution = finding.evidence.attribution
+    return finding.cause in HARDWARE_CAUSES or bool(attribution and attribution.conclusive)
+
+
+def accused(finding: Finding) -> list[str]:
+    """The nodes to keep from the job: those that are blamed, or the few suspects of a hang or a crash."""
+    if finding.nodes or not is_fatal(finding) or finding.action == "none":
+        return finding.nodes
+    # A suspect is a rank where the node is unknown.
+    suspects = [name for name in finding.suspects if not name.startswith("rank ")]
+    is_weighed = finding.evidence.attribution is not None
+    return suspects if is_weighed and len(suspects) <= _MOST_LEFT_OUT else []
 
 
 def lasted_s(finding: Finding) -> float:

@@ -11,8 +11,9 @@ def quarantine(
     draft: Draft, name: str, reason: str, job: str = "", finding: str = "", held: bool = False
 ) -> None:
     draft.cancel(name, "the node is quarantined")
-    fresh = {"sweep": None, "sweep_tries": 0, "repairs": 0, "due_s": 0}
+    fresh = {"sweep": None, "sweep_tries": 0, "repairs": 0, "due_s": 0, "sweep_when_idle": False}
     draft.move(name, "quarantined", reason, job, finding, held=held, **fresh)
+    draft.change(name, finding=finding)
     drain(draft, name, reason)
 
 
@@ -24,13 +25,25 @@ def drain(draft: Draft, name: str, reason: str, overrule: bool = False) -> None:
         draft.log("would_drain", "observe-only: nothing is sent to the scheduler", name)
 
 
-def return_to_service(draft: Draft, name: str, reason: str) -> None:
+def return_to_service(draft: Draft, name: str, reason: str, cleared: bool = False) -> None:
+    """A node that is `cleared` should never have left, and needs no probation."""
     draft.cancel(name, reason)
     # While only observing, the action waits for mode = "act", so that the node is not forgotten.
     if draft.node(name).taken:
         draft.add_action("resume", reason, node=name)
-    until_s = draft.now_s + draft.policy.probation_hours * HOUR_S
-    draft.move(name, "probation", reason, held=False, due_s=until_s, returned_s=draft.now_s)
+    if cleared:
+        draft.move(name, "healthy", reason, held=False)
+    else:
+        until_s = draft.now_s + draft.policy.probation_hours * HOUR_S
+        draft.move(name, "probation", reason, held=False, due_s=until_s, returned_s=draft.now_s)
+    draft.change(name, finding="")
+
+
+def end_suspicion(draft: Draft, name: str, reason: str) -> None:
+    """For a node in service."""
+    draft.cancel(name, reason, ("sweep",))
+    draft.change(name, sweep_when_idle=False, finding="")
+    draft.move(name, "healthy", reason)
 
 
 def note_their_drain(draft: Draft, name: str, their_reason: str) -> None:
@@ -64,16 +77,26 @@ def advance(draft: Draft, seen: Observation) -> None:
             del draft.pending[action.id]
             gave_nothing = sweep_gave_nothing if action.kind == "sweep" else repair_failed
             gave_nothing(draft, action.node, f"the {action.kind} did not report by its deadline")
-    for node in sorted(draft.nodes.values(), key=lambda node: node.left_s):
-        if node.state in ("watched", "probation") and draft.now_s >= node.due_s:
-            draft.move(node.name, "healthy", "no new evidence")
-        elif node.out and seen.machines is not None:
-            _advance_node(draft, node, seen.machines.get(node.name), seen)
+    # Nodes that are out of service have the first claim on sweeps.
+    for node in sorted(draft.nodes.values(), key=lambda node: (not node.out, node.left_s)):
+        machine = (seen.machines or {}).get(node.name)
+        if node.out and seen.machines is not None:
+            _advance_node(draft, node, machine, seen)
+        elif node.out or any(action.kind == "sweep" for action in draft.work_on(node.name)):
+            continue
+        elif node.state != "healthy" and draft.now_s >= node.due_s:
+            end_suspicion(draft, node.name, "no new evidence")
+        elif node.sweep_when_idle and draft.policy.acts and machine and _is_free(machine):
+            _sweep(draft, node, seen)
 
 
 def sweep_gave_nothing(draft: Draft, name: str, why: str) -> None:
     tries = draft.change(name, sweep_tries=draft.node(name).sweep_tries + 1).sweep_tries
-    if tries >= draft.policy.sweep.tries:
+    if not draft.node(name).out:
+        again = tries < draft.policy.sweep.tries
+        draft.change(name, sweep_when_idle=again and draft.node(name).sweep_when_idle)
+        draft.log("sweep_inconclusive", f"{why}; it stays in service", name)
+    elif tries >= draft.policy.sweep.tries:
         draft.hold(name, f"{why}; that was try {tries}, and no sweep has given a verdict")
     else:
         draft.move(name, "quarantined", f"{why}; it will be swept again", due_s=draft.now_s + 60 * 2**tries)
@@ -126,7 +149,7 @@ def _sweep(draft: Draft, node: Node, seen: Observation) -> None:
         return
     partners: list[str] = []
     if "collective" in rules.required:
-        partners = _partners(draft, seen, {name for action in running for name in action.others})
+        partners = _partners(draft, node.name, seen, {name for action in running for name in action.others})
         if len(partners) < _PARTNERS:
             _wait(draft, node, f"{_PARTNERS} idle, sound nodes to pair with")
             return
@@ -138,15 +161,24 @@ def _sweep(draft: Draft, node: Node, seen: Observation) -> None:
         seconds=rules.seconds,
         deadline_s=draft.now_s + rules.seconds + rules.grace_s,
     )
-    draft.move(node.name, "sweeping", f"paired with {' and '.join(partners)}" if partners else "by itself")
+    how = f"paired with {' and '.join(partners)}" if partners else "by itself"
+    if node.out:
+        draft.move(node.name, "sweeping", how)
+    else:
+        draft.log("sweep_started", f"{how}; it stays in service", node.name)
 
 
-def _partners(draft: Draft, seen: Observation, in_use: set[str]) -> list[str]:
-    """Idle healthy nodes to pair with, those that passed a sweep most recently first."""
+def _is_free(machine: Machine) -> bool:
+    return machine.idle and machine.drain == "none"
+
+
+def _partners(draft: Draft, swept: str, seen: Observation, in_use: set[str]) -> list[str]:
+    """Idle healthy nodes of the same kind to pair with, those that passed a sweep most recently first."""
+    machines = seen.machines or {}
     idle = (
         draft.node(name)
-        for name, machine in (seen.machines or {}).items()
-        if machine.idle and machine.drain == "none" and name not in in_use
+        for name, machine in machines.items()
+        if _is_free(machine) and machine.can_replace(machines[swept]) and name not in in_use
     )
     good = [n for n in idle if n.state == "healthy" or (n.state == "probation" and n.sweep == "pass")]
     return [node.name for node in sorted(good, key=lambda node: (-node.passed_s, node.name))[:_PARTNERS]]

@@ -31,6 +31,7 @@ def _quarantine(draft: Draft, node: Node, order: Order) -> None:
         lifecycle.quarantine(draft, node.name, order.reason, held=True)
         return
     draft.cancel(node.name, f"{order.who} holds the node", ("sweep", "repair"))
+    draft.change(node.name, finding="")
     draft.move(node.name, "retired" if node.state == "retired" else "quarantined", order.reason, held=True)
     if node.drain == "none":
         lifecycle.drain(draft, node.name, order.reason)
@@ -43,7 +44,8 @@ def _release(draft: Draft, node: Node, order: Order) -> None:
         why = "failed its last sweep" if node.sweep == "fail" else "is retired"
         raise LaggardError(f"{node.name} {why}. Sweep it again, or release it with --force")
     if not node.out:
-        draft.move(node.name, "healthy", order.reason, returned_s=draft.now_s, sweep=None)
+        lifecycle.end_suspicion(draft, node.name, order.reason)
+        draft.change(node.name, returned_s=draft.now_s, sweep=None)
         return
     _clear_strikes_if_replaced(draft, node)
     lifecycle.return_to_service(draft, node.name, order.reason)
@@ -57,6 +59,7 @@ def _adopt(draft: Draft, node: Node, order: Order) -> None:
     """Hands the node to the health loop: it is swept, and returns to service if it passes."""
     _clear_strikes_if_replaced(draft, node)
     draft.cancel(node.name, f"{order.who} has it swept afresh")
+    draft.change(node.name, finding="", sweep_when_idle=False)
     draft.move(
         node.name,
         "quarantined",

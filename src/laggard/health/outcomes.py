@@ -112,6 +112,11 @@ def _passed(draft: Draft, name: str) -> None:
     node = draft.change(name, sweep="pass", passed_s=draft.now_s)
     if node.state == "sweeping":
         draft.change(name, state="quarantined", reason="it passed its sweep")
+    if node.sweep_when_idle:
+        lifecycle.end_suspicion(draft, name, "it passed its sweep")
+        draft.memory.left_out = [
+            replace(one, acquitted=True) if one.node == name else one for one in draft.memory.left_out
+        ]
     if node.out and not node.repairs:
         draft.memory.strikes = [
             replace(strike, acquitted=True)
@@ -127,10 +132,10 @@ def _did_not_pass(draft: Draft, verdict: SweepVerdict, seen: Observation) -> Non
     if not draft.node(name).out:
         if cap := caps.claim_drain(draft, name, seen):
             until_s = draft.now_s + draft.policy.watch_hours * HOUR_S
-            draft.move(name, "watched", reason, due_s=until_s, sweep="fail")
+            draft.move(name, "watched", reason, due_s=until_s, sweep="fail", sweep_when_idle=False)
             draft.log("capped", f"not drained, because {cap}", name, alert=stable_id(name, draft.now_s))
             return
         lifecycle.quarantine(draft, name, reason)
-    node = draft.change(name, sweep="fail", sweep_tries=0, due_s=0)
+    node = draft.change(name, sweep="fail", sweep_tries=0, due_s=0, finding="")
     if node.state != "retired" and not node.held:
         draft.move(name, "triage", reason)

@@ -1,4 +1,4 @@
-"""A drain leaves the slow job running. This says when to restart it, and does so where allowed."""
+"""Keeping a node from new jobs leaves the slow job running. This says when to restart it, and does so."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from laggard.health.draft import HOUR_S, Draft, stable_id
-from laggard.health.evidence import detected_s, is_fatal, is_worth_acting_on
+from laggard.health.evidence import accused, detected_s, is_fatal, is_worth_acting_on
 from laggard.schema.config.policy import Restarts
 from laggard.schema.findings import Finding
 from laggard.schema.node_health import Observation
 from laggard.schema.wording import listed
+
+_STOPPED_ON_PURPOSE = ("finished", "cancelled", "time_limit", "preempted")
 
 
 @dataclass(frozen=True)
@@ -54,27 +56,34 @@ def consider(draft: Draft, findings: Sequence[Finding], seen: Observation) -> No
         job = seen.jobs.get(finding.job)
         if job is None or job.attempt != finding.attempt or not is_worth_acting_on(finding, draft.policy):
             continue
-        isolated = any(draft.node(name).out for name in finding.nodes)
-        # A hung network with no culprit still needs a restart. A slow job that has ended does not.
-        if (isolated or not finding.nodes) if is_fatal(finding) else (isolated and not job.ended):
+        if finding.kind == "hardware_warning" or job.end_reason in _STOPPED_ON_PURPOSE:
+            continue
+        isolated = bool(_kept_away(draft, finding))
+        # A hung job with no culprit still needs a restart. A slow job that has ended does not.
+        if (isolated or not accused(finding)) if is_fatal(finding) else (isolated and not job.ended):
             by_job[finding.job, finding.attempt].append(finding)
     for (name, attempt), own in by_job.items():
         if all(restart[1:] != (name, attempt) for restart in draft.memory.restarts):
             _consider_job(draft, own, seen)
 
 
+def _kept_away(draft: Draft, finding: Finding) -> list[str]:
+    return [name for name in accused(finding) if draft.node(name).out or draft.has_left_out(name, finding.id)]
+
+
 def _consider_job(draft: Draft, findings: list[Finding], seen: Observation) -> None:
     job, attempt = findings[0].job, findings[0].attempt
-    nodes = sorted({name for finding in findings for name in finding.nodes if draft.node(name).out})
+    nodes = sorted({name for finding in findings for name in _kept_away(draft, finding)})
     if any(map(is_fatal, findings)):
         advice = Advice("now", "restart now: it makes no progress")
     else:
+        spares = seen.spares_for(nodes[0])
         checkpoint_s = seen.checkpoints_s.get(job)
         advice = advise(
             max(finding.job_slowdown or 1 for finding in findings),
             any(finding.action == "restart_now" for finding in findings),
             None if checkpoint_s is None else max(draft.now_s - checkpoint_s, 0),
-            seen.spares is None or seen.spares >= len(nodes),
+            spares is None or spares >= len(nodes),
             draft.policy.restart,
         )
     reason = f"job {job}{f', without {listed(nodes)}' if nodes else ''}: {advice.reason}"

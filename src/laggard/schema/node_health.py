@@ -76,6 +76,10 @@ class Node:
     left_s: float = 0
     returned_s: float = 0
     passed_s: float = 0
+    sweep_when_idle: bool = False
+    """It stays in service, but was left out of a job and awaits a sweep."""
+    finding: str = ""
+    """The finding for which the policy took it out of service or left it out of a job."""
 
     @property
     def out(self) -> bool:
@@ -119,7 +123,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Strike:
-    """One automatic quarantine."""
+    """One automatic quarantine, or one time that a node was left out of a job."""
 
     time_s: float
     node: str
@@ -133,6 +137,8 @@ class Strike:
     ranks: tuple[int, ...] = ()
     software: bool = False
     """The fault has since followed these ranks to another node, so the strike no longer counts."""
+    finding: str = ""
+    attempt: int = 0
 
 
 @dataclass(frozen=True)
@@ -170,6 +176,8 @@ class Memory:
     said_s: dict[str, float] = field(default_factory=dict)
     """What has been logged lately, so that it is logged once."""
     actions_made: int = 0
+    left_out: list[Strike] = field(default_factory=list)
+    """These count as no strikes. They show a node that goes wrong again, or a fault that follows its rank."""
 
 
 @dataclass
@@ -186,6 +194,14 @@ class Machine:
     idle: bool
     drain: Drain = "none"
     reason: str = ""
+    has_gpus: bool = True
+    pools: frozenset[str] = frozenset()
+    """Its Slurm partitions or its Kubernetes node pool."""
+
+    def can_replace(self, other: "Machine") -> bool:
+        same_pool = self.pools == other.pools or bool(self.pools & other.pools)
+        # A node that has lost its GPUs may report none, and still needs partners that have some.
+        return same_pool and self.has_gpus >= other.has_gpus
 
 
 @dataclass(frozen=True)
@@ -200,6 +216,14 @@ class Observation:
     """None if the scheduler did not answer."""
     spares: int | None = None
     """Idle nodes in service, where known."""
+
+    def spares_for(self, name: str) -> int | None:
+        """The spares that could take this node's place."""
+        machine = (self.machines or {}).get(name)
+        if self.spares is None or self.machines is None or machine is None:
+            return self.spares
+        idle = (one for one in self.machines.values() if one.idle and one.drain == "none")
+        return self.spares - sum(not one.can_replace(machine) for one in idle)
 
 
 @dataclass(frozen=True)

@@ -100,19 +100,18 @@ def move_webhook_cursor(store: Database, webhook: str, number: int) -> None:
 
 
 def findings_to_assess(store: Database, stored_since_s: float, updated_since_s: float) -> list[Finding]:
-    """Those stored since the last poll, and those still open and recent. They come without their evidence.
+    """Those stored since the last poll, and those open and recent. Their evidence is only the attribution.
 
     What `replay` stored is left out, however recent it is: a replay never leads to an action.
     """
     sql = """
-        SELECT * EXCLUDE (evidence) FROM findings
+        SELECT * REPLACE (json_object('attribution', evidence -> 'attribution') AS evidence) FROM findings
         WHERE (stored_at >= ? OR status = 'open' AND try_cast(updated_at AS TIMESTAMP) >= ?)
           AND attempt || ':' || job NOT IN (SELECT unnest(attempts) FROM inputs WHERE source = 'replay')
         ORDER BY updated_at, id
     """
-    return [
-        from_plain(Finding, row) for row in store.rows(sql, [_utc(stored_since_s), _utc(updated_since_s)])
-    ]
+    rows = store.rows(sql, [_utc(stored_since_s), _utc(updated_since_s)])
+    return [from_plain(Finding, row | {"evidence": json.loads(row["evidence"])}) for row in rows]
 
 
 def latest_attempts(store: Database, jobs: Iterable[str]) -> dict[str, JobSummary]:

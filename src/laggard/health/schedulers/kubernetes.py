@@ -1,6 +1,7 @@
 """Kubernetes, through `kubectl`: a cordon, a taint, and annotations for the owner and the reason."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,14 @@ from laggard.schema.node_health import Machine
 TAINT = f"{OWNER}/quarantined"
 _OWNER_KEY, _REASON_KEY = f"{OWNER}/owner", f"{OWNER}/reason"
 _LIVE_PODS = "--field-selector=status.phase!=Succeeded,status.phase!=Failed"
+# The first of these labels that a node has names its pool. With no pools, the GPU's model does.
+_POOL_LABELS = (
+    "cloud.google.com/gke-nodepool",
+    "eks.amazonaws.com/nodegroup",
+    "kubernetes.azure.com/agentpool",
+    "karpenter.sh/nodepool",
+    "nvidia.com/gpu.product",
+)
 
 
 class Kubernetes(Scheduler):
@@ -21,14 +30,24 @@ class Kubernetes(Scheduler):
         self._nodes = {node["metadata"]["name"]: node for node in self._list("nodes")}
         pods = self._list("pods", "--all-namespaces", _LIVE_PODS)
         busy = {pod["spec"].get("nodeName") for pod in pods if _uses_gpus(pod["spec"])}
-        has_gpus = {
+        by_plugin = {
             name for name, node in self._nodes.items() if _names_a_gpu(node["status"].get("capacity"))
         }
-        # Control-plane and storage nodes cannot replace a GPU node.
-        usable = has_gpus or self._nodes.keys()
+        has_gpus = by_plugin | self._with_dra_gpus()
         return {
-            name: _machine(node, name in usable and name not in busy) for name, node in self._nodes.items()
+            name: _machine(node, name not in busy, name in has_gpus) for name, node in self._nodes.items()
         }
+
+    def _with_dra_gpus(self) -> set[str]:
+        """With Dynamic Resource Allocation, a node's GPUs are in resource slices and not in its capacity."""
+        try:
+            slices = [one["spec"] for one in self._list("resourceslices")]
+        except SchedulerError as error:
+            # A cluster may have no such API, and an account may have no right to it.
+            if re.search(r"doesn't have a resource type|could not find the requested|forbidden", str(error)):
+                return set()
+            raise
+        return {one.get("nodeName") for one in slices if "gpu" in one["driver"] and one.get("devices")}
 
     def _drain(self, name: str, reason: str) -> None:
         taint = {"key": TAINT, "value": "true", "effect": "NoSchedule"}
@@ -56,15 +75,16 @@ class Kubernetes(Scheduler):
             raise SchedulerError(f"kubectl get {kind}: the answer is not a list in JSON") from None
 
 
-def _machine(node: dict[str, Any], free: bool) -> Machine:
-    annotations = node["metadata"].get("annotations", {})
+def _machine(node: dict[str, Any], free: bool, has_gpus: bool) -> Machine:
+    annotations, labels = (node["metadata"].get(part, {}) for part in ("annotations", "labels"))
     conditions = node["status"].get("conditions", [])
     idle = free and all(one["status"] == "True" for one in conditions if one["type"] == "Ready")
+    pools = frozenset([labels[key] for key in _POOL_LABELS if key in labels][:1])
     if not node["spec"].get("unschedulable"):
-        return Machine(idle)
+        return Machine(idle, "none", "", has_gpus, pools)
     if annotations.get(_OWNER_KEY) == OWNER:
-        return Machine(idle, "ours", annotations.get(_REASON_KEY, ""))
-    return Machine(idle, "theirs", "cordoned")
+        return Machine(idle, "ours", annotations.get(_REASON_KEY, ""), has_gpus, pools)
+    return Machine(idle, "theirs", "cordoned", has_gpus, pools)
 
 
 def _uses_gpus(pod: dict[str, Any]) -> bool:

@@ -15,6 +15,7 @@ from pathlib import Path
 from laggard.health import orders, outcomes, schedulers
 from laggard.health.actuator import Actuator
 from laggard.health.commands import Commands
+from laggard.health.evidence import accused
 from laggard.health.policy import decide
 from laggard.health.schedulers.base import SchedulerError
 from laggard.health.sweep.judge import judge
@@ -110,9 +111,9 @@ class HealthLoop:
 
     def _observe(self, fleet: Fleet, findings: list[Finding], ask: bool | None = None) -> Observation:
         """The scheduler is asked only when its answer can matter."""
-        blaming = [finding for finding in findings if finding.status == "open" and finding.nodes]
+        blaming = [finding for finding in findings if finding.status == "open" and accused(finding)]
         if ask is None:
-            ask = bool(blaming) or any(node.out for node in fleet.nodes.values())
+            ask = bool(blaming) or any(node.out or node.sweep_when_idle for node in fleet.nodes.values())
         machines = self._machines(fleet) if ask else None
         spares = None
         if self._scheduler and machines is not None:
