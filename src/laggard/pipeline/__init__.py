@@ -12,6 +12,7 @@ from laggard.detectors.model import Model, load_model
 from laggard.detectors.runner import DetectorRunner
 from laggard.pipeline import snapshot
 from laggard.pipeline.attempt import AttemptState
+from laggard.pipeline.runs import Run
 from laggard.pipeline.step_buffer import StepBuffer
 from laggard.schema.config import Config
 from laggard.schema.results import Results
@@ -26,7 +27,11 @@ NO_JOB = ""
 class Pipeline:
     """Findings depend on the rows alone: not on batching, repeats, or their order within the lateness."""
 
-    def __init__(self, config: Config | None = None, model: Model | None = None) -> None:
+    def __init__(
+        self, config: Config | None = None, model: Model | None = None, first_attempt: int = 0
+    ) -> None:
+        """Attempts below `first_attempt` are taken, by runs whose state is gone."""
+        self._first_attempt = first_attempt
         self._config = (config or Config()).detection
         self.model = model or load_model(None)
         """For jobs that start from now on."""
@@ -41,12 +46,33 @@ class Pipeline:
 
     def feed(self, batch: Batch) -> None:
         for (job, attempt), rows in split_by_attempt(batch.rows).items():
-            key = job or NO_JOB, attempt or 0
-            if key not in self._attempts:
-                runner = DetectorRunner(FindingLog(*key, self.model.name))
-                self._attempts[key] = AttemptState(StepBuffer(*key), runner, self.model)
-            self._attempts[key].buffer.add(batch.table, rows)
-            self._attempts[key].changed = True
+            name, declared = job or NO_JOB, attempt or 0
+            runs = [each for each in self._of(name) if each.run.declared == declared]
+            runs = runs or [self._begin(name, Run(declared))]
+            while following := _next_run(runs, batch.table, rows):
+                runs.append(self._follow(runs[-1], following, rows))
+            for later in reversed(runs[1:]):
+                own = later.run.holds(batch.table, rows)
+                _add(later, batch.table, rows.filter(own))
+                rows = rows.filter(~own)
+            _add(runs[0], batch.table, rows)
+
+    def _begin(self, job: str, run: Run) -> AttemptState:
+        taken = [self._first_attempt - 1, *(each.buffer.attempt for each in self._of(job))]
+        is_free = run.declared >= self._first_attempt and run.declared not in taken
+        key = job, run.declared if is_free else max(taken) + 1
+        runner = DetectorRunner(FindingLog(*key, self.model.name))
+        self._attempts[key] = AttemptState(StepBuffer(*key), runner, self.model, run)
+        return self._attempts[key]
+
+    def _follow(self, before: AttemptState, run: Run, rows: pl.DataFrame) -> AttemptState:
+        """`rows` are the events or the steps that show the new run."""
+        attempt = self._begin(before.buffer.job, run)
+        sizes = rows.filter(run.holds("events", rows))["world_size"] if "world_size" in rows.columns else []
+        for table, moved in before.run.hand_on(before.buffer, run, max(filter(None, sizes), default=0)):
+            attempt.buffer.add(table, moved.with_columns(attempt=pl.lit(attempt.buffer.attempt, pl.Int64)))
+        _add(attempt, "ranks", before.run.next_ranks)
+        return attempt
 
     def flush(self) -> Results:
         """Runs the detectors on the closed steps and the latest heartbeats, and returns what changed."""
@@ -92,6 +118,13 @@ class Pipeline:
         attempts = self._of(job)
         return bool(attempts) and attempts[-1].runner.summary(self._context(attempts[-1])).ended
 
+    def last_run(self, job: str) -> tuple[int, int]:
+        """The attempt that the job's latest results have, and about when that run last moved."""
+        attempt = self._of(job)[-1]
+        ends_ns = attempt.buffer.last_steps.frame["end_ns"].drop_nulls().sort()
+        times_ns = [attempt.runner.now_ns or 0, int(attempt.run.started_ns.max(initial=0))]
+        return attempt.buffer.attempt, max(*times_ns, ends_ns[ends_ns.len() // 2] if ends_ns.len() else 0)
+
     def snapshot(self, job: str) -> bytes:
         """Call it after `flush`, whose results are not part of it."""
         return snapshot.dump(self._of(job))
@@ -105,11 +138,7 @@ class Pipeline:
         self._attempts = {key: attempt for key, attempt in self._attempts.items() if key[0] != job}
 
     def _of(self, job: str) -> list[AttemptState]:
-        return [
-            attempt
-            for key, attempt in sorted(self._attempts.items(), key=lambda item: item[0])
-            if key[0] == job
-        ]
+        return [self._attempts[key] for key in sorted(key for key in self._attempts if key[0] == job)]
 
     def _context(self, attempt: AttemptState) -> Context:
         return attempt.runner.context(self._config, attempt.buffer.layout(), attempt.model)
@@ -136,3 +165,22 @@ class Pipeline:
             job = attempt.runner.summary(context)
             results.jobs = [replace(job, ranks=buffer.rank_count(), late_rows=buffer.late_rows)]
         return results
+
+
+def _next_run(runs: list[AttemptState], table: str, rows: pl.DataFrame) -> Run | None:
+    latest = runs[-1]
+    if table == "events":
+        return latest.run.restarted(rows, runs[-2].run if len(runs) > 1 else None)
+    if table != "steps":
+        return None
+    own = rows.filter(latest.run.holds(table, rows)) if len(runs) > 1 else rows
+    return latest.run.went_back(own, latest.buffer.last_steps) if own.height else None
+
+
+def _add(attempt: AttemptState, table: str, rows: pl.DataFrame) -> None:
+    if rows.is_empty():
+        return
+    if attempt.buffer.attempt != rows["attempt"][0]:
+        rows = rows.with_columns(attempt=pl.lit(attempt.buffer.attempt, pl.Int64))
+    attempt.buffer.add(table, attempt.run.new_layout(table, rows, attempt.buffer))
+    attempt.changed = True

@@ -44,6 +44,11 @@ def _drop_stage_estimate(load: Saved) -> None:
     del load.fields["stage_ns"]
 
 
+def _add_run(attempt: Saved) -> None:
+    renamed(stream="buffer", diagnosis="runner")(attempt)
+    attempt.fields["run"] = Saved("Run", {"declared": attempt.fields["buffer"].fields["attempt"]})
+
+
 def _list_xids(gauges: Saved) -> None:
     """Format 1 kept each GPU's last Xid and its step in the last row of two arrays."""
     fields = gauges.fields
@@ -57,7 +62,7 @@ def _list_xids(gauges: Saved) -> None:
 
 UPGRADES: dict[int, dict[str, Upgrade]] = {
     1: {
-        "Attempt": renamed(stream="buffer", diagnosis="runner"),
+        "Attempt": _add_run,
         "Diagnosis": _list_detectors,
         "Gauges": _list_xids,
         "Stream": renamed(stepless_drains="stepless_flushes"),

@@ -17,6 +17,8 @@ from laggard.store.database import Database
 from laggard.store.labels import write_labels
 
 _RECENT_ENTRIES = 50
+IDLE_NODE_MODEL = "idle node"
+"""The `model` of a server's findings outside any job, which tells them from a replay's."""
 
 
 def load_fleet(store: Database) -> Fleet:
@@ -108,9 +110,10 @@ def findings_to_assess(store: Database, stored_since_s: float, updated_since_s: 
         SELECT * REPLACE (json_object('attribution', evidence -> 'attribution') AS evidence) FROM findings
         WHERE (stored_at >= ? OR status = 'open' AND try_cast(updated_at AS TIMESTAMP) >= ?)
           AND attempt || ':' || job NOT IN (SELECT unnest(attempts) FROM inputs WHERE source = 'replay')
+          AND (job != '' OR model = ?)
         ORDER BY updated_at, id
     """
-    rows = store.rows(sql, [_utc(stored_since_s), _utc(updated_since_s)])
+    rows = store.rows(sql, [_utc(stored_since_s), _utc(updated_since_s), IDLE_NODE_MODEL])
     return [from_plain(Finding, row | {"evidence": json.loads(row["evidence"])}) for row in rows]
 
 

@@ -9,7 +9,7 @@ from laggard.files.tables import read_json_lines
 from laggard.schema.tables import TABLES, Batch, split_by_attempt
 from laggard.schema.validation import Conformed, conform
 
-_TABLE_ORDER = {"ranks": -3, "groups": -2, "events": -1, "steps": 1}
+_TABLE_ORDER = {"events": -3, "ranks": -2, "groups": -1, "steps": 1}
 
 
 def conform_json_lines(table: str, data: bytes, job: str) -> Conformed:
@@ -46,7 +46,7 @@ class LiveRows:
         ]
 
     def batches(self) -> list[Batch]:
-        """The layout first, and last what closes steps and ends jobs."""
+        """First the starts, which say whose layout follows; and last what closes steps and ends jobs."""
         return list(ends_last(sorted(self._batches, key=lambda batch: _TABLE_ORDER.get(batch.table, 0))))
 
 

@@ -2,13 +2,17 @@
 
 import json
 import logging
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from typing import TypeVar
 
 import polars as pl
 
+from laggard.detectors.contract import worsen
 from laggard.ingest.live.rows import LiveRows
 from laggard.pipeline import Model, Pipeline
+from laggard.pipeline.runs import time_of
 from laggard.schema.config import Config
 from laggard.schema.errors import LaggardError
 from laggard.schema.findings import InputReport
@@ -16,8 +20,10 @@ from laggard.schema.records import from_plain
 from laggard.schema.results import Results
 from laggard.schema.tables import Batch, split_by_attempt
 from laggard.service.data_gaps import gap_finding
+from laggard.service.worker.idle_nodes import IdleNodes
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 FORMAT = 1
 # Agents go on sampling a node whatever its job does, so these say nothing of whether the job is alive.
@@ -26,6 +32,9 @@ _INGEST = " books"
 """The checkpoint part that holds the `IngestState`. No job's name starts with a space."""
 _MAX_NOTES = 30
 _MAX_ENDED = 10_000
+_MAX_HELD_BATCHES = 10_000
+# Hosts' clocks differ, so a repeat of a run's last rows can seem a little later than its end.
+_AFTER_THE_END_NS = 2 * 10**9
 _FAILURES = (Exception, pl.exceptions.PanicException)
 
 
@@ -39,7 +48,9 @@ class IngestState:
     attempts: dict[str, int] = field(default_factory=dict)
     """The latest attempt of each running job."""
     ended: dict[str, int] = field(default_factory=dict)
-    """The last attempt of each job whose state was freed. Its later rows count as late."""
+    """The last attempt of each job whose state was freed. Its rows count as late until it runs again."""
+    last_runs: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For those jobs, the attempt of their last results and the time at which that run last moved."""
 
 
 class JobPipelines:
@@ -53,6 +64,9 @@ class JobPipelines:
         self._fed: dict[str, list[Batch]] = {}
         self._heard: set[str] = set()
         self._results = Results()
+        self._idle_nodes = IdleNodes(config, model)
+        self._held: deque[Batch] = deque(maxlen=_MAX_HELD_BATCHES)
+        """Layout for jobs that are over, which is either a repeat or the first sign of a new run."""
         try:
             self.ingest = from_plain(IngestState, json.loads(checkpoint[_INGEST] if checkpoint else b"{}"))
             if self.ingest.format > FORMAT:
@@ -73,21 +87,53 @@ class JobPipelines:
     def feed(self, batch: Batch) -> None:
         self.ingest.input.rows += batch.rows.height
         for (job, attempt), rows in split_by_attempt(batch.rows).items():
-            is_sample = batch.table in SAMPLE_TABLES
-            if job is None:
-                continue
-            if attempt <= self.ingest.ended.get(job, -1):
-                if not is_sample:
-                    self.ingest.input.late_rows += rows.height
-                    self.note(f"Rows came for {job} after its end. A new run needs a new name or attempt.")
-                continue
-            if job not in self._pipelines:
-                self._pipelines[job], self._quiet_s[job] = Pipeline(self._config, self._model), 0.0
-            self.ingest.attempts[job] = max(attempt, self.ingest.attempts.get(job, 0))
-            self._fed.setdefault(job, []).append(Batch(batch.table, rows))
-            if not is_sample:
-                self._heard.add(job)
-                self._quiet_s[job] = 0.0
+            if job is not None and attempt <= self.ingest.ended.get(job, -1):
+                self._reopen(job, batch.table, rows)
+            if job is not None and attempt > self.ingest.ended.get(job, -1):
+                self._feed_job(job, attempt, Batch(batch.table, self._since_last_run(job, batch.table, rows)))
+            elif batch.table == "gpus":
+                self._results.findings += self._idle_nodes.findings(rows)
+            elif batch.table not in SAMPLE_TABLES:
+                self.ingest.input.late_rows += rows.height
+                if time_of(batch.table) is None:
+                    self._held.append(Batch(batch.table, rows))
+                else:
+                    self.note(f"Rows came for {job} after its end, and were dropped.")
+
+    def _feed_job(self, job: str, attempt: int, batch: Batch) -> None:
+        if job not in self._pipelines:
+            self._pipelines[job], self._quiet_s[job] = self._new_pipeline(job), 0.0
+        self.ingest.attempts[job] = max(attempt, self.ingest.attempts.get(job, 0))
+        self._fed.setdefault(job, []).append(batch)
+        if batch.table not in SAMPLE_TABLES:
+            self._heard.add(job)
+            self._quiet_s[job] = 0.0
+
+    def _reopen(self, job: str, table: str, rows: pl.DataFrame) -> None:
+        """A start or a step from after a job's end means that its name is in use again."""
+        signs = (
+            rows.filter(event="started") if table == "events" else rows if table == "steps" else rows.clear()
+        )
+        if job not in self.ingest.last_runs or not self._is_after_last_run(job, table, signs).any():
+            return
+        del self.ingest.ended[job]
+        for held in [held for held in self._held if held.rows["job"][0] == job]:
+            self.ingest.input.late_rows -= held.rows.height
+            self._feed_job(job, held.rows["attempt"][0], held)
+        self._held = deque((held for held in self._held if held.rows["job"][0] != job), _MAX_HELD_BATCHES)
+
+    def _since_last_run(self, job: str, table: str, rows: pl.DataFrame) -> pl.DataFrame:
+        """Without repeats from a run that had this name and attempt before."""
+        if job not in self.ingest.last_runs or rows["attempt"][0] > self.ingest.last_runs[job][0]:
+            return rows
+        return rows.filter(self._is_after_last_run(job, table, rows).fill_null(True))
+
+    def _is_after_last_run(self, job: str, table: str, rows: pl.DataFrame) -> pl.Series:
+        """Null for rows that have no time."""
+        time_ns = time_of(table)
+        if time_ns is None:
+            return pl.repeat(None, rows.height, dtype=pl.Boolean, eager=True)
+        return rows.select(time_ns > self.ingest.last_runs[job][1] + _AFTER_THE_END_NS).to_series()
 
     def take(self, live: LiveRows) -> None:
         self.ingest.input.rejected_rows += live.rejected_rows
@@ -122,13 +168,18 @@ class JobPipelines:
             self._quiet_s[job] += seconds
             ended = pipeline.ended(job)
             if self._quiet_s[job] > (limits.ended_grace_s if ended else limits.abandon_after_s):
-                last_attempt = self.ingest.attempts[job]
-                self._advance(job, [], finish=True)
-                self._drop(job)
-                if ended:
-                    self.ingest.ended = dict([*self.ingest.ended.items()][1 - _MAX_ENDED :]) | {
-                        job: last_attempt
-                    }
+                self._free(job, ended)
+
+    def _free(self, job: str, ended: bool) -> None:
+        ingest, stored = self.ingest, len(self._results.jobs)
+        declared, last_run = ingest.attempts[job], self._pipelines[job].last_run(job)
+        self._advance(job, [], finish=True)
+        self._drop(job)
+        for summary in self._results.jobs[stored:]:
+            if not ended and summary.attempt == last_run[0]:
+                worsen(summary, "unknown")
+        ingest.ended = _with_newest(ingest.ended, job, declared)
+        ingest.last_runs = _with_newest(ingest.last_runs, job, last_run)
 
     def end_of_input(self) -> None:
         """Runs the detectors as if the input ended here. They run on a copy, in case more follows."""
@@ -189,6 +240,15 @@ class JobPipelines:
         self._unsaved.discard(job)
 
     def _restored(self, job: str, snapshot: bytes) -> Pipeline:
-        pipeline = Pipeline(self._config, self._model)
+        pipeline = self._new_pipeline(job)
         pipeline.restore(job, snapshot)
         return pipeline
+
+    def _new_pipeline(self, job: str) -> Pipeline:
+        last_attempt, _ = self.ingest.last_runs.get(job, (-1, 0))
+        return Pipeline(self._config, self._model, last_attempt + 1)
+
+
+def _with_newest(by_job: dict[str, T], job: str, value: T) -> dict[str, T]:
+    others = [item for item in by_job.items() if item[0] != job]
+    return dict(others[1 - _MAX_ENDED :]) | {job: value}
