@@ -21,7 +21,7 @@ def findings(
     since: Annotated[
         str | None, typer.Option(help="Only those updated since: 90m, 12h, 7d, or a UTC date or time.")
     ] = None,
-    only_open: Annotated[bool, typer.Option("--open", help="Only those that are still open.")] = False,
+    only_open: Annotated[bool, typer.Option("--open", help="Only open ones of jobs that still run.")] = False,
     db: DbOption = DEFAULT_DB,
     url: UrlOption = None,
     as_json: JsonFlag = False,

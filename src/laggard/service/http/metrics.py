@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from laggard.schema.findings import Kind, Verdict
+from laggard.schema.kinds import KINDS
 from laggard.schema.node_health import State
 from laggard.schema.queries import Selection
 from laggard.schema.time_use import Breakdown, LostTime
@@ -31,8 +32,14 @@ def gauge(name: str, meaning: str, labels: list[str], samples: Iterable[tuple[li
 def _findings(service: Service) -> Iterator[Metric]:
     # Prometheus keeps `job` and `instance` for itself, so a training job's label is `job_name`.
     recent = stream.recent_attempts(service.store, time.time() - service.config.service.alert_after_end_s)
+    ended = {
+        (job.job, job.attempt) for job in service.store.jobs_named(job for job, _ in recent) if job.ended
+    }
     findings = [
-        one for one in service.store.findings(Selection(open=True)) if (one.job, one.attempt) in recent
+        one
+        for one in service.store.findings(Selection(open=True))
+        if (one.job, one.attempt) in recent
+        and ((one.job, one.attempt) not in ended or KINDS[one.kind].stops_job)
     ]
     kinds = Counter(finding.kind for finding in findings)
     yield gauge(

@@ -90,7 +90,7 @@ class IncidentView:
 def incident_of(data: ViewData, findings: Sequence[Finding]) -> IncidentView:
     lead = findings[0]
     job = data.jobs.get((lead.job, lead.attempt))
-    current = lead.status == "open" and (job is None or data.is_current(job))
+    current = lead.status == "open" and (job is None or data.is_open_work(lead, job))
     return IncidentView(standing(findings), job, current)
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from laggard.schema.config.service import ServiceConfig
+from laggard.schema.findings import Finding
+from laggard.schema.kinds import KINDS
 from laggard.service.context import FeedStatus
 from laggard.store import Store
 from laggard.store.views import KnownJob, known_jobs
@@ -28,6 +30,11 @@ class ViewData:
     def is_current(self, job: KnownJob) -> bool:
         """A finding stays open when its job dies, so it also has to be recent to count as current."""
         return job.latest and _last_news_s(job) >= self._present_s - self.limits.alert_after_end_s
+
+    def is_open_work(self, finding: Finding, job: KnownJob) -> bool:
+        """On a server, an ended job's slowdown needs nobody. What killed the job does, for a while."""
+        is_over = self.feed is not None and job.ended and not KINDS[finding.kind].stops_job
+        return self.is_current(job) and not is_over
 
     def silent_s(self, job: KnownJob) -> float | None:
         """How long a job that should be sending has sent nothing, if that is well over a step."""

@@ -101,6 +101,8 @@ class JobPipelines:
                     self.note(f"Rows came for {job} after its end, and were dropped.")
 
     def _feed_job(self, job: str, attempt: int, batch: Batch) -> None:
+        if batch.rows.is_empty():
+            return
         if job not in self._pipelines:
             self._pipelines[job], self._quiet_s[job] = self._new_pipeline(job), 0.0
         self.ingest.attempts[job] = max(attempt, self.ingest.attempts.get(job, 0))
