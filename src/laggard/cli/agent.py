@@ -18,6 +18,13 @@ def agent(
     inspector: Annotated[
         list[Path] | None, typer.Option(metavar="DIR", help="A folder with NCCL Inspector's logs.")
     ] = None,
+    comma: Annotated[
+        list[Path] | None, typer.Option(metavar="DIR", help="A folder with this node's CoMMA latency files.")
+    ] = None,
+    ras: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="During a stall, ask NCCL's RAS here, as in localhost:28028."),
+    ] = None,
     dcgm: Annotated[
         str | None, typer.Option(metavar="URL", help="This node's dcgm-exporter. Default: run nvidia-smi.")
     ] = None,
@@ -47,11 +54,13 @@ def agent(
     from laggard.kafka.publisher import Publisher
     from laggard.recorder.options import Options
     from laggard.schema.config import load_config
+    from laggard.service.agent.ras import RasWatch, loopback_address
     from laggard.service.agent.samplers import Dcgm, InfiniBand, NvidiaSmi, Sampler
     from laggard.service.agent.shipping import Agent, Sources
     from laggard.service.tasks import stop_on_signal
 
     settings, here = load_config(config), Options.read(folder)
+    watch = RasWatch(loopback_address(ras), here.directory / f"ras-{here.node}.txt") if ras else None
     broker = Broker(kafka, topic, settings.kafka)
     start_logging()
     log = logging.getLogger(__name__)
@@ -60,7 +69,7 @@ def agent(
         samplers.append(Dcgm(dcgm) if dcgm else NvidiaSmi())
     else:
         log.warning("no GPU samples: there is no nvidia-smi here, and no --dcgm")
-    sources = Sources(here.node, here.directory, inspector or (), samplers)
+    sources = Sources(here.node, here.directory, inspector or (), samplers, comma or (), watch)
     shipper = Agent(sources, state or here.directory / f".agent-{here.node}-{topic}", settings.service)
     try:
         with Publisher(broker) as publisher, stop_on_signal() as stop:

@@ -124,6 +124,7 @@ class StepBuffer:
         if everything or (bound is not None and (self.closed is None or bound > self.closed)):
             closing = {table: self._take(table, bound) for table in (*_STEPPED, "stacks")}
             self._place_timed_rows(closing, everything)
+            closing["transfers"] = self._with_job_ranks(closing["transfers"])
             self.closed = bound
         if self.crowded:
             self._thin_counters()
@@ -150,6 +151,18 @@ class StepBuffer:
                     placed, later = pl.concat([placed, later.with_columns(step=last)]), later.clear()
                 self.buffers[table], taken = [rows.filter(~timed), later], pl.concat([taken, placed])
             closing[table] = taken
+
+    def _with_job_ranks(self, transfers: pl.DataFrame) -> pl.DataFrame:
+        """A row with a `group` gives its receiver's rank in that group. It is dropped if that is nobody's."""
+        if transfers["group"].null_count() == transfers.height:
+            return transfers
+        members = self.layout().groups.select("group", dst_rank="group_rank", member="rank")
+        return (
+            transfers.join(members.unique(["group", "dst_rank"]), ["group", "dst_rank"], "left")
+            .with_columns(dst_rank=pl.when(pl.col("group").is_null()).then("dst_rank").otherwise("member"))
+            .drop_nulls("dst_rank")
+            .drop("member")
+        )
 
     def _stand_in_for_steps(self, everything: bool) -> int | None:
         collectives, transfers = self.pending("collectives"), self.pending("transfers")

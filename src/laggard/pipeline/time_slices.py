@@ -31,8 +31,13 @@ class TimeSlicer:
         # All members' rows of one operation must land in the same slice.
         time = self._aligned("rank", "end_ns")
         time = pl.when(pl.col("peer").is_null()).then(time.min().over(_OP)).otherwise(time)
+        # They end together too. Some tools only say when a line was printed, and the first to print is nearest.
+        late_ns = pl.when(pl.col("step").is_null()).then(self._aligned("rank", "end_ns") - time).otherwise(0)
         return (
-            collectives.with_columns(step=pl.coalesce("step", (time - self.origin_ns) // self.slice_ns)),
+            collectives.with_columns(
+                pl.col("start_ns", "end_ns") - late_ns,
+                step=pl.coalesce("step", (time - self.origin_ns) // self.slice_ns),
+            ),
             transfers.with_columns(
                 step=pl.coalesce(
                     "step", (self._aligned("src_rank", "time_ns") - self.origin_ns) // self.slice_ns

@@ -5,7 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from laggard.detectors.slow_network.cluster import place_in_fabric
+from laggard.fabric.clos import Clos
 from laggard.schema.config import Config
+from laggard.schema.queries import Selection
+from laggard.schema.results import Results
 from laggard.service.node_health.loop import HealthLoop
 from laggard.store import Store
 
@@ -32,6 +36,19 @@ class Service:
     status: FeedStatus = field(default_factory=FeedStatus)
     examine: "Callable[[str | None], DoctorReport] | None" = None
     """Checks the rollout, given the nodes that should report. None where the server has no feed."""
+    fabric: Clos | None = None
+
+    def write(self, results: Results) -> None:
+        """Stores results. One job's slow network may explain another's, so all the open ones are placed anew."""
+        with self.store.transaction():
+            self.store.write(results)
+            news = {finding.id for finding in results.findings if finding.kind == "network_slow"}
+            if self.fabric and news:
+                stored = {one.id: one for one in self.store.findings(Selection(open=True))}
+                findings = [*(stored | {one: self.store.finding(one) for one in news}).values()]
+                exchanges = self.store.exchanges_around(findings)
+                placed = place_in_fabric(findings, self.store.jobs(), exchanges, self.fabric)
+                self.store.write(Results(findings=placed))
 
     @cached_property
     def health(self) -> HealthLoop:

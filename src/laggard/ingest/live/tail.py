@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 ROUND_BYTES = 32 * limits.MIB
 _LEAST_FILE_BYTES = 16 * 1024
-_TIME = re.compile(rb'"(?:time_ns|end_ns|dump_timestamp_us)"\s*:\s*"?(\d{1,19})')
+_TIME = re.compile(rb'"(?:time_ns|end_ns|dump_timestamp_us|ts)"\s*:\s*"?(\d{1,19})')
 
 
 @dataclass
@@ -108,7 +108,7 @@ class Tailer:
 def _time_ns(line: bytes) -> int:
     """0 for a line that tells no time, which then holds nothing back."""
     found = _TIME.search(line)
-    return 0 if found is None else int(found[1]) * (1000 if b"_us" in found[0] else 1)
+    return 0 if found is None else int(found[1]) * (1 if b"_ns" in found[0] else 1000)
 
 
 def _is_whole(line: bytes) -> bool:

@@ -46,6 +46,10 @@ class AttemptRows:
     def has_timings(self) -> bool:
         return self.has_rank_steps or bool(self._by_step["collectives"] or self._by_time["collectives"])
 
+    @property
+    def has_collectives(self) -> bool:
+        return bool(self._by_step["collectives"] or self._by_time["collectives"])
+
     def add(self, table: str, rows: pl.DataFrame) -> None:
         if table in ("events", "steps", "progress"):
             latest = rows.select(pl.col("end_ns" if table == "steps" else "time_ns").max()).item()

@@ -130,6 +130,16 @@ class RowSink:
         self.flush()
         return owner in self.attempts and self.attempts[owner].has_rank_steps
 
+    def has_collectives(self, owner: Owner) -> bool:
+        self.flush()
+        return owner in self.attempts and self.attempts[owner].has_collectives
+
+    def placed_ranks(self, owner: Owner) -> pl.DataFrame:
+        """The `rank` and `node` of those whose node is known so far."""
+        self.flush()
+        ranks = self.attempts[owner].table("ranks") if owner in self.attempts else TABLES["ranks"].frame()
+        return ranks.select("rank", "node").drop_nulls().unique("rank")
+
     def has_timings(self, owner: Owner) -> bool:
         """Whether some source has timed single ranks' steps or collectives."""
         self.flush()

@@ -9,7 +9,8 @@ import polars as pl
 from laggard.files.input_file import InputFile
 from laggard.ingest.merge.sink import RUN_ROWS, Owner, RowSink
 from laggard.ingest.readers import Reader
-from laggard.ingest.readers.common.op_names import OPERATIONS, operation_name
+from laggard.ingest.readers.common.communicators import PROCESS, numbered_by_kind, ranks_in_whole_job
+from laggard.ingest.readers.common.op_names import operation_name
 from laggard.schema.errors import LaggardError
 from laggard.schema.tables import MAX_RANKS
 from laggard.schema.validation import Problem
@@ -24,16 +25,14 @@ _NUMBERS = {
     "bytes": "coll_msg_size_bytes",
     "written_us": "dump_timestamp_us",
 }
-_PROCESS = "node", "pid"
 _OPERATION = "group", "seq"
-_SEQ_STRIDE = 16
 
 
 def parse_operations(lines: Iterable[str]) -> tuple[pl.DataFrame, int]:
     """The collectives, and the count of unreadable lines. Sends and receives are passed over.
 
     The columns are those of `collectives` but `rank`, for which there are `node`, `pid`, `group_rank` and
-    `group_size`.
+    `group_size`. Unless a line is verbose, its end is the time when it was printed, which may be seconds late.
     """
     line = pl.col("line")
     text = pl.DataFrame({"line": pl.Series(list(lines), dtype=pl.String).str.strip_chars()})
@@ -49,25 +48,29 @@ def parse_operations(lines: Iterable[str]) -> tuple[pl.DataFrame, int]:
             for name, key in _NUMBERS.items()
         },
         length_us=value("coll_exec_time_us", r"([0-9]{1,12}(?:\.[0-9]+)?)\s*[,}]").cast(pl.Float64),
+        # Only verbose lines say when each channel's kernel ended.
+        stopped_us=line.str.extract_all(r'"kernel_stop_ts"\s*:\s*1[0-9]{15}\b')
+        .list.eval(pl.element().str.slice(-16).cast(pl.Int64))
+        .list.max(),
     )
-    rows = rows.drop_nulls().filter(
+    rows = rows.drop_nulls(pl.selectors.exclude("stopped_us")).filter(
         pl.col("group_rank") < pl.col("group_size"),
         pl.col("group_size") <= MAX_RANKS,
         pl.col("written_us") < 1 << 52,
     )
     names = {written: operation_name(written) for written in rows["op"].unique()}
-    # NCCL counts each kind of operation apart, so the kind goes into the number.
-    kinds = {written: (*OPERATIONS, name).index(name) for written, name in names.items()}
-    end_ns, duration_ns = pl.col("written_us") * 1000, (pl.col("length_us") * 1000).round().cast(pl.Int64)
-    rows = rows.with_columns(
-        op=pl.col("op").replace(names),
-        seq=pl.col("seq") * _SEQ_STRIDE
-        + pl.col("op").replace_strict(kinds, default=0, return_dtype=pl.Int64),
+    duration_ns = (pl.col("length_us") * 1000).round().cast(pl.Int64)
+    printed_late = pl.col("stopped_us").is_null()
+    end_ns = pl.coalesce("stopped_us", "written_us") * 1000
+    rows = rows.with_columns(op=pl.col("op").replace(names)).with_columns(
+        seq=numbered_by_kind(pl.col("seq"), pl.col("op")),
         start_ns=end_ns - duration_ns,
         end_ns=end_ns,
         duration_ns=duration_ns,
+        # Lines that are printed together seem to overlap. This says that each one's time counts in full.
+        blocked_ns=pl.when(printed_late).then(duration_ns),
     )
-    return rows.drop("written_us", "length_us"), text.height - rows.height
+    return rows.drop("written_us", "stopped_us", "length_us"), text.height - rows.height
 
 
 def _read(sources: list[InputFile], out: RowSink) -> None:
@@ -90,7 +93,7 @@ def _read(sources: list[InputFile], out: RowSink) -> None:
 
 
 def _emit(source: InputFile, rows: pl.DataFrame, owner: Owner, out: RowSink) -> None:
-    ranks, are_own = _ranks(rows.select(*_PROCESS, "group", "group_rank", "group_size").unique())
+    ranks, are_own = _ranks(rows.select(*PROCESS, "group", "group_rank", "group_size").unique())
     if not are_own:
         if out.has_steps(owner):
             owner = f"{owner[0]}/inspector", owner[1]
@@ -98,7 +101,13 @@ def _emit(source: InputFile, rows: pl.DataFrame, owner: Owner, out: RowSink) -> 
             "No communicator in the Inspector logs spans the job, so ranks were numbered by host and pid. "
             "Trust the nodes in findings, not the rank numbers."
         )
-    rows = rows.join(ranks, _PROCESS).unique([*_OPERATION, "rank"], maintain_order=True)
+    elif out.has_steps(owner) and rows["blocked_ns"].count():
+        owner = f"{owner[0]}/inspector", owner[1]
+        out.note(
+            "The Inspector logs say when lines were printed, not when operations ended, so they were not "
+            "matched with the job's steps; set NCCL_INSPECTOR_DUMP_VERBOSE=1."
+        )
+    rows = rows.join(ranks, PROCESS).unique([*_OPERATION, "rank"], maintain_order=True)
     if not out.has_steps(owner):
         # Pipeline stages differ in their work, and in the collectives that they join.
         work = rows.select("rank", "op", "group_size").unique().sort("op", "group_size")
@@ -123,15 +132,11 @@ def _emit(source: InputFile, rows: pl.DataFrame, owner: Owner, out: RowSink) -> 
 
 def _ranks(members: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
     """Each process's rank, and whether it is the job's own: lines give only ranks in communicators."""
-    processes = members.select(_PROCESS).unique().sort(_PROCESS)
-    whole = members.filter(
-        pl.len().over("group") == processes.height,
-        pl.col("group_rank").n_unique().over("group") == processes.height,
-    )
-    widest = whole.filter(pl.col("group_size") == members["group_size"].max())
-    if widest.is_empty():
+    processes = members.select(PROCESS).unique().sort(PROCESS)
+    whole = ranks_in_whole_job(members.filter(pl.col("group_size") == members["group_size"].max()))
+    if whole is None or whole.height < processes.height:
         return processes.with_columns(rank=pl.int_range(pl.len())), False
-    return widest.filter(pl.col("group") == pl.col("group").min()).select(*_PROCESS, rank="group_rank"), True
+    return whole, True
 
 
 _LINE = re.compile(r'^\s*\{.*"(coll_perf|p2p_sn)"\s*:', re.MULTILINE)

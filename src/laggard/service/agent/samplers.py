@@ -25,6 +25,14 @@ _SMI_REASONS = ("clocks_event_reasons.active", "clocks_throttle_reasons.active")
 # Discards are left out: congestion causes them, and is no fault of the NIC.
 _LINK_ERRORS = ("symbol_error", "link_error_recovery", "link_downed", "port_rcv_errors")
 _BYTES_PER_COUNT = 4
+# In `hw_counters`: RoCE's retries that ran out of time, and EFA's. Plain retransmissions, pause frames and
+# congestion notices are left out, like discards.
+_TRANSPORT_ERRORS = (
+    "local_ack_timeout_err",
+    "req_transport_retries_exceeded",
+    "rx_icrc_encapsulated",
+    "retrans_timeout_events",
+)
 
 
 class Sampler(Protocol):
@@ -93,14 +101,19 @@ class InfiniBand:
             # A port that was never up has no cable, and is not reported as a dead link.
             if is_up:
                 self._used.add(port)
-            sent, *errors = (_count(port / "counters" / name) for name in ("port_xmit_data", *_LINK_ERRORS))
-            known = [count for count in errors if count is not None]
+            words = _count(port / "counters/port_xmit_data")
+            sent = _count(port / "hw_counters/tx_bytes") if words is None else words * _BYTES_PER_COUNT
+            files = [port / "counters" / name for name in _LINK_ERRORS]
+            # On InfiniBand the link's own counters say it better: a timeout may be the peer's fault.
+            if _read(port / "link_layer") != "InfiniBand":
+                files += [port / "hw_counters" / name for name in _TRANSPORT_ERRORS]
+            known = [count for count in map(_count, files) if count is not None]
             names = [str(gpu) for gpu, name in enumerate(self._by_gpu) if name == device] or [device]
             rows += [
                 {
                     "nic": name if port.name == "1" else f"{name}:{port.name}",
                     "time_ns": time.time_ns(),
-                    "tx_bytes": None if sent is None else sent * _BYTES_PER_COUNT % (1 << 62),
+                    "tx_bytes": None if sent is None else sent % (1 << 62),
                     "errors": sum(known) if known else None,
                     "link_up": is_up,
                 }

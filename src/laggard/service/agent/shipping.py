@@ -14,13 +14,16 @@ import polars as pl
 
 from laggard.ingest.live.recordings import read_appended
 from laggard.ingest.live.tail import FilePosition, Tailer, files_under, warn_once
+from laggard.ingest.merge.sink import Owner
 from laggard.kafka.publisher import Publisher
 from laggard.schema.config.service import ServiceConfig
 from laggard.schema.errors import LaggardError
 from laggard.schema.records import from_plain
 from laggard.schema.tables import Batch, split_by_attempt
 from laggard.schema.validation import conform
+from laggard.service.agent.comma import read_comma_lines
 from laggard.service.agent.inspector import Process, read_inspector_lines
+from laggard.service.agent.ras import RasWatch
 from laggard.service.agent.samplers import Sampler
 from laggard.service.tasks import every
 
@@ -28,6 +31,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 _SHIP_EVERY_S = 1.0
+_COMMA_SUFFIXES = (".txt", ".json", ".jsonl")
 
 
 @dataclass
@@ -36,6 +40,8 @@ class _State:
     recordings: dict[str, FilePosition] = field(default_factory=dict)
     inspector: dict[str, FilePosition] = field(default_factory=dict)
     processes: dict[str, dict[int, Process]] = field(default_factory=dict)
+    comma: dict[str, FilePosition] = field(default_factory=dict)
+    communicators: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,8 @@ class Sources:
     recordings: Path
     inspector: Sequence[Path] = ()
     samplers: Sequence[Sampler] = ()
+    comma: Sequence[Path] = ()
+    ras: RasWatch | None = None
 
 
 class Agent:
@@ -52,6 +60,10 @@ class Agent:
         self._state = _load(state_file)
         self._saved = asdict(self._state)
         self._recordings, self._inspector = Tailer(self._state.recordings), Tailer(self._state.inspector)
+        self._comma = Tailer(self._state.comma)
+        self._recorded: Owner | None = None
+        """The job whose recorder wrote last."""
+        self._answers: queue.SimpleQueue[Batch] = queue.SimpleQueue()
         self._jobs: dict[str, tuple[int, float]] = {}
         """The jobs on this node: each one's attempt, and when it last wrote a row."""
         self._samples: queue.SimpleQueue[Batch] = queue.SimpleQueue()
@@ -60,6 +72,9 @@ class Agent:
         for sampler in self._sources.samplers:
             # `nvidia-smi` can hang on a dead GPU, just when the heartbeats matter most.
             task = every(self._config.sample_every_s, partial(self._sample, sampler))
+            threading.Thread(target=task, args=(stop,), daemon=True).start()
+        if ras := self._sources.ras:
+            task = every(_SHIP_EVERY_S, partial(self._ask, ras))
             threading.Thread(target=task, args=(stop,), daemon=True).start()
         while not stop.is_set():
             started = time.monotonic()
@@ -81,10 +96,23 @@ class Agent:
         except LaggardError as error:
             warn_once(str(error))
 
+    def _ask(self, ras: RasWatch) -> None:
+        try:
+            for batch in ras.ask():
+                self._answers.put(batch)
+        except LaggardError as error:
+            warn_once(str(error))
+
     def _ship(self, publisher: Publisher) -> bool:
         """Returns whether more is waiting."""
         sources, state = self._sources, self._state
         live = read_appended(self._recordings, files_under([sources.recordings]), sources.recordings)
+        for batch in live.batches():
+            if batch.table in ("ranks", "steps", "progress"):
+                self._recorded = batch.rows.select("job", "attempt").row(-1)
+        appended = self._comma.read([path for path in files_under(sources.comma) if path.suffix in _COMMA_SUFFIXES])
+        read_comma_lines(appended, state.communicators, sources.node, self._recorded, live)
+        state.communicators = {name: known for name, known in state.communicators.items() if name in state.comma}
         logs = [path for path in files_under(sources.inspector) if path.suffix == ".log"]
         read_inspector_lines(self._inspector.read(logs), state.processes, sources.node, live)
         state.processes = {name: known for name, known in state.processes.items() if name in state.inspector}
@@ -95,13 +123,17 @@ class Agent:
             for job, attempt in split_by_attempt(batch.rows):
                 if job is not None and attempt >= self._jobs.get(job, (0, 0))[0]:
                     self._jobs[job] = attempt, time.monotonic()
+        if sources.ras:
+            sources.ras.notice(batches)
+        while not self._answers.empty():
+            publisher.send(self._answers.get())
         while not self._samples.empty():
             publisher.send(self._for_each_job(self._samples.get()))
         for batch in batches:
             publisher.send(batch)
         publisher.flush()
         self._save()
-        return self._recordings.behind or self._inspector.behind
+        return self._recordings.behind or self._inspector.behind or self._comma.behind
 
     def _for_each_job(self, sample: Batch) -> Batch:
         """Silent jobs still get samples for a while, because those just after a crash show its cause."""

@@ -119,7 +119,7 @@ class FolderFeed:
         store = self._service.store
         results, heard = self._jobs.take_results()
         with store.transaction():
-            store.write(results)
+            self._service.write(results)
             store.write_stream_inputs({str(self._folder): self._jobs.ingest.input})
             stream.write_heard(store, heard, time.time())
         self._unsaved = True

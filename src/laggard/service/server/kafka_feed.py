@@ -98,7 +98,7 @@ class ResultsConsumer:
             stream.Position(number, one.next_offset, one.dead_letters) for number, one in latest.items()
         ]
         with store.transaction():
-            store.write(received.results)
+            self._service.write(received.results)
             store.write_stream_inputs(
                 {f"{one.topic_id}/{number}": one.input for number, one in latest.items()}
             )
