@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from laggard.api.results import Diagnosis
+from laggard.detectors.slow_network.cluster import place_in_fabric
 from laggard.ingest import read_logs
 from laggard.pipeline import Pipeline, load_model
+from laggard.planner.topology import load_switches
 from laggard.schema.config import load_config
 from laggard.schema.findings import Finding, JobSummary, finding_order
 from laggard.schema.goodput import with_goodput
@@ -34,6 +36,7 @@ def replay(
     nodelist: str | None = None,
     config: AnyPath | None = None,
     model: AnyPath | None = None,
+    fabric: AnyPath | None = None,
 ) -> Diagnosis:
     """Diagnoses recordings and other tools' logs. The options are those of `laggard replay`.
 
@@ -48,6 +51,7 @@ def replay(
         nodelist=nodelist,
         config=config,
         model=model,
+        fabric=fabric,
         on_results=lambda results: frames.extend(results.frames),
     )
 
@@ -68,6 +72,7 @@ def diagnose(
     nodelist: str | None = None,
     config: AnyPath | None = None,
     model: AnyPath | None = None,
+    fabric: AnyPath | None = None,
     on_progress: OnProgress = no_progress,
     on_results: Callable[[Results], None] | None = None,
 ) -> Report:
@@ -76,6 +81,7 @@ def diagnose(
     pipeline = Pipeline(settings, load_model(None if model is None else Path(model)))
     jobs: dict[tuple[str, int], JobSummary] = {}
     findings: list[Finding] = []
+    switches, exchanges = load_switches(None if fabric is None else Path(fabric)), list[pl.DataFrame]()
     with ExitStack() as stack:
         host_file = None if hosts is None else Path(hosts)
         logs = stack.enter_context(
@@ -86,10 +92,17 @@ def diagnose(
             results.findings = [logs.annotate(finding) for finding in results.findings]
             jobs |= {(summary.job, summary.attempt): summary for summary in results.jobs}
             findings = latest_revisions(findings + results.findings)
+            exchanges += [rows for table, rows in results.frames if switches and table == "exchanges"]
             if writer:
                 writer.write(results)
             if on_results:
                 on_results(results)
+        if switches and exchanges:
+            rows = pl.concat(exchanges).unique(RESULT_TABLES["exchanges"].key, keep="last")
+            placed = place_in_fabric(findings, list(jobs.values()), rows, switches)
+            findings = latest_revisions(findings + placed)
+            if writer:
+                writer.write(Results(findings=placed))
         logs.report.late_rows = pipeline.late_rows
         if writer:
             writer.store.write_replay_input(jobs, logs.report)

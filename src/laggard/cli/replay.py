@@ -36,6 +36,12 @@ JobOption = Annotated[
     str | None, typer.Option(help="The job's name, for logs that have none. Default: the folder's name.")
 ]
 HostsOption = Annotated[Path | None, typer.Option(help="File of host names, one per rank or per node.")]
+FabricOption = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="The fabric, as for `laggard plan`. With it, a slow switch can be named."
+    ),
+]
 NodelistOption = Annotated[str | None, typer.Option(help="The job's nodes in rank order: 'gpu-[001-064]'.")]
 
 
@@ -58,6 +64,7 @@ def replay(
     nodelist: NodelistOption = None,
     config: ConfigOption = None,
     model: ModelOption = None,
+    fabric: FabricOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Read a job's logs and name what slows or hangs it.
@@ -80,6 +87,7 @@ def replay(
             nodelist=nodelist,
             config=config,
             model=model,
+            fabric=fabric,
             on_progress=on_progress,
         )
     print_report(report, as_json, explain_hint(db))

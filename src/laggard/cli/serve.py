@@ -19,7 +19,7 @@ from laggard.cli.common import (
     progress_bar,
     warn,
 )
-from laggard.cli.replay import HostsOption, JobOption, NodelistOption, PathsArgument
+from laggard.cli.replay import FabricOption, HostsOption, JobOption, NodelistOption, PathsArgument
 from laggard.schema.errors import LaggardError
 
 if TYPE_CHECKING:
@@ -140,6 +140,7 @@ def serve(
     ] = None,
     config: ConfigOption = None,
     model: ModelOption = None,
+    fabric: FabricOption = None,
 ) -> None:
     """Own the database, detect, and answer over HTTP.
 
@@ -147,6 +148,7 @@ def serve(
 
     Example: laggard serve --kafka 127.0.0.1:9092
     """
+    from laggard.planner.topology import load_switches
     from laggard.schema.config import load_config
     from laggard.service.context import Service
     from laggard.service.http.access import token_for
@@ -162,9 +164,10 @@ def serve(
     if until_idle is not None and (math.isnan(until_idle) or not (kafka or follow)):
         raise LaggardError("--until-idle needs a number of seconds, and --kafka or --follow")
     settings, token = load_config(config), token_for(host, token_file)
+    switches = load_switches(fabric)
     start_logging()
     with run.listen(host, port) as listener, Store.open(db) as store:
-        service = Service(store, settings, token)
+        service = Service(store, settings, token, fabric=switches)
         feed = []
         if kafka:
             feed = kafka_feed(service, kafka, topic, model, until_idle)

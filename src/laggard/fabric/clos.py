@@ -122,7 +122,7 @@ class Reach:
 
     def parallel(self, first: Ints, nth: Ints) -> Ints:
         """The nth live one of the parallel links that begin with `first`, in the same direction."""
-        return 2 * self._live[self._live_before[first // 2] + nth] + first % 2
+        return np.asarray(2 * self._live[self._live_before[first // 2] + nth] + first % 2)
 
 
 class Clos(Network[Reach]):

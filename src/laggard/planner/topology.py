@@ -28,6 +28,12 @@ def load_fabric(source: Path | Mapping[str, Any]) -> Clos | RailX:
     return build_fabric(ListedSettings(path=str(source)))
 
 
+def load_switches(source: Path | None) -> Clos | None:
+    """For `--fabric`. RailX has no packet switch for a finding to name."""
+    fabric = None if source is None else load_fabric(source)
+    return fabric if isinstance(fabric, Clos) else None
+
+
 def _from_settings(data: dict[str, Any], source: object, folder: Path) -> Clos | RailX:
     section = data.get("fabric")
     if isinstance(section, dict):  # Other sections are ignored, so that a scenario file serves too.

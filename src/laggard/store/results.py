@@ -104,6 +104,17 @@ class Store(Database):
         spec = RESULT_TABLES[table]
         return spec.frame(self.query(f"SELECT * FROM {table}")).sort(spec.key)
 
+    def exchanges_around(self, findings: Iterable[Finding]) -> pl.DataFrame:
+        """The rows of these findings, and those of the jobs that have run since the first of them began."""
+        findings = list(findings)
+        began = min((one.started_at for one in findings if one.started_at), default=None)
+        rows = self.query(
+            "SELECT e.* FROM exchanges e JOIN jobs j USING (job, attempt) "
+            "WHERE list_contains(?, e.finding) OR (e.finding = '' AND j.updated_at >= ?::VARCHAR)",
+            [[one.id for one in findings], began],
+        )
+        return RESULT_TABLES["exchanges"].frame(rows)
+
     def input(self) -> InputReport:
         total = InputReport()
         for row in self.rows("SELECT report FROM inputs ORDER BY source, attempts"):

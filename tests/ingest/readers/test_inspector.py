@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from laggard.ingest.readers.inspector import parse_operations
 from tests.ingest.helper import kinds, read, write_lines
@@ -46,18 +47,18 @@ def test_without_a_communicator_of_the_whole_job_the_numbering_is_owned_up_to(tm
     assert any("numbered by host" in note for note in report.notes)
 
 
-def job(folder, slow_factor):
+def job(folder, slow_factor, print_every_us=1, operations=600):
     """Eight ranks compute and then all-reduce. Each log lacks one operation in twenty."""
     random, at_us, logs = np.random.default_rng(3), START_US, [[] for _ in range(8)]
-    for seq in range(600):
+    for seq in range(operations):
         own_us = random.normal(200_000, 4000, 8) * np.where(np.arange(8) == 5, slow_factor, 1)
         at_us += (length_us := int(own_us.max()) + 9000)
         for rank, log in enumerate(logs):
             if random.random() > 0.05:
                 waited_us = length_us - int(own_us[rank])
-                log.append(
-                    record(rank, "0xa", rank, 8, seq, length_us=waited_us, at_us=at_us + rank // 2 * 10**6)
-                )
+                # Each process prints on a timer of its own, by a clock of its host's own.
+                printed_us = at_us + (rank * 1_370_001 - at_us) % print_every_us + rank // 2 * 10**6
+                log.append(record(rank, "0xa", rank, 8, seq, length_us=waited_us, at_us=printed_us))
     for rank, log in enumerate(logs):
         write_lines(folder / f"{rank}.log", log)
     return folder
@@ -71,3 +72,18 @@ def test_the_rank_that_waits_least_is_named_with_its_host(tmp_path, cli):
 
 def test_dropped_operations_blame_nobody(tmp_path, cli):
     assert kinds(cli("replay", job(tmp_path, 1), "--json")) == []
+
+
+@pytest.mark.parametrize("seconds", [1, 10])
+@pytest.mark.parametrize("slow_factor", [1, 1.5])
+def test_s8_lines_printed_in_batches_name_the_right_rank_or_none(tmp_path, cli, seconds, slow_factor):
+    ran = cli("replay", job(tmp_path, slow_factor, seconds * 10**6, operations=1000), "--json")
+    assert kinds(ran) == [("rank_slow", [5])] * (slow_factor > 1)
+
+
+def test_a_verbose_line_ends_when_its_last_kernel_did():
+    line = record(0, "0xa", 1, 2)
+    kernels = [{"kernel_stop_ts": START_US - early_us} for early_us in (9000, 7000)]
+    line["coll_perf"]["event_trace_ts"] = {"kernel_events": kernels}
+    rows, _ = parse_operations([json.dumps(line)])
+    assert rows.select("end_ns", "blocked_ns").row(0) == ((START_US - 7000) * 1000, None)

@@ -120,7 +120,7 @@ class SendTimes(JobDetector):
         with more noise, at the end that waited less, unless the waits have moved too.
         """
         src, dst = np.divmod(self.keys // 2, MAX_RANKS)
-        weight = np.zeros(self.keys.size)
+        weight: Floats = np.zeros(self.keys.size)
         if self.remembers(slow_steps):
             slow, calm = np.isin(self.steps, slow_steps), np.isin(self.steps, calm_steps)
             shorter = np.fmin(*self.message_ns)

@@ -12,8 +12,8 @@ from laggard.schema.validation import Problem
 
 def _read(sources: list[InputFile], out: RowSink) -> None:
     def parse(source: InputFile) -> Timings:
-        plugin = comma if comma.recognises(source.head_text) else example_plugin
-        timings = plugin.parse(source.lines())
+        parse_lines = comma.parse if comma.recognises(source.head_text) else example_plugin.parse
+        timings = parse_lines(source.lines())
         if timings.problems and not timings.members:
             cause, (line, _) = next(iter(timings.problems.items()))
             raise LaggardError(f"line {line}: {cause}")

@@ -15,7 +15,7 @@ from laggard.ingest.readers.connections.timings import Timings, json_object, nan
 from laggard.schema.errors import LaggardError
 
 _ADVICE = "NCCL's example plugin timed no connection; add 8 and 16 to NCCL_PROFILE_EVENT_MASK."
-_OPERATION = re.compile(r'"cat"\s*:\s*"(COLL|P2P)"\s*,\s*"ph"\s*:\s*"b"')
+_OPERATION = re.compile(r'"cat"\s*:\s*"(COLL|P2P)"')
 _BRACKETS = re.compile(r"[\[\]{},\s]*")
 
 
@@ -40,6 +40,7 @@ def parse(lines: Iterable[str]) -> Timings:
     for line_number, line in enumerate(lines, 1):
         if _BRACKETS.fullmatch(line):
             continue
+        at_fault = line_number
         try:
             event = json_object(line.strip().strip("[],"))
             level = _level(event)
@@ -48,9 +49,11 @@ def parse(lines: Iterable[str]) -> Timings:
             elif level and level not in open_spans:
                 raise LaggardError("a span ends here that did not begin")
             elif level:
-                _close(level, open_spans.pop(level), number(event, "ts"), open_spans, timings)
+                span, end_us = open_spans.pop(level), number(event, "ts")
+                at_fault = span.line  # It has the arguments.
+                _close(level, span, end_us, open_spans, timings)
         except LaggardError as error:
-            timings.reject(line_number, str(error))
+            timings.reject(at_fault, str(error))
     for span in open_spans.values():
         timings.reject(span.line, "a span begins here and never ends, so the file is cut short")
     return timings
@@ -78,8 +81,13 @@ def _close(level: str, span: _Span, end_us: float, outer: dict[str, _Span], timi
     elif level == "operation":
         group, rank = _member(span.args)
         is_p2p = span.start["cat"] == "P2P"
-        other, seq = (rank_in(span.args, "Peer"), None) if is_p2p else (None, int(number(span.args, "SeqNum")))
-        op, times = operation_name(text(span.start.get("name"))), (nanoseconds(start_us), nanoseconds(end_us - start_us))
+        other, seq = (
+            (rank_in(span.args, "Peer"), None) if is_p2p else (None, int(number(span.args, "SeqNum")))
+        )
+        op, times = (
+            operation_name(text(span.start.get("name"))),
+            (nanoseconds(start_us), nanoseconds(end_us - start_us)),
+        )
         timings.operations.append((group, rank, other, op, seq, *times, _size(span.args)))
         timings.members.add((group, rank))
         timings.pid = integer(span.start.get("pid"))

@@ -65,8 +65,9 @@ def _emit(files: list[File], owner: Owner, out: RowSink) -> None:
         out.note(first.advice)
     elif left_out := transfers.height - rows.height:
         out.note(f"{left_out:,} transfers were left out, as no file is that of their receiver.")
-    key = {"src_rank": "rank", "dst_rank": "peer_rank", "connection": "connection", "time_ns": "time_ns"}
-    for part in rows.group_by(**key).agg(pl.col("bytes", "duration_ns").sum()).iter_slices(RUN_ROWS):
+    rows = rows.rename({"rank": "src_rank", "peer_rank": "dst_rank"})
+    summed = rows.group_by("src_rank", "dst_rank", "connection", "time_ns").agg(pl.col("bytes", "duration_ns").sum())
+    for part in summed.iter_slices(RUN_ROWS):
         out.emit(source, "transfers", part, owner)
 
 
