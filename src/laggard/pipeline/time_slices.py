@@ -31,7 +31,7 @@ class TimeSlicer:
         # All members' rows of one operation must land in the same slice.
         time = self._aligned("rank", "end_ns")
         time = pl.when(pl.col("peer").is_null()).then(time.min().over(_OP)).otherwise(time)
-        # They end together too. Some tools only say when a line was printed, and the first to print is nearest.
+        # They end together too. Some tools say only when a line was printed, and the first is nearest.
         late_ns = pl.when(pl.col("step").is_null()).then(self._aligned("rank", "end_ns") - time).otherwise(0)
         return (
             collectives.with_columns(

@@ -39,7 +39,7 @@ class Service:
     fabric: Clos | None = None
 
     def write(self, results: Results) -> None:
-        """Stores results. One job's slow network may explain another's, so all the open ones are placed anew."""
+        """Stores results. One job's slow network may explain another's, so the open ones are placed anew."""
         with self.store.transaction():
             self.store.write(results)
             news = {finding.id for finding in results.findings if finding.kind == "network_slow"}

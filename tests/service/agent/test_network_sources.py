@@ -75,7 +75,8 @@ def test_roce_and_efa_are_read_from_hw_counters(tmp_path):
     files = {
         "mlx5_0": {"link_layer": "Ethernet", "counters/port_xmit_data": 10, "counters/link_downed": 1,
                    "hw_counters/local_ack_timeout_err": 20, "hw_counters/np_cnp_sent": 9000},
-        "mlx5_1": {"link_layer": "InfiniBand", "counters/symbol_error": 2, "hw_counters/local_ack_timeout_err": 20},
+        "mlx5_1": {"link_layer": "InfiniBand", "counters/symbol_error": 2,
+                   "hw_counters/local_ack_timeout_err": 20},
         "rdmap16s27": {"hw_counters/tx_bytes": 77, "hw_counters/retrans_timeout_events": 3,
                        "hw_counters/retrans_pkts": 9000},
     }  # fmt: skip
@@ -134,7 +135,7 @@ def test_ras_is_asked_only_in_a_stall_and_its_counts_trace_the_hang(tmp_path):
         first, second = watch.ask(), watch.ask()
     assert requests == [b"SET FORMAT json\nVERBOSE STATUS\n"] * 2
     pipeline = Pipeline()
-    later = [second[1].rows.with_columns(pl.col("time_ns") + n * 30 * 10**9) for n in range(1, 24)]
+    later = [second[1].rows.with_columns(pl.col("time_ns") + n * 10**10) for n in range(1, 70)]
     for batch in (*first, Batch("progress", pl.concat(later))):
         pipeline.feed(batch)
     assert [(one.kind, one.ranks) for one in pipeline.flush().findings] == [("rank_hang", [2])]

@@ -32,7 +32,7 @@ def parse_operations(lines: Iterable[str]) -> tuple[pl.DataFrame, int]:
     """The collectives, and the count of unreadable lines. Sends and receives are passed over.
 
     The columns are those of `collectives` but `rank`, for which there are `node`, `pid`, `group_rank` and
-    `group_size`. Unless a line is verbose, its end is the time when it was printed, which may be seconds late.
+    `group_size`. Unless a line is verbose, it ends when it was printed, which may be seconds late.
     """
     line = pl.col("line")
     text = pl.DataFrame({"line": pl.Series(list(lines), dtype=pl.String).str.strip_chars()})

@@ -19,9 +19,13 @@ from laggard.schema.validation import conform
 
 
 def read_comma_lines(
-    pieces: Sequence[Appended], announced: dict[str, list[str]], node: str, recorded: Owner | None, live: LiveRows
+    pieces: Sequence[Appended],
+    announced: dict[str, list[str]],
+    node: str,
+    recorded: Owner | None,
+    live: LiveRows,
 ) -> None:
-    """`announced` remembers each file's communicators. `recorded` is the job that the recorder runs in here."""
+    """`announced` remembers each file's communicators. `recorded` is the recorder's job on this node."""
     for piece in pieces:
         timings = comma.parse(piece.lines.decode(errors="replace").split("\n"))
         for cause, (_, count) in timings.problems.items():

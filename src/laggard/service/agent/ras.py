@@ -12,6 +12,7 @@ from pathlib import Path
 import polars as pl
 
 from laggard.files import limits
+from laggard.ingest.live.tail import warn_once
 from laggard.ingest.merge.sink import Owner
 from laggard.ingest.readers.ras.reports import RasReport, parse_reports
 from laggard.schema.errors import LaggardError
@@ -21,7 +22,9 @@ from laggard.schema.wording import listed
 log = logging.getLogger(__name__)
 
 STALL_S = 30.0
-"""It asks after this long without a finished step or operation, and then this often."""
+"""It asks after this long without a finished step or operation."""
+_AGAIN_S = 10.0
+"""The answers stand in for heartbeats, so they come as often."""
 _TIMEOUT_S = 30
 # A version without JSON refuses the first line, and answers the second in text.
 _REQUEST = b"SET FORMAT json\nVERBOSE STATUS\n"
@@ -92,7 +95,9 @@ class RasWatch:
             due = {
                 owner: watched
                 for owner, watched in self._jobs.items()
-                if watched.asks and now_s - max(watched.moved_at_s, watched.asked_at_s) >= self._stall_s
+                if watched.asks
+                and now_s - watched.moved_at_s >= self._stall_s
+                and now_s - watched.asked_at_s >= min(self._stall_s, _AGAIN_S)
             }
             for watched in due.values():
                 watched.asked_at_s = now_s
@@ -109,7 +114,8 @@ class RasWatch:
         if not (reports := parse_reports(answer)):
             raise LaggardError(f"NCCL's RAS gave no report: {answer.strip()[:80]!r}")
         silent = [f"process {process.pid} on {process.host}" for process in reports[-1].silent]
-        log.warning("%s stands still. Not answering NCCL's RAS: %s", listed([job for job, _ in due]), listed(silent) or "none")
+        jobs = listed([job for job, _ in due])
+        warn_once(f"{jobs} stands still. Not answering NCCL's RAS: {listed(silent) or 'none'}")
         with self._lock:
             still = {owner: watched for owner, watched in due.items() if watched.moved_at_s <= now_s}
             for watched in still.values():
@@ -138,7 +144,9 @@ def _as_heartbeats(report: RasReport, owner: Owner) -> list[Batch]:
     _, named, digits = job.rpartition("/0x")
     numbering = report.world
     if named:
-        hashes = {each.name.partition(":")[0].removeprefix("0x").lstrip("0"): each for each in report.communicators}
+        hashes = {
+            each.name.partition(":")[0].removeprefix("0x").lstrip("0"): each for each in report.communicators
+        }
         numbering = hashes.get(digits.lstrip("0"))
     if numbering is None:
         return []
@@ -159,4 +167,7 @@ def _as_heartbeats(report: RasReport, owner: Owner) -> list[Batch]:
     whose = {"job": pl.lit(job), "attempt": pl.lit(attempt)}
     groups = pl.DataFrame(members, ["group", "rank"], orient="row").with_columns(**whose)
     progress = pl.DataFrame(beats, ["group", "rank", "entered_seq", "finished_seq"], orient="row")
-    return [Batch.of("groups", groups), Batch.of("progress", progress.with_columns(time_ns=time.time_ns(), **whose))]
+    return [
+        Batch.of("groups", groups),
+        Batch.of("progress", progress.with_columns(time_ns=time.time_ns(), **whose)),
+    ]

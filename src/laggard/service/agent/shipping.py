@@ -110,9 +110,13 @@ class Agent:
         for batch in live.batches():
             if batch.table in ("ranks", "steps", "progress"):
                 self._recorded = batch.rows.select("job", "attempt").row(-1)
-        appended = self._comma.read([path for path in files_under(sources.comma) if path.suffix in _COMMA_SUFFIXES])
+        appended = self._comma.read(
+            [path for path in files_under(sources.comma) if path.suffix in _COMMA_SUFFIXES]
+        )
         read_comma_lines(appended, state.communicators, sources.node, self._recorded, live)
-        state.communicators = {name: known for name, known in state.communicators.items() if name in state.comma}
+        state.communicators = {
+            name: known for name, known in state.communicators.items() if name in state.comma
+        }
         logs = [path for path in files_under(sources.inspector) if path.suffix == ".log"]
         read_inspector_lines(self._inspector.read(logs), state.processes, sources.node, live)
         state.processes = {name: known for name, known in state.processes.items() if name in state.inspector}

@@ -7,7 +7,14 @@ from typing import Any
 from laggard.ingest.readers.common.communicators import union_length
 from laggard.ingest.readers.common.json_fields import integer, mapping, sequence, text
 from laggard.ingest.readers.common.op_names import operation_name
-from laggard.ingest.readers.connections.timings import Timings, json_object, nanoseconds, number, rank_in
+from laggard.ingest.readers.connections.timings import (
+    Timings,
+    Transfer,
+    json_object,
+    nanoseconds,
+    number,
+    rank_in,
+)
 from laggard.schema.errors import LaggardError
 
 _ADVICE = "CoMMA timed no connection; set NCCL_PROFILER_TRACK_PROXYOP=1 and NCCL_PROFILER_TRACK_STEPS=1."
@@ -57,13 +64,16 @@ def _take_operation(record: Mapping[str, Any], timings: Timings) -> None:
         timings.operations.append((group, rank, peer, op, seq, start_ns, duration_ns, size))
 
 
-def _transfers(proxy: Mapping[str, Any], operation: Mapping[str, Any]) -> list[tuple[str, int, int, str, int, int, int]]:
+def _transfers(proxy: Mapping[str, Any], operation: Mapping[str, Any]) -> list[Transfer]:
     """One row for a finished send, and none for anything else."""
     steps = [*map(mapping, sequence(proxy.get("steps")))]
     if not proxy.get("is_send") or proxy.get("reclaimed") or not steps:
         return []
     spans = [
-        (number(step, "fifo_ready_time" if "fifo_ready_time" in step else "start_time"), number(step, "end_time"))
+        (
+            number(step, "fifo_ready_time" if "fifo_ready_time" in step else "start_time"),
+            number(step, "end_time"),
+        )
         for step in steps
     ]
     if any(end < start for start, end in spans):
@@ -72,4 +82,13 @@ def _transfers(proxy: Mapping[str, Any], operation: Mapping[str, Any]) -> list[t
     # The steps' own times need not count from the Unix epoch.
     time_ns = nanoseconds(number(proxy if "ts" in proxy else operation, "ts"))
     ends = rank_in(operation, "rank"), rank_in(proxy, "peer")
-    return [(_group(operation), *ends, text(proxy.get("channel_id")), time_ns, size, nanoseconds(union_length(spans)))]
+    return [
+        (
+            _group(operation),
+            *ends,
+            text(proxy.get("channel_id")),
+            time_ns,
+            size,
+            nanoseconds(union_length(spans)),
+        )
+    ]

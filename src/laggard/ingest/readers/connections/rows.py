@@ -13,7 +13,9 @@ from laggard.ingest.readers.connections.timings import Timings
 
 File = tuple[InputFile, Timings]
 _MEMBER = "group", "group_rank"
-_HOST_IN_NAME = re.compile(r"(?:latency|comma|trace)[-_.](?P<host>[A-Za-z][\w.-]*?)(?:[-_.]\d+|_\d+_\d+)\.[a-z.]+")
+_HOST_IN_NAME = re.compile(
+    r"(?:latency|comma|trace)[-_.](?P<host>[A-Za-z][\w.-]*?)(?:[-_.]\d+|_\d+_\d+)\.[a-z.]+"
+)
 
 
 def rank_in_name(name: str) -> int | None:
@@ -66,7 +68,9 @@ def _emit(files: list[File], owner: Owner, out: RowSink) -> None:
     elif left_out := transfers.height - rows.height:
         out.note(f"{left_out:,} transfers were left out, as no file is that of their receiver.")
     rows = rows.rename({"rank": "src_rank", "peer_rank": "dst_rank"})
-    summed = rows.group_by("src_rank", "dst_rank", "connection", "time_ns").agg(pl.col("bytes", "duration_ns").sum())
+    summed = rows.group_by("src_rank", "dst_rank", "connection", "time_ns").agg(
+        pl.col("bytes", "duration_ns").sum()
+    )
     for part in summed.iter_slices(RUN_ROWS):
         out.emit(source, "transfers", part, owner)
 

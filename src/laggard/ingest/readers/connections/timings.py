@@ -14,9 +14,30 @@ from laggard.schema.tables import MAX_RANKS
 LARGEST = 1 << 52
 """Microseconds below this fit 64 bits as nanoseconds."""
 
+Operation = tuple[str, int, int | None, str, int | None, int, int, int | None]
+Transfer = tuple[str, int, int, str, int, int, int]
+"""Rows with the columns of `_OPERATIONS` and `_TRANSFERS`."""
+
 _TEXT, _INT = pl.String(), pl.Int64()
-_OPERATIONS = {"group": _TEXT, "group_rank": _INT, "peer": _INT, "op": _TEXT, "seq": _INT, "start_ns": _INT, "duration_ns": _INT, "bytes": _INT}
-_TRANSFERS = {"group": _TEXT, "group_rank": _INT, "peer": _INT, "connection": _TEXT, "time_ns": _INT, "bytes": _INT, "duration_ns": _INT}
+_OPERATIONS = {
+    "group": _TEXT,
+    "group_rank": _INT,
+    "peer": _INT,
+    "op": _TEXT,
+    "seq": _INT,
+    "start_ns": _INT,
+    "duration_ns": _INT,
+    "bytes": _INT,
+}
+_TRANSFERS = {
+    "group": _TEXT,
+    "group_rank": _INT,
+    "peer": _INT,
+    "connection": _TEXT,
+    "time_ns": _INT,
+    "bytes": _INT,
+    "duration_ns": _INT,
+}
 
 
 @dataclass
@@ -28,8 +49,8 @@ class Timings:
     pid: int | None = None
     members: set[tuple[str, int]] = field(default_factory=set)
     """Each communicator, with the process's rank in it."""
-    operations: list[tuple[str, int, int | None, str, int | None, int, int, int | None]] = field(default_factory=list)
-    transfers: list[tuple[str, int, int, str, int, int, int]] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
     problems: dict[str, tuple[int, int]] = field(default_factory=dict)
     """By cause, the first line that has it and how many do."""
 
