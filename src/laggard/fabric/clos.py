@@ -320,6 +320,11 @@ class Clos(Network[Reach]):
             return []
         return list(np.flatnonzero(self.link_start == self.places.index(name)).tolist())
 
+    def leaves_by_rail(self) -> dict[str, list[str]]:
+        """For each node, the leaf of each NIC's first port; empty for a NIC that has no cable."""
+        names = np.array([*self.leaves, ""])[self.port_leaf[:, 0]].reshape(len(self.nodes), -1)
+        return dict(zip(self.nodes, names.tolist(), strict=True))
+
     def nic_links(self, endpoint: int) -> Ints:
         links: Ints = self.port_up[endpoint]
         return np.asarray(links[links != NO_LINK])

@@ -27,6 +27,7 @@ class Draft:
             strikes=[strike for strike in old.strikes if now_s - strike.time_s < strikes_last_s],
             left_out=[one for one in old.left_out if now_s - one.time_s < policy.strike_days * DAY_S],
             incidents=list(old.incidents),
+            network_suspects=dict(old.network_suspects),
             drains_s=[time_s for time_s in old.drains_s if now_s - time_s < HOUR_S],
             wanted_s={node: time_s for node, time_s in old.wanted_s.items() if now_s - time_s < HOUR_S},
             restarts=[restart for restart in old.restarts if now_s - restart[0] < DAY_S],

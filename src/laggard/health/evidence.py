@@ -42,13 +42,27 @@ def shows_hardware(finding: Finding) -> bool:
 
 
 def accused(finding: Finding) -> list[str]:
-    """The nodes to keep from the job: those that are blamed, or the few suspects of a hang or a crash."""
+    """The nodes to keep from the job: those that are blamed, or the few suspects of a costly fault."""
+    if finding.action in ("at_checkpoint", "restart_now") and (suspects := network_suspects(finding)):
+        return suspects if len(suspects) <= _MOST_LEFT_OUT else []
     if finding.nodes or not is_fatal(finding) or finding.action == "none":
         return finding.nodes
     # A suspect is a rank where the node is unknown.
     suspects = [name for name in finding.suspects if not name.startswith("rank ")]
     is_weighed = finding.evidence.attribution is not None
     return suspects if is_weighed and len(suspects) <= _MOST_LEFT_OUT else []
+
+
+def network_suspects(finding: Finding) -> list[str]:
+    """The nodes that a sweep in pairs could clear or blame. Congestion would be over by then."""
+    if (
+        finding.kind != "network_slow"
+        or finding.nodes
+        or finding.cause == "congestion"
+        or finding.action == "none"
+    ):
+        return []
+    return [name for name in finding.suspects if not name.startswith("rank ")]
 
 
 def lasted_s(finding: Finding) -> float:

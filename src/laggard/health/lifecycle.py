@@ -1,9 +1,13 @@
 """The node state machine: from quarantine, through sweeps and repairs, back into service."""
 
+from laggard.fabric.rails import natural_order
 from laggard.health.draft import HOUR_S, Draft
-from laggard.schema.node_health import Machine, Node, Observation
+from laggard.schema.node_health import Action, Machine, Node, Observation
+from laggard.schema.wording import listed
 
 _PARTNERS = 2
+# Four nodes each meet three others in three rounds.
+_SMALLEST_GROUP = 4
 _OUTSIDE = "scheduler"
 
 
@@ -76,18 +80,31 @@ def advance(draft: Draft, seen: Observation) -> None:
         if action.deadline_s is not None and draft.now_s >= action.deadline_s:
             del draft.pending[action.id]
             gave_nothing = sweep_gave_nothing if action.kind == "sweep" else repair_failed
-            gave_nothing(draft, action.node, f"the {action.kind} did not report by its deadline")
+            for name in swept_by(draft, action):
+                gave_nothing(draft, name, f"the {action.kind} did not report by its deadline")
     # Nodes that are out of service have the first claim on sweeps.
     for node in sorted(draft.nodes.values(), key=lambda node: (not node.out, node.left_s)):
         machine = (seen.machines or {}).get(node.name)
         if node.out and seen.machines is not None:
             _advance_node(draft, node, machine, seen)
-        elif node.out or any(action.kind == "sweep" for action in draft.work_on(node.name)):
+        elif node.out or _is_being_swept(draft, node.name):
             continue
         elif node.state != "healthy" and draft.now_s >= node.due_s:
             end_suspicion(draft, node.name, "no new evidence")
         elif node.sweep_when_idle and draft.policy.acts and machine and _is_free(machine):
             _sweep(draft, node, seen)
+
+
+def swept_by(draft: Draft, action: Action) -> list[str]:
+    """The action's node, and its fellow suspects. The others of a sweep are only partners."""
+    suspects = draft.memory.network_suspects
+    return [action.node, *(name for name in action.others if action.kind == "sweep" and name in suspects)]
+
+
+def _is_being_swept(draft: Draft, name: str) -> bool:
+    return any(
+        action.kind == "sweep" and name in (action.node, *action.others) for action in draft.pending.values()
+    )
 
 
 def sweep_gave_nothing(draft: Draft, name: str, why: str) -> None:
@@ -148,8 +165,15 @@ def _sweep(draft: Draft, node: Node, seen: Observation) -> None:
         _wait(draft, node, "other sweeps to end")
         return
     partners: list[str] = []
-    if "collective" in rules.required:
-        partners = _partners(draft, node.name, seen, {name for action in running for name in action.others})
+    in_use = {name for action in running for name in (action.node, *action.others)}
+    is_suspect = not node.out and node.name in draft.memory.network_suspects
+    seconds = rules.suspect_seconds if is_suspect else rules.seconds
+    if is_suspect or "collective" in rules.required:
+        partners = _fellow_suspects(draft, node.name, seen, in_use) if is_suspect else []
+        wanted = _SMALLEST_GROUP - 1 if is_suspect else _PARTNERS
+        partners += _partners(draft, node.name, seen, in_use, near=is_suspect)[
+            : max(wanted - len(partners), 0)
+        ]
         if len(partners) < _PARTNERS:
             _wait(draft, node, f"{_PARTNERS} idle, sound nodes to pair with")
             return
@@ -158,10 +182,14 @@ def _sweep(draft: Draft, node: Node, seen: Observation) -> None:
         node.reason,
         node=node.name,
         others=tuple(partners),
-        seconds=rules.seconds,
-        deadline_s=draft.now_s + rules.seconds + rules.grace_s,
+        seconds=seconds,
+        deadline_s=draft.now_s + seconds + rules.grace_s,
     )
-    how = f"paired with {' and '.join(partners)}" if partners else "by itself"
+    how = (
+        f"paired with {listed(partners, _SMALLEST_GROUP) if is_suspect else ' and '.join(partners)}"
+        if partners
+        else "by itself"
+    )
     if node.out:
         draft.move(node.name, "sweeping", how)
     else:
@@ -172,8 +200,21 @@ def _is_free(machine: Machine) -> bool:
     return machine.idle and machine.drain == "none"
 
 
-def _partners(draft: Draft, swept: str, seen: Observation, in_use: set[str]) -> list[str]:
-    """Idle healthy nodes of the same kind to pair with, those that passed a sweep most recently first."""
+def _fellow_suspects(draft: Draft, swept: str, seen: Observation, in_use: set[str]) -> list[str]:
+    """The other idle suspects of the same finding."""
+    suspects, machines = draft.memory.network_suspects, seen.machines or {}
+    fellows = (name for name, finding in suspects.items() if finding == suspects[swept] and name != swept)
+    return natural_order(
+        name for name in fellows if name in machines and _is_free(machines[name]) and name not in in_use
+    )
+
+
+def _partners(draft: Draft, swept: str, seen: Observation, in_use: set[str], near: bool) -> list[str]:
+    """Idle healthy nodes of the same kind to pair with, the best first.
+
+    Those under the same leaves come first, since they tell the node from its switch. Then come those that
+    passed a sweep most recently, or with `near` those with the nearest names, which are often under them too.
+    """
     machines = seen.machines or {}
     idle = (
         draft.node(name)
@@ -181,7 +222,13 @@ def _partners(draft: Draft, swept: str, seen: Observation, in_use: set[str]) -> 
         if _is_free(machine) and machine.can_replace(machines[swept]) and name not in in_use
     )
     good = [n for n in idle if n.state == "healthy" or (n.state == "probation" and n.sweep == "pass")]
-    return [node.name for node in sorted(good, key=lambda node: (-node.passed_s, node.name))[:_PARTNERS]]
+    place = {name: number for number, name in enumerate(natural_order(machines))} if near else {}
+
+    def preference(node: Node) -> tuple[bool, float, str]:
+        apart = abs(place[node.name] - place[swept]) if near else -node.passed_s
+        return seen.leaves.get(node.name) != seen.leaves.get(swept), apart, node.name
+
+    return [node.name for node in sorted(good, key=preference)]
 
 
 def _wait(draft: Draft, node: Node, what: str) -> None:

@@ -51,7 +51,7 @@ def _settle(draft: Draft, action: Action, outcome: Outcome, seen: Observation) -
     elif outcome.status != "done":
         _failed(draft, action, f"the {action.kind} failed: {outcome.detail}")
     elif action.kind == "sweep":
-        _swept(draft, name, outcome.verdicts, seen)
+        _swept(draft, lifecycle.swept_by(draft, action), outcome.verdicts, seen)
     elif action.kind == "repair":
         # A pass from before the repair ended does not count.
         reason = f"to be swept after the repair '{action.repair}'"
@@ -65,7 +65,8 @@ def _settle(draft: Draft, action: Action, outcome: Outcome, seen: Observation) -
 
 def _failed(draft: Draft, action: Action, why: str) -> None:
     if action.kind == "sweep":
-        lifecycle.sweep_gave_nothing(draft, action.node, why)
+        for name in lifecycle.swept_by(draft, action):
+            lifecycle.sweep_gave_nothing(draft, name, why)
     elif action.kind == "repair":
         lifecycle.repair_failed(draft, action.node, why)
     elif action.kind == "drain":
@@ -76,14 +77,12 @@ def _failed(draft: Draft, action: Action, why: str) -> None:
         draft.log("failed", why, action.node, job=action.job, alert=stable_id("failed", action.id))
 
 
-def _swept(draft: Draft, name: str, verdicts: Iterable[SweepVerdict], seen: Observation) -> None:
+def _swept(draft: Draft, names: list[str], verdicts: Iterable[SweepVerdict], seen: Observation) -> None:
     who, draft.who = draft.who, "sweep"
-    why_not = "the sweep did not measure this node"
-    for verdict in verdicts:
-        why = _accept(draft, verdict, seen)
-        why_not = why if verdict.node == name else why_not
-    if why_not:
-        lifecycle.sweep_gave_nothing(draft, name, why_not)
+    unsettled = {verdict.node: _accept(draft, verdict, seen) for verdict in verdicts}
+    for name in names:
+        if why_not := unsettled.get(name, "the sweep did not measure this node"):
+            lifecycle.sweep_gave_nothing(draft, name, why_not)
     draft.who = who
 
 

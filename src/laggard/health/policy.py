@@ -1,6 +1,6 @@
 """The decision: a pure function of the fleet, what is observed, the policy and the time."""
 
-from laggard.health import blame, incidents, lifecycle, restarts, withdrawals
+from laggard.health import blame, incidents, lifecycle, restarts, suspects, withdrawals
 from laggard.health.draft import Draft
 from laggard.health.evidence import is_fresh
 from laggard.schema.config.policy import PolicyConfig
@@ -21,6 +21,7 @@ def decide(fleet: Fleet, seen: Observation, policy: PolicyConfig, now_s: float) 
     lifecycle.follow_scheduler(draft, seen)
     withdrawals.undo(draft, seen.findings)
     software = blame.assess(draft, own, seen)
+    suspects.mark(draft, current, seen.findings)
     restarts.consider(draft, [finding for finding in own if finding.id not in software], seen)
     lifecycle.advance(draft, seen)
     return draft.decision

@@ -39,6 +39,8 @@ class SweepReadings:
     unfinished: list[str] = field(default_factory=list)
     """The nodes of runs that hung or were cut short."""
     notes: list[str] = field(default_factory=list)
+    leaves: dict[str, list[str]] = field(default_factory=dict)
+    """By node, the leaf of each of its rails, where the fabric is known."""
 
 
 @dataclass(frozen=True)
@@ -178,6 +180,8 @@ class Memory:
     actions_made: int = 0
     left_out: list[Strike] = field(default_factory=list)
     """These count as no strikes. They show a node that goes wrong again, or a fault that follows its rank."""
+    network_suspects: dict[str, str] = field(default_factory=dict)
+    """By node that awaits a sweep in pairs, the finding that suspects it."""
 
 
 @dataclass
@@ -216,6 +220,8 @@ class Observation:
     """None if the scheduler did not answer."""
     spares: int | None = None
     """Idle nodes in service, where known."""
+    leaves: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By node, the leaf of each of its rails, where the fabric is known."""
 
     def spares_for(self, name: str) -> int | None:
         """The spares that could take this node's place."""

@@ -52,4 +52,6 @@ class Service:
 
     @cached_property
     def health(self) -> HealthLoop:
-        return HealthLoop(self.store, self.config.policy)
+        return HealthLoop(
+            self.store, self.config.policy, leaves=self.fabric.leaves_by_rail() if self.fabric else None
+        )

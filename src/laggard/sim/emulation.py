@@ -171,6 +171,15 @@ class Emulation:
         together = [(number(first), number(second)) for first, second in pairs]
         return run_sweep(self._shared, alone, together, self.now_s, seconds, self._sweeps)
 
+    def exchange_by_rail(self, pairs: Sequence[tuple[str, str]], seconds: float) -> pl.DataFrame:
+        """One round of a sweep, as `Sweep.node_pairs`: all the pairs at once, on one rail at a time."""
+        number = self._hardware.node_number
+        together = [(number(first), number(second)) for first, second in pairs]
+        none = np.zeros(0, np.int64)
+        return run_sweep(
+            self._shared, none, together, self.now_s, seconds, self._sweeps, by_rail=True
+        ).node_pairs
+
     def _release(self, until_s: float) -> Iterator[Batch]:
         self.now_s = max(self.now_s, until_s)
         return self._shared.outbox.release(self.now_s)

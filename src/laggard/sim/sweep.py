@@ -37,6 +37,7 @@ def run_sweep(
     start_s: float,
     seconds: float,
     rng: np.random.Generator,
+    by_rail: bool = False,
 ) -> Sweep:
     into_s = np.linspace(0, seconds, _SAMPLES + 1)[1:]
     levels = [
@@ -46,7 +47,10 @@ def run_sweep(
     ]
     sweeper = _Sweeper(shared, [(fault, level) for fault, level in levels if level.any()], rng)
     return Sweep(
-        sweeper.multiply(nodes, into_s), sweeper.copy(nodes), sweeper.exchange(pairs), sweeper.load(nodes)
+        sweeper.multiply(nodes, into_s),
+        sweeper.copy(nodes),
+        sweeper.exchange(pairs, by_rail),
+        sweeper.load(nodes),
     )
 
 
@@ -88,11 +92,12 @@ class _Sweeper:
             {"node": self._names(src), "src_gpu": src % per_node, "dst_gpu": dst % per_node, "gbps": gbps}
         )
 
-    def exchange(self, pairs: Sequence[tuple[int, int]]) -> pl.DataFrame:
+    def exchange(self, pairs: Sequence[tuple[int, int]], by_rail: bool) -> pl.DataFrame:
         hardware = self.shared.hardware
         ends = np.array([*pairs, *(pair[::-1] for pair in pairs)], np.int64).reshape(-1, 2)
         src, dst = hardware.gpus_of(ends[:, 0]), hardware.gpus_of(ends[:, 1])
-        gbps = self._gbps(src, dst, np.arange(len(src)) // hardware.gpus_per_node)
+        pair, rail = np.divmod(np.arange(len(src)), hardware.gpus_per_node)
+        gbps = self._gbps(src, dst, rail if by_rail else pair)
         return pl.DataFrame(
             {
                 "src": self._names(src),

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from laggard.detectors.slow_network.episode import advice_for, with_note
-from laggard.detectors.slow_network.location import Location, locate
+from laggard.detectors.slow_network.location import MOST_LEFT_OUT, Location, locate
 from laggard.detectors.slow_network.tomography import Tomography
 from laggard.fabric.clos import Clos
 from laggard.schema.findings import Finding, JobSummary
@@ -77,6 +77,7 @@ def _usual_rows(exchanges: pl.DataFrame, jobs: Sequence[JobSummary], finding: Fi
 
 def _placed(finding: Finding, location: Location) -> Finding:
     cause = "congestion" if finding.cause == "congestion" else location.cause
+    narrowed = cause == "nic" and len(location.suspects) <= MOST_LEFT_OUT
     facts = [*finding.evidence.facts[:1], *location.facts]
     return replace(
         finding,
@@ -85,7 +86,7 @@ def _placed(finding: Finding, location: Location) -> Finding:
         devices=location.devices,
         links=location.links,
         # Leaving nodes out does not help where the fault is in a switch.
-        action="watch" if finding.action != "none" and cause != "nic" else finding.action,
+        action="watch" if finding.action != "none" and not narrowed else finding.action,
         summary=with_note(finding.summary, location.note),
         evidence=replace(
             finding.evidence, facts=facts, advice=advice_for(cause, blames=bool(location.links))

@@ -9,7 +9,7 @@ import polars as pl
 from laggard.detectors import wording
 from laggard.detectors.context import Context
 from laggard.detectors.slow_network.exchanges import exchange_rows
-from laggard.detectors.slow_network.location import FEW
+from laggard.detectors.slow_network.location import MOST_LEFT_OUT
 from laggard.detectors.stats.arrays import Floats, Ints, mean, median, row_maxima
 from laggard.detectors.stats.tracker import Candidate, Limits, Tracker
 from laggard.detectors.whatif.prices import Loss, SlowedWire
@@ -111,7 +111,7 @@ class NetworkEpisode:
         congested = not place.ranks and _comes_in_bursts(self.excess_during(tracker), tracker.history.noise)
         cause = "congestion" if congested else place.cause
         suspects = layout.places(place.suspects)
-        narrowed = cause == "nic" and len(suspects) <= min(FEW, layout.node_count // 4)
+        narrowed = cause == "nic" and len(suspects) <= min(MOST_LEFT_OUT, layout.node_count // 4)
         against = "like ones" if self.lead.chronic else "before"
         finding = Finding(
             kind="network_slow",

@@ -13,7 +13,9 @@ from laggard.schema.findings import Cause
 from laggard.schema.wording import counted, listed
 
 FEW = 4
-"""This many suspects are worth a restart without them, and this many parts are named one by one."""
+"""This many parts are named one by one."""
+MOST_LEFT_OUT = 2
+"""This many suspects are worth a restart without them."""
 
 
 @dataclass

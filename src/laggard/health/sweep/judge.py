@@ -1,11 +1,14 @@
 """Pass, fail or inconclusive for each node, against measurements of the same test and setup."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
+from laggard.health.sweep.pairs import Blame, by_partners, on_one_rail
+from laggard.health.sweep.probe import ALL_RAILS
 from laggard.schema.config.policy import Sweeps
 from laggard.schema.node_health import Measurement, SweepReadings, SweepResult, SweepTest, SweepVerdict
 from laggard.schema.wording import listed
@@ -21,6 +24,10 @@ _NAMES: dict[SweepTest, str] = {
 }
 _NO_PEERS = f"too little to compare with: sweep {_FEWEST_PEERS} or more like nodes, or give --reference"
 _REASONS_SHOWN = 2
+_DEVICE = re.compile("[gc]pu[0-9]{1,4}")
+
+Rated = list[tuple[Measurement, float]]
+"""Runs, each with its share of the normal rate."""
 
 
 @dataclass
@@ -78,23 +85,38 @@ def judge(readings: SweepReadings, rules: Sweeps, fleet: Sequence[Measurement] =
         rated[one.test, one.setup, one.device].append(
             (one, one.value / norm if norm and not one.error else 0)
         )
-    for runs in rated.values():
-        _attribute(runs, 1 / (1 + _tolerance(runs[0][0], rules)), records)
+    all_at_once = []
+    for (test, setup, device), runs in rated.items():
+        floor = 1 / (1 + _tolerance(runs[0][0], rules))
+        outcomes = [(one.nodes, share >= floor) for one, share in runs]
+        if test == "collective" and setup.endswith(ALL_RAILS):
+            all_at_once.append((runs, floor, on_one_rail(outcomes, _leaves(readings, device))))
+        elif test == "collective" and device:
+            _record(runs, floor, on_one_rail(outcomes, _leaves(readings, device)), records)
+        else:
+            _record(runs, floor, by_partners(outcomes), records)
+    _record_all_at_once(all_at_once, records)
     for node in readings.unfinished:
         records[node].doubts.append("a run on it did not finish")
     return [records[node].verdict(node) for node in sorted(records)]
 
 
-def _attribute(runs: list[tuple[Measurement, float]], floor: float, records: dict[str, _Record]) -> None:
-    """Shared runs blame a node only if it is slow with two sets of partners, one of them fast elsewhere."""
-    fast = {node for one, share in runs if share >= floor for node in one.nodes}
-    slow = [(one, share) for one, share in runs if share < floor]
-    sole = {node for one, _ in slow for node in one.nodes if set(one.nodes) - fast == {node}}
-    blamed = {
-        node for node in sole if len({frozenset(one.nodes) for one, _ in slow if node in one.nodes}) > 1
+def _leaves(readings: SweepReadings, device: str) -> dict[str, str]:
+    """Each node's leaf on the rail of this device. GPUs share the NICs evenly, in order."""
+    if not readings.leaves or not _DEVICE.fullmatch(device):
+        return {}
+    devices = {one.device for one in readings.measurements}
+    count = 1 + max(int(name[3:]) for name in devices if _DEVICE.fullmatch(name))
+    by_node = {node: rails for node, rails in readings.leaves.items() if rails}
+    return {
+        node: rails[int(device[3:]) * len(rails) // max(count, len(rails))] for node, rails in by_node.items()
     }
+
+
+def _record(runs: Rated, floor: float, blame: Blame, records: dict[str, _Record]) -> None:
     for one, share in runs:
-        culprits = set(one.nodes) if len(one.nodes) == 1 else blamed.intersection(one.nodes)
+        culprits = set(one.nodes) if len(one.nodes) == 1 else blame.blamed.intersection(one.nodes)
+        explained = bool(culprits or blame.shared.keys() & set(one.nodes))
         for node in one.nodes:
             record = records[node]
             record.tests.add(one.test)
@@ -102,8 +124,28 @@ def _attribute(runs: list[tuple[Measurement, float]], floor: float, records: dic
                 record.worst = min(record.worst, share)
             elif node in culprits:
                 record.faults.append((share, _shortfall(one, share, node)))
-            elif not culprits or node not in fast:
+            elif node in blame.shared:
+                record.doubts.insert(0, f"{_NAMES[one.test]} on {one.device} is slow: {blame.shared[node]}")
+            elif not explained or node not in blame.fast:
                 record.doubts.append(f"{_shortfall(one, share, node)}, and no one node explains it")
+
+
+def _record_all_at_once(by_rail: list[tuple[Rated, float, Blame]], records: dict[str, _Record]) -> None:
+    """With all rails at once, two GPUs that share a NIC show. So do flows that collide between switches.
+
+    So a node is blamed only if its other rails never collided.
+    """
+    for node in {node for _, _, blame in by_rail for node in blame.blamed}:
+        elsewhere = [
+            share < floor
+            for runs, floor, blame in by_rail
+            for one, share in runs
+            if node in one.nodes and node in blame.fast
+        ]
+        for runs, _, blame in by_rail:
+            own = [(share, _shortfall(one, share, node)) for one, share in runs if node in one.nodes]
+            if node in blame.blamed and not any(elsewhere):
+                records[node].faults += [(share, f"with all rails at once, {text}") for share, text in own]
 
 
 def _shortfall(one: Measurement, share: float, node: str) -> str:

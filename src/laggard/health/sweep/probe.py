@@ -1,22 +1,26 @@
 """The measuring half of `laggard sweep`: one process for each device, under torchrun or srun.
 
 It needs PyTorch and the standard library only, and runs as a plain file, so any Python that has PyTorch can
-run it. Rank 0 prints the measurements as one line of JSON. Usage: probe.py SECONDS
+run it. Rank 0 prints the measurements as one line of JSON. Usage: probe.py SECONDS [-]
+With `-`, standard input has a JSON object that gives each node's leaf.
 """
 
 import json
 import os
+import re
 import socket
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
 FORMAT = 1
+ALL_RAILS = ", all rails at once"
+"""Ends the setup of such measurements."""
 T = TypeVar("T")
 
 # Shares of the run. Most of it keeps the devices hot.
@@ -24,6 +28,7 @@ _MATMUL_SHARE, _HOST_SHARE, _COPY_SHARE, _COLLECTIVE_SHARE = 0.55, 0.1, 0.05, 0.
 _END_SHARE = 0.25
 # With three nodes one rests in each round, so it takes three rounds to give each two partners.
 _PAIRING_ROUNDS = 3
+_SMALLEST_BLOCK, _BLOCK = 3, 4
 _MATRIX_SIZE = {"cuda": 8192, "cpu": 256}
 _MESSAGE_FLOATS = {"cuda": 1 << 26, "cpu": 1 << 19}
 _START_S = 300
@@ -40,14 +45,40 @@ def rounds(members: Sequence[T]) -> list[list[tuple[T, T]]]:
     return [pairs for pairs in schedule if pairs]
 
 
+def pair_rounds(nodes: Sequence[str], leaf_of: Mapping[str, str]) -> list[list[tuple[str, str]]]:
+    """Three rounds that settle any number of nodes: in blocks of four, each node meets the other three.
+
+    A block stays under one leaf where it can, so that no cable between switches is tested with it, and its
+    flows cannot collide. Where leaves are not known, nodes with neighbouring names stand in.
+    """
+    by_leaf: dict[str, list[str]] = {}
+    for node in sorted(nodes, key=lambda name: re.sub(r"\d+", lambda run: run[0].zfill(20), name)):
+        by_leaf.setdefault(leaf_of.get(node, ""), []).append(node)
+    pools = [pool for pool in by_leaf.values() if len(pool) >= _SMALLEST_BLOCK]
+    strays = [node for pool in by_leaf.values() if len(pool) < _SMALLEST_BLOCK for node in pool]
+    if pools and len(strays) < _SMALLEST_BLOCK:
+        pools[-1] += strays
+    else:
+        pools.append(strays)
+    schedule: list[list[tuple[str, str]]] = [[] for _ in range(_PAIRING_ROUNDS)]
+    for pool in pools:
+        starts = range(0, max(len(pool) - _SMALLEST_BLOCK + 1, 1), _BLOCK)
+        for start in starts:
+            block = pool[start:] if start == starts[-1] else pool[start : start + _BLOCK]
+            for pairs, more in zip(schedule, rounds(block), strict=False):
+                pairs += more
+    return [pairs for pairs in schedule if pairs]
+
+
 class Probe:
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, leaf_of: Mapping[str, str]) -> None:
         import torch
         import torch.distributed as dist
 
         self.torch: Any = torch
         self.dist: Any = dist
         self.seconds, self.rows = seconds, list[dict[str, Any]]()
+        self.leaf_of = leaf_of
         self.timeout = timedelta(seconds=seconds + _START_S)
         self._join()
         self.node = _setting("LAGGARD_NODE", "SLURMD_NODENAME") or socket.gethostname()
@@ -85,7 +116,14 @@ class Probe:
         self._load_host()
         working = {node: ranks for node, ranks in self.ranks_of.items() if not any(broken[r] for r in ranks)}
         self._exchange("copy", self._inside(working), _COPY_SHARE)
-        self._exchange("collective", self._between(working), _COLLECTIVE_SHARE)
+        by_round = self._between(working)
+        rail_by_rail = [pairs for rails in by_round for pairs in rails]
+        several_rails = len(rail_by_rail) > len(by_round)
+        self._exchange("collective", rail_by_rail, _COLLECTIVE_SHARE / (1 + several_rails))
+        if several_rails:
+            self.setup += ALL_RAILS
+            at_once = [[pair for pairs in rails for pair in pairs] for rails in by_round]
+            self._exchange("collective", at_once, _COLLECTIVE_SHARE / 2)
         rows = [row for part in self._gather(self.rows) for row in part]
         if self.size > 1:
             self.dist.destroy_process_group()
@@ -137,12 +175,16 @@ class Probe:
             [pair for one in schedules if turn < len(one) for pair in one[turn]] for turn in range(longest)
         ]
 
-    def _between(self, working: dict[str, list[int]]) -> list[list[tuple[int, int]]]:
-        """Each device is paired with the same index on the other node, so every NIC is measured alone."""
-        return [
-            [ranks for one, other in pairs for ranks in zip(working[one], working[other], strict=False)]
-            for pairs in rounds(list(working))[:_PAIRING_ROUNDS]
-        ]
+    def _between(self, working: dict[str, list[int]]) -> list[list[list[tuple[int, int]]]]:
+        """Pairs of ranks by round and rail. Each device meets the one with its index on the other node."""
+        schedule = []
+        for pairs in pair_rounds(list(working), self.leaf_of):
+            by_rail: dict[int, list[tuple[int, int]]] = {}
+            for one, other in pairs:
+                for rail, ranks in enumerate(zip(working[one], working[other], strict=False)):
+                    by_rail.setdefault(rail, []).append(ranks)
+            schedule.append(list(by_rail.values()))
+        return schedule
 
     def _exchange(self, test: str, schedule: list[list[tuple[int, int]]], share: float) -> None:
         backend = "nccl" if self.kind == "cuda" else "gloo"
@@ -221,7 +263,7 @@ def _setting(*variables: str) -> str:
 
 
 if __name__ == "__main__":
-    probe = Probe(float(sys.argv[1]))
+    probe = Probe(float(sys.argv[1]), json.load(sys.stdin) if sys.argv[2:] == ["-"] else {})
     measurements = probe.run()
     if probe.rank == 0:
         print(json.dumps({"format": FORMAT, "measurements": measurements}), flush=True)

@@ -43,6 +43,8 @@ class Sweeps(Settings):
     command: Command = ()
     # Guard sweeps for one to two hours: a cold GPU takes many minutes to throttle.
     seconds: float = Field(default=3600.0, gt=0)
+    # A slow NIC shows at once, and the suspects of a slow network may be a whole job's nodes.
+    suspect_seconds: float = Field(default=300.0, gt=0)
     # Guard returns a node only after both its single-node and its two-node tests.
     required: tuple[SweepTest, ...] = ("matmul", "collective")
     # For the queue and the start, on top of `seconds`.

@@ -10,12 +10,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from laggard.health import orders, outcomes, schedulers
 from laggard.health.actuator import Actuator
 from laggard.health.commands import Commands
-from laggard.health.evidence import accused
+from laggard.health.evidence import accused, network_suspects
 from laggard.health.policy import decide
 from laggard.health.schedulers.base import SchedulerError
 from laggard.health.sweep.judge import judge
@@ -41,7 +42,15 @@ _OVERLAP_S = 60
 
 
 class HealthLoop:
-    def __init__(self, store: Store, policy: PolicyConfig, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self,
+        store: Store,
+        policy: PolicyConfig,
+        clock: Callable[[], float] = time.time,
+        leaves: dict[str, list[str]] | None = None,
+    ) -> None:
+        """`leaves` gives the leaf of each rail of each node."""
+        self._leaves = leaves or {}
         self._store, self._policy, self._clock = store, policy, clock
         self._scheduler = schedulers.connect(policy)
         self._commands = Commands(store.path.with_name(f"{store.path.name}.actions"))
@@ -103,6 +112,7 @@ class HealthLoop:
                 log.info("%s %s: %s", entry.node or "fleet", entry.event, entry.reason)
 
     def _judge(self, readings: SweepReadings) -> list[SweepVerdict]:
+        readings = replace(readings, leaves=readings.leaves or self._leaves)
         verdicts = judge(readings, self._policy.sweep, health.read_measurements(self._store))
         passed = {verdict.node for verdict in verdicts if verdict.verdict == "pass"}
         good = [one for one in readings.measurements if passed.issuperset(one.nodes)]
@@ -113,7 +123,11 @@ class HealthLoop:
         """The scheduler is asked only when its answer can matter."""
         blaming = [finding for finding in findings if finding.status == "open" and accused(finding)]
         if ask is None:
-            ask = bool(blaming) or any(node.out or node.sweep_when_idle for node in fleet.nodes.values())
+            ask = (
+                bool(blaming)
+                or any(map(network_suspects, findings))
+                or any(node.out or node.sweep_when_idle for node in fleet.nodes.values())
+            )
         machines = self._machines(fleet) if ask else None
         spares = None
         if self._scheduler and machines is not None:
@@ -125,6 +139,7 @@ class HealthLoop:
             self._checkpoints({finding.job for finding in blaming}),
             machines,
             spares,
+            self._leaves,
         )
 
     def _machines(self, fleet: Fleet) -> dict[str, Machine] | None:
