@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], io.BufferedIOBase]] = {
 }
 _SEARCH_CHARS = 64 * 1024
 """Small enough to stay in the CPU's cache while each mark is searched for."""
+_SEARCHED_CHUNKS = 256
 _JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _CONTROL = re.compile(r"[\0-\x06\x0e-\x1a]")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -104,9 +106,9 @@ class InputFile:
             yield from chunk.removesuffix("\n").split("\n")
 
     def holds(self, *marks: str) -> bool:
-        """Whether this is text with one of the marks anywhere in it."""
+        """Whether this is text with one of the marks in its first 16 MiB."""
         chunks = read_chunks(self.on_disk, _SEARCH_CHARS) if self.head_text else ()
-        return any(mark in chunk for chunk in chunks for mark in marks)
+        return any(mark in chunk for chunk in islice(chunks, _SEARCHED_CHUNKS) for mark in marks)
 
     def whole(self) -> bytes:
         data = bytearray()

@@ -54,7 +54,7 @@ def load_hosts(file: Path | None, nodelist: str | None) -> Hosts | None:
     if file is not None:
         hosts = Hosts(_read_file(file), str(file))
     elif nodelist is not None:
-        hosts = Hosts(_expand(nodelist, "--nodelist"), "--nodelist")
+        hosts = Hosts(expand_nodelist(nodelist, "--nodelist"), "--nodelist")
     else:
         return None
     if not hosts.names:
@@ -75,13 +75,13 @@ def _read_file(file: Path) -> list[str]:
             continue
         if not (match := _HOST_LINE.fullmatch(text)):
             raise LaggardError(f"{file}, line {number}: {text[:60]!r} is not a host, or a host with slots=N")
-        for name in _expand(match["host"], f"{file}, line {number}"):
+        for name in expand_nodelist(match["host"], f"{file}, line {number}"):
             names += [name] * int(match["slots"] or 1)
             _check_count(len(names), str(file))
     return names
 
 
-def _expand(nodelist: str, origin: str) -> list[str]:
+def expand_nodelist(nodelist: str, origin: str) -> list[str]:
     """Slurm's notation. The parts keep their written order, which is the order of the ranks."""
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 

@@ -12,12 +12,11 @@ import polars as pl
 from laggard.files.discovery import find_sources
 from laggard.ingest.hosts import Hosts, load_hosts
 from laggard.ingest.merge.order import AttemptRows
-from laggard.ingest.merge.sink import Owner, RowSink
+from laggard.ingest.merge.sink import RowSink
 from laggard.ingest.merge.spool import Spool
 from laggard.ingest.readers import read_sources
 from laggard.schema.config.log_rules import LogRule
 from laggard.schema.errors import LaggardError
-from laggard.schema.exit_reasons import ECHOES, Reason, classify
 from laggard.schema.findings import Finding, InputReport
 from laggard.schema.kinds import KINDS
 from laggard.schema.progress import OnProgress, no_progress
@@ -46,18 +45,10 @@ class Logs:
     def annotate(self, finding: Finding) -> Finding:
         """Adds the lines behind a finding from these rows, and whether a plain restart is likely to help."""
         owner = finding.job, finding.attempt
-        helps = restart_helps(finding, *self._first_error(owner)) if finding.status == "open" else None
+        helps = restart_helps(finding, *self._out.first_error(owner)) if finding.status == "open" else None
         if KINDS[finding.kind].stops_job:
             helps = self._out.restart_helps.get(owner, helps)
         return replace(finding, quotes=self._out.quotes.behind(finding), restart_helps=helps)
-
-    def _first_error(self, owner: Owner) -> tuple[Reason | None, str]:
-        if owner not in self._out.attempts:
-            return None, ""
-        crashes = self._out.attempts[owner].table("events").filter(event="crashed").sort("time_ns")
-        stated = crashes.select("reason", pl.col("message").fill_null("")).unique(maintain_order=True)
-        errors = [(reason or classify(message), message) for reason, message in stated.iter_rows()]
-        return min(errors, key=lambda error: error[0] in ECHOES or not error[1], default=(None, ""))
 
 
 @contextmanager

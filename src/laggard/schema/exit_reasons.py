@@ -24,6 +24,8 @@ Reason = Literal[
     "cuda",
     "network",
     "out_of_memory",
+    # A rank noticed that the ranks' calls differ.
+    "mismatch",
     "software",
 ]
 REASONS: tuple[Reason, ...] = get_args(Reason)
@@ -70,6 +72,7 @@ RULES = (
     Rule("out_of_memory", r"\w*MemoryError", r""),
     Rule("out_of_memory", _ANY, r"out.of.memory|\boom.kill|cannot allocate memory|can't allocate memory"),
     Rule("out_of_memory", _TORCH, r"\bOOM\b|_ALLOC_FAILED|std::bad_alloc"),
+    Rule("mismatch", _TORCH, r"Detected mismatch between collectives|op\.preamble\.length <= op\.nbytes"),
     Rule("collective_timeout", _TORCH, r"watchdog (caught|got stuck|timeout)|collective operation timeout"),
     Rule("collective_timeout", _TORCH, r"timed out waiting( \d+ ?ms| for clients)|wait timeout after"),
     Rule("collective_timeout", _TORCH, r"socket timeout|monitoredBarrier|timeout caused pair closure"),

@@ -46,13 +46,19 @@ class _DriverError:
 
 def read_kernel_logs(sources: list[InputFile], out: RowSink) -> None:
     nodes, job_ns = out.nodes(), out.latest_ns()
+    reason, message = out.first_error()
+    has_own_error = reason in ("software", "out_of_memory") and "cuda error" not in message.lower()
 
     def read_log(source: InputFile) -> None:
         found, last_line = _scan(source, nodes, out)
-        dated = [(error, _time_of(error.prefix, last_line, job_ns, out)) for error in found]
+        # An error with no date does not outweigh one of the program's own.
+        current = [error for error in found if not has_own_error or _date(error.prefix, job_ns)]
+        dated = [(error, _time_of(error.prefix, last_line, job_ns, out)) for error in current]
         errors = [replace(error, time_ns=time_ns) for error, time_ns in dated if time_ns is not None]
         if old := len(found) - len(errors):
-            out.note(f"{source.path}: passed over {counted(old, 'GPU error')} from more than a day before.")
+            out.note(
+                f"{source.path}: passed over {counted(old, 'GPU error')} that the log does not place in the job's last day."
+            )
         if found and not errors:
             out.emit(source, "gpus", {"node": [found[0].node], "time_ns": job_ns})
         _emit(source, errors, out)

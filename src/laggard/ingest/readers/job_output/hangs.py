@@ -7,6 +7,7 @@ from laggard.ingest.readers.job_output import watchdog
 from laggard.ingest.readers.job_output.ending import Ending, Event
 from laggard.ingest.readers.job_output.placement import RankPlaces
 from laggard.ingest.readers.job_output.records import AttemptLog, Awaits, ErrorLine
+from laggard.ingest.readers.job_output.watchdog import POINT_TO_POINT
 from laggard.schema.wording import rank_list
 
 _MOST_SILENT = 0.25
@@ -20,8 +21,7 @@ _DUMPS_SAY_MORE = (
 def hang(log: AttemptLog, placement: RankPlaces) -> Ending | None:
     """Ranks that a message names come first, then the watchdog's counters, then silence."""
     timeouts = [error for error in log.errors if error.reason == "collective_timeout"]
-    timed_out = [line for line in log.watchdog if line.timed_out]
-    if not (timeouts or timed_out or log.awaits):
+    if not (timeouts or log.watchdog or log.awaits):
         return None
     positions = watchdog.positions(log, placement)
     ending = _named(log, placement, positions)
@@ -29,7 +29,7 @@ def hang(log: AttemptLog, placement: RankPlaces) -> Ending | None:
         ending = _from_counters(log, placement, positions)
     if ending is None:
         ending = _from_errors(log, placement, timeouts)
-    said = [*log.awaits, *timed_out, *timeouts]
+    said = [*log.awaits, *log.watchdog, *timeouts]
     ending.quotes = ending.quotes or [said[0].quote]
     ending.events.append(Event("crashed", timeouts[0].message if timeouts else "", "collective_timeout"))
     ending.notes.append(_DUMPS_SAY_MORE)
@@ -70,7 +70,9 @@ def _from_counters(log: AttemptLog, placement: RankPlaces, positions: list[watch
         members = listed if group == DEFAULT_GROUP else watchdog.job_ranks(known, listed)
         ending.members[group] = {*members, *known.values()}
         is_sized |= size is not None
-        stands = {(each.finished, each.entered > each.finished) for each in some}
+        stands = {
+            (each.finished, each.entered > each.finished) for each in some if each.op not in POINT_TO_POINT
+        }
         differ |= watchdog.mark_different_calls(some) or len(stands) > 1
     silent = set().union(*ending.members.values()) - heard
     # One of each kind of line, with the rarest first.
@@ -92,8 +94,10 @@ def _from_counters(log: AttemptLog, placement: RankPlaces, positions: list[watch
 def _from_errors(log: AttemptLog, placement: RankPlaces, timeouts: list[ErrorLine]) -> Ending:
     """gloo and the store say that a rank timed out, and not in what."""
     if not timeouts:
-        first = [*log.awaits, *log.watchdog][0]
-        return Ending([Event("waiting", first.quote.text, "collective_timeout")])
+        message = (
+            log.awaits[0].message if log.awaits else "A collective timed out on a rank whose line is not here"
+        )
+        return Ending([Event("waiting", message, "collective_timeout")])
     # A watchdog that is stuck itself shows nothing about who waits for whom.
     waits = [error for error in timeouts if "watchdog" not in error.message.lower()]
     waiting = {placement.rank_of(error.speaker) for error in waits}

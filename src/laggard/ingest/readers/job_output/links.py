@@ -17,7 +17,7 @@ def link_failure(log: AttemptLog, placement: RankPlaces) -> Ending | None:
         return None
     ends: dict[tuple[str, ...], LinkError] = {}
     for error in log.link_errors:
-        reporter, peer = placement.host_of(error.speaker), error.peer and placement.host_at(error.peer)
+        reporter, peer = placement.host_of(error.speaker), error.peer and placement.name_of(error.peer)
         ends.setdefault(tuple(host for host in (peer, reporter) if host), error)
     # PyTorch repeats NCCL's line without the host that printed it.
     peers_of_pairs = {hosts[0] for hosts in ends if len(hosts) == 2}

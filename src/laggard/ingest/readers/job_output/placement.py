@@ -25,10 +25,10 @@ class RankPlaces:
         self._nccl_hosts = {member.host for member in log.members}
         for speaker in (each.speaker for each in log.exits):
             if speaker.rank is not None and speaker.host:
-                self.places.setdefault(speaker.rank, (self._spelling(speaker.host), speaker.local_rank))
-                self._rank_of_process[self._spelling(speaker.host), speaker.pid] = speaker.rank
+                self.places.setdefault(speaker.rank, (self.name_of(speaker.host), speaker.local_rank))
+                self._rank_of_process[self.name_of(speaker.host), speaker.pid] = speaker.rank
         self._first_rank_on = {
-            self._spelling(speaker.host): speaker.rank - speaker.local_rank
+            self.name_of(speaker.host): speaker.rank - speaker.local_rank
             for speaker in self._speakers
             if speaker.host and speaker.rank is not None and speaker.local_rank is not None
         }
@@ -38,12 +38,12 @@ class RankPlaces:
         self._tasks_are_ranks = self._has_a_task_for_each_rank()
         for speaker in self._speakers:
             if speaker.host and (own := self.rank_of(speaker)) is not None:
-                self.places.setdefault(own, (self._spelling(speaker.host), speaker.local_rank))
+                self.places.setdefault(own, (self.name_of(speaker.host), speaker.local_rank))
 
     def rank_of(self, speaker: Speaker) -> int | None:
         if speaker.rank is not None:
             return speaker.rank
-        host = speaker.host and self._spelling(speaker.host)
+        host = speaker.host and self.name_of(speaker.host)
         if speaker.pid is not None and (host, speaker.pid) in self._rank_of_process:
             return self._rank_of_process[host, speaker.pid]
         if speaker.pid is not None and not host and len(ranks := self._ranks_with_pid[speaker.pid]) == 1:
@@ -55,11 +55,7 @@ class RankPlaces:
     def host_of(self, speaker: Speaker) -> str | None:
         rank = self.rank_of(speaker)
         placed = self.places[rank][0] if rank in self.places and rank is not None else None
-        return placed or (speaker.host and self._spelling(speaker.host))
-
-    def host_at(self, address: str) -> str:
-        """The address itself, if no line gives it to a host."""
-        return self._spelling(address)
+        return placed or (speaker.host and self.name_of(speaker.host))
 
     @property
     def may_be_one_node(self) -> bool:
@@ -76,7 +72,8 @@ class RankPlaces:
         count = len(self._log.killed_pids.union(each.speaker.pid for each in entries))
         return count if count > max(self.named, default=0) else None
 
-    def _spelling(self, host: str) -> str:
+    def name_of(self, host: str) -> str:
+        """NCCL's name for a host or an address, where a line gives it."""
         host = self._log.host_at_address.get(host, host)
         return host if host in self._nccl_hosts else known_spelling(host, self._nccl_hosts)
 

@@ -36,6 +36,7 @@ class ErrorLine(Said):
     """Training went on after it."""
     related: list[Quote] = field(default_factory=list)
     """The other exceptions of its chain, and its details."""
+    by_user_rule: bool = False
     restart_helps: bool | None = None
     """Where a user's rule says so."""
 
@@ -52,8 +53,13 @@ class Exit(Said):
     out_of_memory: bool = False
     after_finish: bool = False
 
+    @property
+    def was_killed(self) -> bool:
+        """A shell reports a signal as 128 and its number."""
+        return self.code in (-signal.SIGKILL, 128 + signal.SIGKILL)
+
     def describe(self) -> str:
-        name = next((each.name for each in signal.Signals if each == -self.code), None)
+        name = next((each.name for each in signal.Signals if each in (-self.code, self.code - 128)), None)
         return f"killed by {name}" if name else f"exited with status {self.code}"
 
 

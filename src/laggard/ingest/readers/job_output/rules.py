@@ -26,9 +26,8 @@ Meaning = Literal[
     "restart",
     "finished",
     "progress",
-    # A collective timed out.
-    "timeout",
-    "counters",
+    # A collective timed out, or where a rank stands in a group.
+    "watchdog",
     # The speaker waited in vain for the ranks `awaited`. It is `group_rank` in their group.
     "awaits",
     # The speaker's connection to the address `peer` failed, or its own port did.
@@ -95,10 +94,10 @@ RULES = (
     _rule("fatal", "GPU is lost", r"(?P<message>Unable to determine the device handle.{0,60}GPU is lost)"),
 
     # PyTorch's process groups
-    _rule("timeout", "Watchdog caught collective",
+    _rule("watchdog", "Watchdog caught collective",
           rf"\[Rank (?P<group_rank>{_N})\] Watchdog caught collective operation timeout: WorkNCCL\("
           r"(?:SeqNum=(?P<seq>\d{1,18}), )?OpType=(?P<op>\w+)(?:, NumelIn=(?P<elements>\d{1,18}))?"),
-    _rule("counters", "ast enqueued",
+    _rule("watchdog", "ast enqueued",
           rf"{_GROUP_TAG}(?P<why>.*?)[Ll]ast enqueued (?:NCCL )?work: (?P<entered>-?\d{{1,18}}),"
           r"(?: last started (?:NCCL )?work: -?\d+,)? "
           r"last completed (?:NCCL )?work: (?P<finished>-?\d{1,18})"),
@@ -176,7 +175,9 @@ RULES = (
           rf"{_SRUN}(?P<signal>Terminated|Killed|Segmentation|Aborted|Bus|Illegal|Floating)"),
     _rule("exit", "srun: error: ", rf"{_SRUN}Out Of Memory", "out_of_memory"),
 
-    # Other launchers
+    # Other schedulers and launchers
+    _rule("stop", "PBS: job killed", r"PBS: job killed: walltime.*", "time_limit"),
+    _rule("stop", "TERM_RUNLIMIT", r"TERM_RUNLIMIT.*", "time_limit"),
     _rule("exit", "exits with return code", rf"exits with return code = {_CODE}"),
     _rule("exit", "ssh exited with exit code", rf"(?P<node>{_HOST}): ssh exited with exit code {_CODE}"),
     _rule("world_size", "dist_world_size=", rf"dist_world_size=(?P<size>{_N})"),

@@ -51,20 +51,20 @@ class Tracebacks:
         self._next_is_chained: set[Speaker] = set()
 
     def expect_harmless(self, speaker: Speaker) -> None:
-        self._next_is_harmless.add(speaker)
+        self._next_is_harmless.add(_stream(speaker))
 
     def expect_chained(self, speaker: Speaker) -> None:
-        self._next_is_chained.add(speaker)
+        self._next_is_chained.add(_stream(speaker))
 
     def begin(self, speaker: Speaker, prefix: str, is_inner: bool, recorded_rank: int | None) -> None:
         """`recorded_rank` is for a traceback that torchrun repeats, indented, in its summary."""
+        speaker = _stream(speaker)
         latest = self._latest.get(speaker)
         is_chained = speaker in self._next_is_chained
         goes_on = (is_chained or is_inner) and speaker in self._latest
         opened = _Open(
             indent=_indent(prefix),
-            # PyTorch puts the rank only before a traceback that nothing caught.
-            is_uncaught=bool(_TORCH_HOOK.search(prefix)) or recorded_rank is not None,
+            is_uncaught=recorded_rank is not None,
             is_harmless=speaker in self._next_is_harmless or (goes_on and latest is None),
             outer=latest if is_inner else None,
             root=latest if is_chained else None,
@@ -77,12 +77,12 @@ class Tracebacks:
         del waiting[:-_MOST_OPEN]
 
     def mark_cleanup(self, speaker: Speaker) -> None:
-        if waiting := self._open.get(speaker):
+        if waiting := self._open.get(_stream(speaker)):
             waiting[-1].in_cleanup = True
 
     def find_exception(self, line: str) -> re.Match[str] | None:
         if frame := _FRAME.search(line):
-            if waiting := self._open.get(speaker_of(line[: frame.start()])):
+            if waiting := self._open.get(_stream(speaker_of(line[: frame.start()]))):
                 waiting[-1].after_frame = True
             return None
         for pattern in (_USUAL_NAME, _OTHER_NAME) if self._open else (_USUAL_NAME,):
@@ -94,16 +94,18 @@ class Tracebacks:
         if _SOURCE_CODE.search(prefix) or found["name"].endswith("Warning"):
             return False
         is_usual = found.re is _USUAL_NAME and found["name"] != "Error"
-        if not (waiting := self._open.get(speaker_of(prefix))):
+        if not (waiting := self._open.get(_stream(speaker_of(prefix)))):
             # People paste an exception without its traceback, and a logger may prefix only the first line.
             return is_usual and ": " in found[0] and _indent(prefix) < 2 and is_only_tags(prefix)
         is_aligned = _indent(prefix) <= max(waiting[-1].indent, 1)
         return is_aligned and (is_usual or (waiting[-1].after_frame and is_only_tags(prefix)))
 
-    def end(self, error: ErrorLine, name: str, is_ignored: bool) -> ErrorLine | None:
+    def end(self, error: ErrorLine, name: str, prefix: str, is_ignored: bool) -> ErrorLine | None:
         """The error, if it is a new one. The later exceptions of a chain are added to its first."""
-        speaker = error.speaker
+        speaker = _stream(error.speaker)
         opened = self._close(speaker)
+        # PyTorch puts the rank only before a traceback that nothing caught.
+        opened.is_uncaught |= bool(_TORCH_HOOK.search(prefix))
         if opened.is_harmless or is_ignored:
             self._latest[speaker] = None
             return None
@@ -121,7 +123,7 @@ class Tracebacks:
         error.is_fatal |= opened.is_uncaught
         error.in_cleanup = opened.in_cleanup
         if opened.rank is not None:
-            error.speaker = replace(speaker, rank=opened.rank)
+            error.speaker = replace(error.speaker, rank=opened.rank)
         self._latest[speaker] = error
         return error
 
@@ -149,6 +151,11 @@ def _join(chain: ErrorLine, new: ErrorLine, is_root: bool) -> None:
     # A handler of an everyday exception may be the first to touch a bad GPU.
     if chain.reason == "software" and classify(new.message) in ("gpu_hardware", "out_of_memory"):
         chain.reason = new.reason
+
+
+def _stream(speaker: Speaker) -> Speaker:
+    """A line that is glued to another process's output has that one's tags before its own."""
+    return speaker if speaker.rank is None else Speaker(speaker.rank)
 
 
 def _indent(prefix: str) -> int:

@@ -9,7 +9,8 @@ from laggard.ingest.readers.job_output.placement import RankPlaces
 from laggard.ingest.readers.job_output.records import AttemptLog, WatchdogLine
 from laggard.schema.tables import MAX_RANKS
 
-POINT_TO_POINT = ("send", "recv")
+POINT_TO_POINT = ("send", "recv", "coalesced")
+"""Their numbers differ between healthy ranks. A batch of sends and receives is `coalesced`."""
 # In the others, such as an all-to-all, healthy ranks pass tensors of different sizes.
 _EQUAL_SIZES = {"all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter"}
 
