@@ -15,6 +15,7 @@ from laggard.ingest.merge.order import AttemptRows
 from laggard.ingest.merge.sink import RowSink
 from laggard.ingest.merge.spool import Spool
 from laggard.ingest.readers import read_sources
+from laggard.ingest.readers.common.first_error import first_error
 from laggard.schema.config.log_rules import LogRule
 from laggard.schema.errors import LaggardError
 from laggard.schema.findings import Finding, InputReport
@@ -45,7 +46,8 @@ class Logs:
     def annotate(self, finding: Finding) -> Finding:
         """Adds the lines behind a finding from these rows, and whether a plain restart is likely to help."""
         owner = finding.job, finding.attempt
-        helps = restart_helps(finding, *self._out.first_error(owner)) if finding.status == "open" else None
+        attempt = self._out.attempts.get(owner) if finding.kind == "rank_crash" else None
+        helps = restart_helps(finding, *first_error(attempt)) if finding.status == "open" else None
         if KINDS[finding.kind].stops_job:
             helps = self._out.restart_helps.get(owner, helps)
         return replace(finding, quotes=self._out.quotes.behind(finding), restart_helps=helps)

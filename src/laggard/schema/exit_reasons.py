@@ -33,6 +33,9 @@ ECHOES: tuple[Reason, ...] = ("collective_timeout", "peer_lost", "terminated")
 ORDERED_STOPS: tuple[Reason, ...] = ("time_limit", "preempted", "cancelled")
 """The job was told to stop, so its end is no failure."""
 
+CHAIN_LINK = " (which led to "
+"""In a message, between the root of a chain of exceptions and its last."""
+
 _END_REASONS: dict[Reason, EndReason] = {
     "time_limit": "time_limit",
     "preempted": "preempted",
@@ -105,7 +108,9 @@ _TYPE = re.compile(r"\s*(?:\w+(?:\.|::))*(\w*(?:Error|Exception|Interrupt|Exit|T
 # A word with a slash in it, or a source file's name. NCCL's `NET/IB` is no path.
 _PATH = re.compile(r"(?<!\S)(?!\S{0,8}NET/)(?=\S*?(?:[/\\]|\.(?:py|cc|cpp|cu|h)\b))\S+")
 _XID = re.compile(r"\bXid\b(?: \([^)]*\))?\W{0,3}(\d{1,5})\b")
+_BUILD_FOLDER = re.compile(r"(?<![\w./+\-])[\w./+\-]*/(?=\w+\.(?:cc|cpp|cu|h|hpp):\d)")
 _CLASSIFIED_CHARS = 4096
+_BRIEF_CHARS = 300
 
 
 def classify(message: str) -> Reason:
@@ -119,6 +124,11 @@ def classify(message: str) -> Reason:
         if re.fullmatch(rule.types, error_type) and re.search(rule.text, text, re.IGNORECASE):
             return rule.reason
     return "software"
+
+
+def brief(message: str) -> str:
+    """On one line, cut short, and without the build folders before the names of C++ sources."""
+    return _BUILD_FOLDER.sub("", " ".join(message[:_CLASSIFIED_CHARS].split()))[:_BRIEF_CHARS].rstrip(".")
 
 
 def end_reason(reason: Reason) -> EndReason:

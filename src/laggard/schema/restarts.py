@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from laggard.schema.exit_reasons import Reason
+from laggard.schema.exit_reasons import CHAIN_LINK, Reason
 from laggard.schema.findings import Finding, JobSummary
 from laggard.schema.kinds import KINDS
 
@@ -41,7 +41,7 @@ def restart_helps(finding: Finding, reason: Reason | None, message: str) -> bool
         return False
     if finding.kind == "rank_crash":
         if reason == "software":
-            return bool(_TRANSIENT.search(message))
+            return bool(_TRANSIENT.search(message.partition(CHAIN_LINK)[0]))
         return _BY_REASON.get(reason) if reason else None
     if finding.kind == "rank_hang" and finding.ranks == [0]:
         # A chore that outlasts the timeout does so again.

@@ -29,6 +29,10 @@ def severity(code: int) -> Severity:
     return "fatal" if code in SXIDS else _SEVERITY_OF.get(code, "unlisted")
 
 
+def name(code: int) -> str:
+    return f"{'SXid' if code in SXIDS else 'Xid'} {code}"
+
+
 def worst(codes: Iterable[int]) -> int | None:
     """Of equally severe codes the first, since later ones are often its consequences."""
     return max(codes, key=lambda code: SEVERITIES.index(severity(code)), default=None)

@@ -9,11 +9,10 @@ from laggard.detectors import wording
 from laggard.detectors.failures.crashes import Crashes
 from laggard.detectors.failures.signs import Signs
 from laggard.schema.attribution import Observations, attribute, with_attribution
-from laggard.schema.exit_reasons import Reason
+from laggard.schema.exit_reasons import Reason, brief
 from laggard.schema.findings import Cause, Evidence, Finding, timestamp
 from laggard.schema.wording import counted, listed
 
-_MESSAGE_CHARS = 300
 _CAUSES: dict[Reason, Cause] = {"gpu_hardware": "gpu", "out_of_memory": "software", "software": "software"}
 _ADVICE: dict[Reason, str] = {
     "node_failure": "Look at the node's console and at the scheduler's log.",
@@ -22,8 +21,11 @@ _ADVICE: dict[Reason, str] = {
     "network": "Check the links of these nodes (ibstat) and their kernel logs.",
     "killed": "Look in that node's kernel log for the out-of-memory killer or a reboot.",
     "terminated": "Find what sent the signal: a launcher, an eviction or a person.",
+    "peer_lost": "Look for the rank that ended first, in the output of the other nodes.",
+    "collective_timeout": "Collect the output or the Flight Recorder dumps of every rank.",
     "out_of_memory": "Nothing points to the hardware: use less memory.",
 }
+_MAY_BE_HARDWARE = ("gpu_hardware", "cuda", "network", "killed", "peer_lost", "collective_timeout")
 _DEFAULT_ADVICE = "Nothing points to the hardware: fix the error."
 
 
@@ -36,16 +38,22 @@ class Death:
     """The error, if they left one. For an inferred death, what it is inferred from."""
     inferred: bool = False
     """The ranks only fell silent."""
+    node: str | None = None
+    """Where it happened, or the peer that was lost, if no rank is known."""
 
     @classmethod
     def of(cls, events: pl.DataFrame) -> "Death":
         first = events.row(0, named=True)
-        message = " ".join((first["message"] or "").split())[:_MESSAGE_CHARS].rstrip(".")
-        return cls(sorted(set(events["rank"].drop_nulls())), first["reason"], first["time_ns"], message)
+        ranks, message = sorted(set(events["rank"].drop_nulls())), brief(first["message"] or "")
+        return cls(ranks, first["reason"], first["time_ns"], message, node=None if ranks else first["node"])
 
 
 def crash_finding(death: Death, crashes: Crashes, signs: Signs) -> Finding:
+    if death.reason == "mismatch":
+        return _mismatch(death)
     layout, ranks = signs.layout, death.ranks
+    if not ranks and death.reason in _MAY_BE_HARDWARE:
+        ranks = signs.ranks_of_faulty_node()
     on_one_node = len(layout.by_place(ranks)) == 1
     seen = signs.observations("crash", ranks) if on_one_node else Observations(symptom="crash")
     seen = _with_error(seen, death)
@@ -54,6 +62,10 @@ def crash_finding(death: Death, crashes: Crashes, signs: Signs) -> Finding:
         nodes, ranks = list(named), [rank for rank in ranks if layout.nodes[rank] in named]
         if death.reason == "network":
             seen = replace(seen, named_by_peers=counted(max(named.values()), "error"))
+    elif death.node and not nodes:
+        nodes = [death.node]
+        if death.reason == "peer_lost":
+            seen = replace(seen, named_by_peers="they lost their connections to it")
     attribution = attribute(seen)
     if len(nodes) > 1 and attribution.conclusive and not named:
         # Hardware does not fail on several nodes at once, and the errors do not say which came first.
@@ -78,6 +90,18 @@ def crash_finding(death: Death, crashes: Crashes, signs: Signs) -> Finding:
         ),
     )
     return with_attribution(finding, attribution, nodes[: wording.LISTED])
+
+
+def _mismatch(death: Death) -> Finding:
+    return Finding(
+        kind="collective_mismatch",
+        cause="software",
+        started_at=timestamp(death.time_ns),
+        summary=f"Ranks made different calls: {death.message}. This is a bug in the job.",
+        evidence=Evidence(
+            advice="Make every rank issue the same collectives, with tensors of the same size."
+        ),
+    )
 
 
 def _with_error(seen: Observations, death: Death) -> Observations:
@@ -108,6 +132,13 @@ def _what_happened(death: Death, signs: Signs, nodes: list[str], others: int) ->
     who = wording.rank_list(death.ranks).capitalize() if death.ranks else "The job"
     if hosts := signs.layout.nodes_of(death.ranks):
         who += f" on {listed(hosts, 4)}"
+    elif death.reason == "network" and nodes:
+        way = "to or from" if len(nodes) == 1 else "between"
+        return f"Connections {way} {listed(nodes, 4)} failed: {death.message}"
+    elif death.reason == "peer_lost":
+        who = f"The job lost {f'its connections to {death.node}' if death.node else 'a rank'} and"
+    elif death.node:
+        who = f"A process on {death.node}"
     if death.inferred:
         return f"{who} vanished without a word, and {death.message}"
     return f"{who} died{' first' if others else ''}: {death.message or 'it left no message'}"

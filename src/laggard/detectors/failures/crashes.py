@@ -10,11 +10,12 @@ from laggard.schema.findings import EndReason
 from laggard.schema.tables import TABLES
 
 _REASON = pl.col("reason")
+_ENDS = ("finished", "crashed")
 _INTERRUPTIONS: tuple[Reason, ...] = (*ORDERED_STOPS, "terminated")
 # Each kind of error explains those after it. The other reasons are echoes.
 _CAUSES_FIRST: tuple[tuple[Reason, ...], ...] = (
     ("gpu_hardware",),
-    ("out_of_memory", "software", "cuda"),
+    ("out_of_memory", "mismatch", "software", "cuda"),
     ("killed",),
     ("network",),
 )
@@ -39,14 +40,18 @@ class Crashes:
         return set(self.events.filter(event=event)["rank"].drop_nulls())
 
     def with_reason(self, *reasons: Reason) -> pl.DataFrame:
-        return self.events.filter(_REASON.is_in(reasons)).sort("time_ns", "rank")
+        return self.ends.filter(_REASON.is_in(reasons)).sort("time_ns", "rank")
 
     def ranks_with(self, *reasons: Reason) -> set[int]:
         return set(self.with_reason(*reasons)["rank"].drop_nulls())
 
     @property
     def ends(self) -> pl.DataFrame:
-        return self.events.filter(pl.col("event") != "started")
+        return self.events.filter(pl.col("event").is_in(_ENDS))
+
+    @property
+    def waiting(self) -> pl.DataFrame:
+        return self.events.filter(event="waiting")
 
     @property
     def ended_ranks(self) -> set[int]:
@@ -60,7 +65,7 @@ class Crashes:
     @property
     def has_errors(self) -> bool:
         """A job that is told to stop also loses connections and has ranks killed, which is no failure."""
-        reasons = set(self.events["reason"].drop_nulls())
+        reasons = set(self.ends["reason"].drop_nulls())
         return "collective_timeout" in reasons if reasons.intersection(_INTERRUPTIONS) else bool(reasons)
 
     def ended(self, reporting: int, vanished: int = 0) -> bool:
@@ -128,7 +133,7 @@ class Crashes:
 def _with_reasons(events: pl.DataFrame) -> pl.DataFrame:
     message, crashed = pl.col("message"), pl.col("event") == "crashed"
     events = events.with_columns(message.replace("", None))
-    unread = events.filter(_REASON.is_null(), pl.col("event") != "started")["message"].drop_nulls().unique()
+    unread = events.filter(_REASON.is_null(), pl.col("event").is_in(_ENDS))["message"].drop_nulls().unique()
     reasons = {text: classify(text) for text in unread}
     read = message.replace_strict(reasons, default=None, return_dtype=pl.String)
     # The message of a `finished` event is a remark, unless it is the scheduler's.

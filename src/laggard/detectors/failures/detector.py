@@ -1,6 +1,6 @@
 """How a job stops: it finishes, stalls, hangs or crashes. The evidence is in the step that is still open."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import polars as pl
 
@@ -15,7 +15,7 @@ from laggard.detectors.hardware.monitor import HardwareMonitor
 from laggard.detectors.slow_network.transfers import SlowTransferDetector
 from laggard.detectors.whole_job.step_time import StepTimeDetector
 from laggard.detectors.window import Window
-from laggard.schema.exit_reasons import end_reason
+from laggard.schema.exit_reasons import ECHOES, end_reason
 from laggard.schema.findings import EndReason, Evidence, Finding, JobSummary, timestamp
 
 
@@ -98,14 +98,16 @@ class FailureDetector(JobDetector):
         ranks = self.beats.by_rank(last_steps)
         stop = self._standstill(context, ranks, last_steps)
         self.now_ns = stop.now_ns if stop else None
-        if stop or crashes.events["reason"].count():
+        if stop or crashes.waiting.height or crashes.ends["reason"].count():
             signs = self._signs(context, open_step, stop, _last_seen(ranks, last_steps, crashes.ends))
             if death := self._first_death(signs, last_steps):
                 self._report_crash(death, signs, last_steps)
                 self.stalls.clear(context)
                 return
         self._withdraw_crash(context)
-        if stop:
+        if crashes.waiting.height:
+            self.stalls.report_stated(crashes.waiting, signs)
+        elif stop:
             self.stalls.report(self.beats, stop, signs, crashes.ranks_that("finished"), self.ended)
         else:
             self.stalls.clear(context)
@@ -137,6 +139,8 @@ class FailureDetector(JobDetector):
             if not is_echo or death.reason == "gpu_hardware" or signs.fault_of(death.ranks):
                 return death
 
+        if crashes.waiting.height:
+            return None
         time_ns = stop.now_ns if stop else median_time(crashes.ends["time_ns"])
         terminated = crashes.with_reason("terminated").drop_nulls("rank")
         # Signals to a job that had long stood still only ended what was already wrong.
@@ -145,7 +149,9 @@ class FailureDetector(JobDetector):
             echo = "its siblings got SIGTERM" if terminated.height else "the others lost their connections"
             return Death(vanished, "killed", time_ns, echo, inferred=True)
         if stop is None:
-            return None
+            # Every error is an echo. The first still says why the job is over.
+            echoes = crashes.with_reason(*ECHOES) if self.failed and self.ended else crashes.ends.clear()
+            return replace(Death.of(echoes), ranks=[]) if echoes.height else None
         if signalled_early and len(layout.by_place(terminated["rank"])) == 1 and not self.ended:
             return Death.of(terminated)
         return _silent_death(signs, stop)

@@ -50,7 +50,8 @@ def hang_findings(
 
     culprits, inferred = _culprits(chains, signs, involved)
     places = layout.by_place(culprits)
-    if len(places) > max(2, np.unique(layout.host).size / 2):
+    is_most_ranks = not inferred and len(culprits) > max(2, layout.size / 2)
+    if is_most_ranks or len(places) > max(2, np.unique(layout.host).size / 2):
         # Most of the job is outside any collective: a few went ahead, and no hardware fails that way.
         chains.mismatched = chains.waiting
         text = "A few ranks wait in a call that most of the job never makes."

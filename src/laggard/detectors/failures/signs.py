@@ -56,7 +56,7 @@ class Signs:
         """For ranks of one node."""
         fault, xid = self.fault_of(ranks), self._worst_xid(ranks)
         severity = xids.severity(xid.xid) if xid else "none"
-        xid_text = f"Xid {xid.xid} on {xid.device}" if xid else ""
+        xid_text = f"{xids.name(xid.xid)} on {xid.device}" if xid else ""
         return Observations(
             symptom=symptom,
             hardware_error=f"{fault.text} on {fault.device}" if fault and fault.cause == "gpu" else "",
@@ -73,7 +73,7 @@ class Signs:
         """What the ranks' own GPUs and NICs reported when the job stopped."""
         xid = self._worst_xid(ranks)
         if xid and xids.severity(xid.xid) == "fatal":
-            return HardwareFault("gpu", xid.device, f"Xid {xid.xid}")
+            return HardwareFault("gpu", xid.device, xids.name(xid.xid))
         if erring := self._gpus_among(ranks, self._ecc_rising):
             return HardwareFault("gpu", erring[0], "ECC errors rising")
         for nic in map(self.layout.nic_name, ranks if self.bad_links else []):
@@ -87,6 +87,12 @@ class Signs:
         fatal = any(xids.severity(event.xid) == "fatal" for event in self._xids.values())
         lost = self.layout.nodes_of(self.stop.lost) if self.stop else []
         return fatal or bool(self.bad_links) or any(map(self.is_gone, lost))
+
+    def ranks_of_faulty_node(self) -> list[int]:
+        """The ranks whose own hardware reported a fault, if they are all on one node."""
+        nodes = {event.node for event in self._xids.values() if xids.severity(event.xid) == "fatal"}
+        ranks = self.layout.ranks_on.get(nodes.pop(), []) if len(nodes) == 1 else []
+        return [rank for rank in ranks if self.fault_of([rank])]
 
     def has_application_xid(self, rank: int) -> bool:
         xid = self._worst_xid([rank])

@@ -9,6 +9,7 @@ from laggard.detectors import wording
 from laggard.detectors.context import Context
 from laggard.detectors.failures.hang_finding import hang_findings, phase_of
 from laggard.detectors.failures.heartbeats import Heartbeats, Standstill
+from laggard.detectors.failures.reported_hangs import reported_hangs
 from laggard.detectors.failures.signs import Signs
 from laggard.detectors.failures.wait_chains import Chains, follow, with_blocked_calls
 from laggard.detectors.stats.arrays import median
@@ -100,19 +101,32 @@ class Stalls:
         if not (self.hung and findings):
             findings = [self._stall(chains, signs, stop, held_by, None if ended else grace_s)]
 
-        key = f"stall/{f'#{self.unnumbered}' if stop.step is None else stop.step}"
-        # The first finding keeps the stall's id: the stall has become it.
-        keys = [key, *(f"{key}/{context.layout.place(finding.ranks[0])}" for finding in findings[1:])]
-        self._withdraw(context, [old for old in self.keys if old not in keys], stop.now_ns)
-        self.keys = keys
-        for each, finding in zip(keys, findings, strict=True):
-            finding.incident = context.findings.id_of(key)
+        for finding in findings:
             finding.first_step = finding.detected_step = stop.step
             if stop.length_ns and stop.now_ns:
                 finding.gpu_hours_lost = context.gpu_hours(stop.length_ns) / len(findings)
                 finding.started_at = timestamp(stop.now_ns - stop.length_ns)
                 finding.evidence.facts.append(f"No progress for {wording.duration(stop.length_ns)}.")
-            context.findings.post(each, finding, stop.now_ns, 1 + stop.length_ns // 10**9)
+        self._post(context, findings, stop.step, stop.now_ns, 1 + stop.length_ns // 10**9)
+
+    def report_stated(self, waiting: pl.DataFrame, signs: Signs) -> None:
+        """For a hang that `waiting` events state."""
+        self.hung = True
+        now_ns = median_time(waiting["time_ns"])
+        self._post(signs.context, reported_hangs(waiting, signs), None, now_ns, waiting.height)
+
+    def _post(
+        self, context: Context, findings: list[Finding], step: int | None, now_ns: int | None, revision: int
+    ) -> None:
+        key = f"stall/{f'#{self.unnumbered}' if step is None else step}"
+        places = [context.layout.place(f.ranks[0]) if f.ranks else "".join(f.nodes) for f in findings[1:]]
+        # The first finding keeps the stall's id: the stall has become it.
+        keys = [key, *(f"{key}/{place}" for place in places)]
+        self._withdraw(context, [old for old in self.keys if old not in keys], now_ns)
+        self.keys = keys
+        for each, finding in zip(keys, findings, strict=True):
+            finding.incident = context.findings.id_of(key)
+            context.findings.post(each, finding, now_ns, revision)
 
     def _stall(
         self, chains: Chains, signs: Signs, stop: Standstill, held_by: list[int], grace_s: float | None

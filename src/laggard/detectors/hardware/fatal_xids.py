@@ -81,8 +81,8 @@ def _finding(event: DeviceEvent) -> Finding:
         started_at=timestamp(event.time_ns),
         confidence=0.99,
         action="restart_now",
-        summary=f"{event.device} reported Xid {event.xid}, after which the GPU needs a reset or a repair.",
+        summary=f"{event.device} reported {xids.name(event.xid)}, after which it needs a reset or a repair.",
         evidence=Evidence(advice="Reset the GPU or reboot, then run dcgmi diag."),
     )
-    seen = Observations(symptom="crash", hardware_error=f"Xid {event.xid} on {event.device}")
+    seen = Observations(symptom="crash", hardware_error=f"{xids.name(event.xid)} on {event.device}")
     return with_attribution(finding, attribute(seen), [event.node])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from laggard.files.input_file import InputFile
 from laggard.ingest.merge.quotes import Quote
 from laggard.ingest.merge.sink import RowSink
+from laggard.ingest.readers.common.first_error import first_error
 from laggard.ingest.readers.common.node_names import known_spelling, node_in_path, pci_slot
 from laggard.ingest.readers.common.timestamps import dated_ns, syslog_ns
 from laggard.schema import xids
@@ -46,8 +47,9 @@ class _DriverError:
 
 def read_kernel_logs(sources: list[InputFile], out: RowSink) -> None:
     nodes, job_ns = out.nodes(), out.latest_ns()
-    reason, message = out.first_error()
-    has_own_error = reason in ("software", "out_of_memory") and "cuda error" not in message.lower()
+    jobs = [attempt for attempt in out.attempts.values() if attempt.job is not None]
+    reason, message = first_error(max(jobs, key=lambda attempt: attempt.attempt, default=None))
+    has_own_error = reason in ("software", "out_of_memory") and "cuda" not in message.lower()
 
     def read_log(source: InputFile) -> None:
         found, last_line = _scan(source, nodes, out)
@@ -56,9 +58,7 @@ def read_kernel_logs(sources: list[InputFile], out: RowSink) -> None:
         dated = [(error, _time_of(error.prefix, last_line, job_ns, out)) for error in current]
         errors = [replace(error, time_ns=time_ns) for error, time_ns in dated if time_ns is not None]
         if old := len(found) - len(errors):
-            out.note(
-                f"{source.path}: passed over {counted(old, 'GPU error')} that the log does not place in the job's last day."
-            )
+            out.note(f"{source.path}: passed over {counted(old, 'GPU error')} as history.")
         if found and not errors:
             out.emit(source, "gpus", {"node": [found[0].node], "time_ns": job_ns})
         _emit(source, errors, out)

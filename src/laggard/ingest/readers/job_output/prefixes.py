@@ -26,9 +26,9 @@ _HOSTS = (
     r"\bip=([\da-f.:]+)\)",  # Ray
     r"\[pod/([\w.\-]+)/",  # kubectl logs --prefix
     rf"\[({_HOST_NAME}):\d+\]:",  # torchrun --role "$(hostname):"
-    rf"^\s*(?!\d+: )({_HOST_NAME})(?:: | +\| )",  # pdsh, clush and docker compose
+    rf"(?:^|[\])|]|: |/\d+ )\s*(?!\d+: |rank)({_HOST_NAME})(?=: | +\| )",  # pdsh, clush and docker compose
 )
-_TASKS = (r"(?:^|\]) *(\d{1,7}): ",)  # srun --label
+_TASKS = (r"(?:^|[\])|]|: |/\d+ ) *(\d{1,7})(?=: )",)  # srun --label
 _LOCAL_RANKS = (r"\[(?!rank)[A-Za-z_\-]+(\d{1,3})\]:", r"\[[\w.\-]+:(\d{1,3})\]:")  # torchrun --tee
 _PIDS = (r"[\w.\-]:(\d{1,9}):\d+ \[\d+\]", r"\(\w+ pid=(\d{1,9})")
 _REPLICAS = (r"(?:^|\s)[\w.\-]+/(\d{1,7}) ",)  # NeMo-Run and TorchX

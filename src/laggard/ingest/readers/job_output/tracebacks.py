@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from laggard.ingest.readers.job_output.prefixes import Speaker, is_only_tags, speaker_of
 from laggard.ingest.readers.job_output.records import ErrorLine
-from laggard.schema.exit_reasons import classify
+from laggard.schema.exit_reasons import CHAIN_LINK, classify
 
 _BEFORE_NAME = r"""(?<![\w./\\"'`(=<\-])"""
 _MODULES = r"(?:[a-z_]\w*\.)"
@@ -16,6 +16,10 @@ _USUAL_NAME = re.compile(
 # `queue.Empty`, `StopIteration`. Such a name is taken for an exception only straight after a frame.
 _OTHER_NAME = re.compile(
     rf"{_BEFORE_NAME}(?P<name>{_MODULES}+(?:[A-Z]\w+|timeout|\w*error)|(?:[A-Z]+[a-z\d]+){{2,6}}){_AFTER_NAME}"
+)
+# Other output can follow a frame too, unless the line carries the rank.
+_SOUNDS_WRONG = re.compile(
+    r"\.|Iteration|Exit|Timeout|Not[A-Z]|No[A-Z]|Fail|Denied|Exceeded|Expired|Un[a-z]{5}|Invalid|Bad|Missing"
 )
 _SOURCE_CODE = re.compile(r"\b(?:raise|except|return|import|as|in|from) $|[│#] ")
 _FRAME = re.compile(r'File "[^"]*", line \d')
@@ -96,9 +100,11 @@ class Tracebacks:
         is_usual = found.re is _USUAL_NAME and found["name"] != "Error"
         if not (waiting := self._open.get(_stream(speaker_of(prefix)))):
             # People paste an exception without its traceback, and a logger may prefix only the first line.
-            return is_usual and ": " in found[0] and _indent(prefix) < 2 and is_only_tags(prefix)
+            begins_line = is_only_tags(prefix) or bool(_TORCH_HOOK.search(prefix))
+            return is_usual and ": " in found[0] and _indent(prefix) < 2 and begins_line
         is_aligned = _indent(prefix) <= max(waiting[-1].indent, 1)
-        return is_aligned and (is_usual or (waiting[-1].after_frame and is_only_tags(prefix)))
+        is_likely = bool(_TORCH_HOOK.search(prefix) or _SOUNDS_WRONG.search(found["name"]))
+        return is_aligned and (is_usual or (waiting[-1].after_frame and is_likely))
 
     def end(self, error: ErrorLine, name: str, prefix: str, is_ignored: bool) -> ErrorLine | None:
         """The error, if it is a new one. The later exceptions of a chain are added to its first."""
@@ -145,9 +151,9 @@ def _join(chain: ErrorLine, new: ErrorLine, is_root: bool) -> None:
         chain.message, chain.reason, chain.quote = new.message, new.reason, new.quote
         return
     chain.related.append(new.quote)
-    root_message = chain.message.partition(" (which led to ")[0]
+    root_message = chain.message.partition(CHAIN_LINK)[0]
     if new.message != root_message:
-        chain.message = f"{root_message[:200]} (which led to {new.message[:200]})"
+        chain.message = f"{root_message[:200]}{CHAIN_LINK}{new.message[:200]})"
     # A handler of an everyday exception may be the first to touch a bad GPU.
     if chain.reason == "software" and classify(new.message) in ("gpu_hardware", "out_of_memory"):
         chain.reason = new.reason
