@@ -163,3 +163,20 @@ def test_bad_sweep_input_is_a_plain_error(cli, tmp_path, text, cause):
         (tmp_path / "x.log").write_text(text)
     ran = cli("sweep", tmp_path / "x.log")
     assert ran.status == 2 and cause in ran.err and "x.log" in ran.err
+
+
+@pytest.mark.parametrize(
+    ("dead", "verdicts"),
+    [
+        (["ac", "bc", "cd"], ["pass", "pass", "fail", "pass"]),
+        (["ac"], ["inconclusive", "pass", "inconclusive", "pass"]),
+        (["ab", "ac", "ad", "bc", "bd", "cd"], ["inconclusive"] * 4),
+    ],
+)
+def test_the_node_with_which_every_nccl_tests_run_dies_fails(cli, tmp_path, dead, verdicts):
+    death = "a: Test NCCL failure common.cu:303 'remote process exited or there was a network error / '"
+    for pair in ("ab", "ac", "ad", "bc", "bd", "cd"):
+        (tmp_path / f"{pair}.log").write_text(
+            nccl_log(pair, 48, end=death) if pair in dead else nccl_log(pair, 48)
+        )
+    assert [one["verdict"] for one in cli("sweep", tmp_path, "--json").json["nodes"]] == verdicts

@@ -10,6 +10,7 @@ from laggard.cli.common import DEFAULT_DB, console, plain, print_json, print_tab
 from laggard.schema.findings import Evidence, Finding, JobSummary, Series, document
 from laggard.schema.incidents import VERDICTS, input_problems, number, urgency, why
 from laggard.schema.kinds import KINDS
+from laggard.schema.restarts import ENDINGS, restart_sentence
 from laggard.schema.wording import (
     conclusion,
     cost,
@@ -35,6 +36,7 @@ _VERDICT_STYLES = {
 }
 _ACTION_STYLES = {"restart_now": "red", "at_checkpoint": "yellow", "watch": "cyan", "none": ""}
 _ID_SHOWN = 8
+_QUOTES_SHOWN = 6
 _PAST_SHOWN = 10
 _STEPS_SHOWN = 16
 _BAR_WIDTH = 30
@@ -116,6 +118,8 @@ def _print_job(job: JobSummary, findings: list[Finding]) -> None:
         _say(f"  {line}")
     if findings:
         _print_incidents(findings, job)
+    elif job.verdict == "unknown" and job.end_reason in ENDINGS:
+        _say(f"  {ENDINGS[job.end_reason][1]} The logs show no failure, and cannot tell if a rank was slow.")
     elif job.verdict == "unknown":
         no_end = "" if job.ended else " It has not said that it ended."
         _say(f"  The logs cannot tell whether this job is healthy.{no_end}")
@@ -168,7 +172,11 @@ def _print_incident(findings: Sequence[Finding], job: JobSummary | None) -> None
             ("Suspects", listed(sorted({name for finding in findings for name in finding.suspects}))),
             ("Cost", cost(findings)),
             ("When", period(lead)),
-            ("Do", "\n".join(filter(None, [next_step(findings, job), advice]))),
+            (
+                "Log",
+                "\n".join(list(dict.fromkeys(q for each in findings for q in each.quotes))[:_QUOTES_SHOWN]),
+            ),
+            ("Do", "\n".join(filter(None, [next_step(findings, job), advice, restart_sentence(lead)]))),
         ]
     )
 

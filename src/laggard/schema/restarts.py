@@ -25,7 +25,7 @@ _BY_REASON: dict[Reason, bool] = {
     "cuda": True,
     "out_of_memory": False,
 }
-_ENDINGS: dict[str | None, tuple[Answer, str]] = {
+ENDINGS: dict[str | None, tuple[Answer, str]] = {
     "time_limit": ("yes", "The job reached its time limit."),
     "preempted": ("yes", "The job was preempted."),
     "cancelled": ("no", "The job was cancelled."),
@@ -57,7 +57,7 @@ def restart_sentence(finding: Finding) -> str:
     if finding.restart_helps:
         return "A plain restart is likely to help."
     if finding.restart_helps is None:
-        return "The logs cannot tell whether a plain restart would help."
+        return "The logs cannot tell whether a plain restart would help." if finding.quotes else ""
     if finding.nodes or finding.kind == "hardware_warning":
         return "A plain restart may get the same node, and is unlikely to help."
     return "A plain restart is unlikely to help."
@@ -76,7 +76,7 @@ def restart_advice(job: JobSummary, findings: Sequence[Finding]) -> RestartAdvic
     stoppers = [each for each in standing if KINDS[each.kind].stops_job or each.kind == "stall"]
     if not stoppers or job.verdict not in ("failed", "hung"):
         return RestartAdvice(
-            *_ENDINGS.get(job.end_reason, ("unknown", "The logs do not show how the job ended."))
+            *ENDINGS.get(job.end_reason, ("unknown", "The logs do not show how the job ended."))
         )
     first = stoppers[0]
     if first.restart_helps is False and not first.nodes:

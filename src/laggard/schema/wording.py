@@ -156,8 +156,10 @@ def next_step(findings: Sequence[Finding], job: JobSummary | None) -> str:
         return f"Watch {target or 'it'}; no restart is needed yet."
     if lead.kind == "hardware_warning":
         return f"Take {target} out of service."
+    if over and target:
+        return f"Leave {target} out when you restart."
     if over:
-        return f"Leave {target} out when you restart." if target else "Fix this before you restart."
+        return "" if lead.restart_helps or lead.quotes else "Fix this before you restart."
     when = "now" if lead.action == "restart_now" else "at the next checkpoint"
     return f"Restart {when}, without {target}." if target else f"Restart {when}."
 

@@ -64,7 +64,7 @@ class StepParser:
 
     def __init__(self) -> None:
         self._wrapped: StepLine | None = None
-        self._record, self._lines_left = "", 0
+        self._prefix, self._record, self._lines_left = "", "", 0
         self.batch_size = 0
 
     def parse(self, quote: Quote) -> tuple[StepLine, str] | None:
@@ -78,7 +78,7 @@ class StepParser:
                 step = _step_line(name, found, quote, prefix)
                 if name != MEGATRON:
                     return step, prefix
-                self._wrapped, self._record, self._lines_left = step, "", _WRAPPED_LINES
+                self._wrapped, self._prefix, self._record, self._lines_left = step, prefix, "", _WRAPPED_LINES
         if self._wrapped and self._lines_left:
             return self._unwrap(self._wrapped, line)
         return _bar_line(quote) if "it" in line else None
@@ -90,7 +90,7 @@ class StepParser:
             return None
         self._wrapped = None
         time = Decimal(elapsed["time"]) * (10**6 if elapsed["unit"] == "ms" else 10**9)
-        return replace(step, duration_ns=None if time.is_nan() else int(time)), ""
+        return replace(step, duration_ns=None if time.is_nan() else int(time)), self._prefix
 
 
 def _step_line(name: str, found: re.Match[str], quote: Quote, prefix: str) -> StepLine:
