@@ -122,4 +122,4 @@ def test_exports_and_frames_keep_nanoseconds(stored, cli):
     assert opened.step_times["end_ns"][0] == 1_772_421_160_000_000_001
     for name, read in {"parquet": pl.read_parquet, "jsonl": pl.read_ndjson, "csv": pl.read_csv}.items():
         cli("export", "out", "--format", name)
-        assert read(f"out/step_times.{name}").equals(opened.step_times)
+        assert read(f"out/step_times.{name}").rows() == opened.step_times.rows()

@@ -12,7 +12,7 @@ from laggard.detectors.whatif.typical import typical_times
 
 _STEPS_BEFORE = 16
 _MIN_LATEST_STEPS = 8
-_TREND_SIGMAS = 3.0
+_TREND_SIGMAS = 5.0
 _BURST_QUANTILE = 0.9
 
 
@@ -113,7 +113,7 @@ class WhatIf:
             extra_ns = timed.step_times(spans, slots) - healthy_step_ns
             reported = np.isfinite(own_ns[:, list(culprit.ranks)]).any(axis=1)
             slow = slow_steps[index] & reported & not_long(healthy_step_ns)
-            _set_slowdown(culprit, extra_ns[slow], healthy_step_ns[slow])
+            self._set_slowdown(culprit, slots[slow], extra_ns[slow], healthy_step_ns[slow])
             # A step that is not priced itself loses as much as the culprit's usual one.
             during = (steps >= culprit.first_step) & (culprit.in_bursts | (steps <= culprit.last_step))
             alone_ns[index] = np.where(slow, np.fmax(extra_ns, 0), during * np.fmax(mean(extra_ns[slow]), 0))
@@ -152,7 +152,7 @@ class WhatIf:
         for index, fault in enumerate(faults):
             extra_ns = np.minimum(self._lost_on_wire(layout, fault, slots), 0.99 * step_ns)
             slow = _slow_steps(fault, steps, step_ns)
-            _set_slowdown(fault, extra_ns[slow], (step_ns - extra_ns)[slow])
+            self._set_slowdown(fault, slots[slow], extra_ns[slow], (step_ns - extra_ns)[slow])
             alone_ns[index] = np.where(slow, np.fmax(extra_ns, 0), 0)
         self._share(faults, steps, alone_ns.max(axis=0), alone_ns)
 
@@ -162,12 +162,22 @@ class WhatIf:
         if not fault.chronic and (before_ns := self._level_before(fault, timed.exposed_ns)) is not None:
             return timed.exposed_ns[slots] - before_ns
         if not (fault.ranks and timed.own.shape[1]):
-            return np.minimum(fault.extra_ns, timed.exposed_ns[slots])
+            outside_layers_ns = timed.exposed_ns[slots] - np.nan_to_num(timed.layer_wire_ns[slots])
+            return np.clip(outside_layers_ns, 0, fault.extra_ns)
         grid, own_ns = timed.grid(layout), timed.times(timed.own, slots)
         healthy_spans = timed.spans(timed.blocks(grid, own_ns, slots), np.ones(1), slots)
         own_ns[:, list(fault.ranks)] += fault.extra_ns
         slowed_spans = timed.spans(timed.blocks(grid, own_ns, slots), np.ones(1), slots)
         return row_maxima(slowed_spans) - row_maxima(healthy_spans)
+
+    def _set_slowdown(self, culprit: Slowed, slots: Ints, extra_ns: Floats, healthy_ns: Floats) -> None:
+        """From all its steps, or from the latest alone where the cost has plainly changed."""
+        if not slots.size:
+            return
+        used = slice(None) if culprit.in_bursts else _since_trend(extra_ns / healthy_ns)
+        lengths = self.timed.step_ns[slots[used]], self.timed.spanned_ns[slots[used]]
+        extra, healthy = (_mean_of_all_steps(values[used], *lengths) for values in (extra_ns, healthy_ns))
+        culprit.loss.slowdown = 1 + max(extra / healthy, 0.0)
 
     def _share(self, culprits: Sequence[Slowed], steps: Ints, lost_ns: Floats, alone_ns: Floats) -> None:
         """Divides each step's loss in proportion to what each culprit would cost alone."""
@@ -199,14 +209,22 @@ def _usual_stretch(stretch: Floats, pipelines: Ints) -> Floats:
     return usual
 
 
-def _set_slowdown(culprit: Slowed, extra_ns: Floats, healthy_ns: Floats) -> None:
-    """From all its steps, or from the latest alone where the cost has plainly changed."""
-    if not extra_ns.size:
-        return
-    shares = extra_ns / healthy_ns
+def _since_trend(shares: Floats) -> slice:
     latest = max(shares.size // 4, _MIN_LATEST_STEPS)
-    if shares.size >= 2 * latest and not culprit.in_bursts:
-        error = np.diff(shares).std() / np.sqrt(2 * latest)
-        if abs(mean(shares[-latest:]) - mean(shares[:-latest])) > _TREND_SIGMAS * error * np.sqrt(2):
-            extra_ns, healthy_ns = extra_ns[-latest:], healthy_ns[-latest:]
-    culprit.loss.slowdown = 1 + max(float(extra_ns.sum() / healthy_ns.sum()), 0.0)
+    if shares.size < 2 * latest:
+        return slice(None)
+    order = np.arange(shares.size)
+    scatter = (shares - np.polyval(np.polyfit(order, shares, 1), order)).std()
+    error = scatter * np.sqrt(1 / latest + 1 / (shares.size - latest))
+    changed = abs(mean(shares[-latest:]) - mean(shares[:-latest])) > _TREND_SIGMAS * error
+    return slice(-latest if changed else None, None)
+
+
+def _mean_of_all_steps(values: Floats, step_ns: Floats, spanned_ns: Floats) -> float:
+    """A regression estimator: every step's length is known, and shows if the timed ones were typical."""
+    # The first may stand for steps from before the fault.
+    all_ns, apart_ns = mean(spanned_ns[1:]), step_ns - step_ns.mean()
+    if values.size < _MIN_LATEST_STEPS or np.array_equal(step_ns, spanned_ns) or not apart_ns.any():
+        return float(values.mean())
+    slope = np.clip(values @ apart_ns / (apart_ns @ apart_ns), 0, 1)
+    return float(values.mean() + slope * (all_ns - step_ns.mean()))

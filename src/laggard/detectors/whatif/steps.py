@@ -60,6 +60,9 @@ class TimedSteps:
     length: int = 0
     steps: Ints = field(default_factory=lambda: np.zeros(KEPT_STEPS, np.int64))
     step_ns: Floats = field(default_factory=_by_step)
+    spanned_ns: Floats = field(default_factory=_by_step)
+    """The mean length of the step and of those just before it that were not timed."""
+    untimed_ns: list[float] = field(default_factory=list)
     own: Floats = field(default_factory=_ring)
     fair: Floats = field(default_factory=_ring)
     """Own time at the peers' share of the tokens."""
@@ -87,13 +90,18 @@ class TimedSteps:
         """Returns None for a step with no own times."""
         timed, was_timed = bool(np.isfinite(own.actual).any()), self.own.shape[1] > 0
         step_ns = sample.period if sample.period > 0 else largest(own.actual)
-        if not step_ns > 0 or (was_timed and not timed):
+        if not step_ns > 0:
+            return None
+        if was_timed and not timed:
+            self.untimed_ns = [*self.untimed_ns[1 - KEPT_STEPS :], step_ns]
             return None
         if timed and not was_timed:
             self.length = 0
         slot = self.length % KEPT_STEPS
         self.length += 1
         self.steps[slot], self.step_ns[slot], self.exposed_ns[slot] = sample.step, step_ns, step_ns
+        spanned_ns = np.array([*self.untimed_ns, step_ns])
+        self.spanned_ns[slot], self.untimed_ns = spanned_ns[not_long(spanned_ns)].mean(), []
         if not timed:
             return None
         grid, on_host = self.grid(layout), _host_time(sample, own, layout)

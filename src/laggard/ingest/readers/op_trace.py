@@ -143,14 +143,29 @@ def _emit(source: InputFile, sums: pl.DataFrame, owner: Owner, out: RowSink) -> 
     zeros = lengths.select("step", zero_ns=length_ns.cum_sum() - length_ns - pl.col("first"))
     sums = sums.join(zeros, "step").with_columns(pl.col("start_ns", "end_ns") + pl.col("zero_ns"))
 
+    in_pipeline = sums.filter(_OP.is_in(_COMPUTE) | _OP.str.ends_with("-recv"))
+    span_ns = pl.col("end_ns").max() - pl.col("start_ns").min()
+    idle = in_pipeline.group_by("step", "rank").agg(
+        idle_ns=(span_ns - pl.col("duration_ns").filter(_OP.is_in(_COMPUTE)).sum()).clip(0)
+    )
     for kind, group in _GROUP_NAMES.items():
         out.emit(source, "groups", layout.select("rank", group=group, kind=pl.lit(kind)), owner)
         own = sums.filter(_OP.is_in([op for op, of in _GROUP_OF.items() if of == kind]))
         # Sends run beside compute, and receives hold it up, so they are summed apart.
         op = _OP.str.extract("-(send|recv)$").fill_null("mixed")
         summed = _summed(own.with_columns(group=group, op=op), "group", "op", "step", "rank")
+        # A receive that was posted ahead ran beside compute too, and was no wait.
+        overlapped = (pl.col("op") == "recv") & (pl.col("idle_ns") < pl.col("duration_ns"))
+        summed = summed.join(idle, ["step", "rank"], how="left").with_columns(
+            duration_ns=pl.when(overlapped).then("idle_ns").otherwise("duration_ns")
+        )
         seq = 2 * pl.col("step") + (pl.col("op") == "recv")
-        out.emit(source, "collectives", summed.with_columns(seq=seq).sort("step", "rank", "op"), owner)
+        out.emit(
+            source,
+            "collectives",
+            summed.with_columns(seq=seq).drop("idle_ns").sort("step", "rank", "op"),
+            owner,
+        )
 
     steps = sums.group_by("step", "rank").agg(
         pl.col("start_ns").min(),
