@@ -22,7 +22,7 @@ def record(folder, seed=0, steps=40, input_s=0.0, slow_rank=None, torch="2.5.1",
     tables = job.tables(blocked=True)
     tables["settings"] = pl.DataFrame({"name": ["torch", "nccl"], "value": [torch, "2.21"]})
     samples = {
-        f"train.py:main:{10 + seed};model.py:forward:5": 100,
+        f"train.py:main:{10 + seed};model.py:forward:5": 112,
         "train.py:main:9;data.py:decode:7": 100 * input_s,
     }
     tables["stacks"] = pl.concat(

@@ -64,7 +64,7 @@ def db(tmp_path):
 def test_nodes_are_ranked_against_how_much_they_ran(db, cli):
     nodes = {one["node"]: one for one in cli("nodes", "--worst", "--db", db, "--json").json["nodes"]}
     assert set(nodes) == {"lemon", "gone", "busy", "n5", "n3"}
-    assert next(iter(nodes)) == "lemon" and nodes["busy"]["score"] < 1.2 < nodes["lemon"]["score"]
+    assert next(iter(nodes)) == "lemon" and nodes["busy"]["score"] < 1.5 < nodes["lemon"]["score"]
     expected = {"jobs": 6, "hours": 6, "blamed": 3, "gpu_hours_lost": 12}
     assert {name: nodes["lemon"][name] for name in expected} == expected
     assert (nodes["n5"]["blamed"], nodes["n5"]["slow"], nodes["n3"]["suspected"]) == (0, 6, 2)

@@ -39,7 +39,7 @@ HEAVY = {"pp": 4, "tp": 2, "microbatches": 8, "last_stage": 1.5}
         ({"sequence_skew": 0.1}, {"kind": "cpu", "rank": 9, "factor": 1.4}, 1),
         ({"sequence_skew": 0.1, "packed": True}, {"kind": "gpu", "rank": 9, "factor": 1.3}, 1),
         ({"microbatches": 4}, {"kind": "gpu", "rank": 9, "factor": 1.5}, 32),
-        ({}, {"kind": "gpu", "rank": 9, "factor": 3, "shape": "intermittent", "duty": 0.4}, 1),
+        ({}, {"kind": "gpu", "rank": 9, "factor": 3, "shape": "intermittent", "duty": 0.4, "period": 5}, 1),
         ({"microbatches": 8}, {"kind": "nvlink", "rank": 9, "factor": 3}, 1),
     ],
 )
@@ -93,7 +93,7 @@ def test_slowdown_counts_the_bubbles_of_uneven_microbatches(tmp_path):
         if direction != stage:
             spans += [
                 (stage, "recv", ran.posted[at], ran.began[at]),
-                (1 - stage, "send", *[ran.began[at]] * 2),
+                (1 - stage, "send", ran.began[at] - 1e-4, ran.began[at]),
             ]
         for owner, op, start, end in spans:
             place = {"stage": owner, "rank": owner * replicas + replica}

@@ -103,7 +103,7 @@ def restarted():
     for _ in range(2):
         if attempts:
             emulation.restart("train", 90)
-        attempts.append([results for results in Pipeline().run(emulation.batches())][-1])
+        attempts.append(list(Pipeline().run(emulation.batches()))[-1])
     list(healthy.batches())
     return attempts, healthy.jobs["train"].time_s / emulation.jobs["train"].time_s
 
@@ -133,7 +133,7 @@ def test_the_terminal_the_json_and_the_exports_say_where_the_time_goes(cli, tmp_
     for name, rows in tables.items():
         rows.write_parquet(f"run/{name}.parquet")
     line = cli("replay", "run", "--db", "laggard.duckdb").out.splitlines()[1]
-    assert line.startswith("  Step 3.12 s = 2 input + 0.99") and "goodput 36% (lost: 64% input)" in line
+    assert line.startswith("  Step 3.12 s = 2 input + 1 compute") and "goodput 36% (lost: 64% input)" in line
     (job,) = cli("findings", "--json").json["jobs"]
     assert list(job["breakdown"]) == ["compute", "input", "gc", "communication", "waiting", "other"]
     assert laggard.open_results().jobs.row(0, named=True) == job
