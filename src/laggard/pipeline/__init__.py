@@ -68,7 +68,8 @@ class Pipeline:
     def _follow(self, before: AttemptState, run: Run, rows: pl.DataFrame) -> AttemptState:
         """`rows` are the events or the steps that show the new run."""
         attempt = self._begin(before.buffer.job, run)
-        sizes = rows.filter(run.holds("events", rows))["world_size"] if "world_size" in rows.columns else []
+        is_events = "world_size" in rows.columns
+        sizes = rows.filter(run.holds("events", rows))["world_size"].to_list() if is_events else []
         for table, moved in before.run.hand_on(before.buffer, run, max(filter(None, sizes), default=0)):
             attempt.buffer.add(table, moved.with_columns(attempt=pl.lit(attempt.buffer.attempt, pl.Int64)))
         _add(attempt, "ranks", before.run.next_ranks)

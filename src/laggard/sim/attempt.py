@@ -1,11 +1,11 @@
 """One run of a job on fixed nodes: its steps under the faults, and how it stops."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
-from laggard.sim.arrays import Floats, Ints
+from laggard.sim.arrays import Flags, Floats, Ints
 from laggard.sim.counters import CounterModel, Load
 from laggard.sim.faults import Fault, Levels
 from laggard.sim.hardware import Hardware
@@ -15,11 +15,9 @@ from laggard.sim.outbox import Outbox
 from laggard.sim.positions import SequenceCounts, behind_rank, inside_collective
 from laggard.sim.reporter import Reporter, RowWriter, StepBatch, sample_times
 from laggard.sim.scenario import WIRE_KINDS, Scenario
+from laggard.sim.stops import CLOCK_JUMP_S, SIGTERM, last_words, pause_s
 from laggard.sim.timeline import build_timeline
 from laggard.sim.workload import WorkModel
-
-_OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
-_ECC_ERROR = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,11 @@ class Stuck:
     step: int
     position: SequenceCounts
     odd_ops: dict[str, pl.Series]
-    timeout_at_s: float
+    alive: Flags
+    """The ranks that still send heartbeats."""
+    ends_at_s: float
+    resumes: bool
+    """Otherwise the job times out then."""
 
 
 class EmulatedAttempt:
@@ -118,23 +120,59 @@ class EmulatedAttempt:
 
     def get_stuck(self, fault: Fault, step: int, now_s: float) -> Stuck:
         layout, rank, odd_ops = self._layout, int(self.ranks_under(fault)[0]), {}
-        if fault.kind in ("rank_hang", "crash"):
+        if fault.kind not in ("network_hang", "mismatch"):
             position = behind_rank(layout, rank, int(fault.trait * layout.spec.microbatches))
         else:
             per_node = self._shared.hardware.gpus_per_node
             position, kind = inside_collective(layout, rank, fault.kind == "network_hang", per_node)
             if fault.kind == "mismatch":
                 odd_ops[kind] = pl.Series(np.where(layout.ranks == rank, "all_gather", "all_reduce"))
+        alive = ~self._silenced(fault, rank)
         if fault.kind == "crash":
-            self.reporter.crashed(
-                np.array([rank]), now_s, _ECC_ERROR if fault.spec.hardware else _OUT_OF_MEMORY
-            )
-        return Stuck(fault, rank, step, position, odd_ops, now_s + layout.spec.timeout_s)
+            self._crash(fault, rank, now_s)
+        elif fault.kind == "node_down":
+            self._counters.dead_node = self._node_of(rank)
+        seconds = pause_s(fault.spec)
+        # The watchdogs of a suspended job are suspended too.
+        resumes = seconds is not None and (seconds < layout.spec.timeout_s or fault.kind == "suspend")
+        ends_at_s = now_s + (seconds if seconds and resumes else layout.spec.timeout_s)
+        return Stuck(fault, rank, step, position, odd_ops, alive, ends_at_s, resumes)
+
+    def _silenced(self, fault: Fault, rank: int) -> Flags:
+        ranks, per_node = self._layout.ranks, self._shared.hardware.gpus_per_node
+        is_crash = fault.kind == "crash"
+        if fault.kind == "suspend":
+            return np.ones(ranks.size, bool)
+        if fault.kind == "node_down" or (is_crash and last_words(fault.spec).ends_siblings):
+            return np.asarray(ranks // per_node == rank // per_node)
+        return np.asarray((ranks == rank) & (is_crash or fault.spec.silent))
+
+    def _crash(self, fault: Fault, rank: int, now_s: float) -> None:
+        words = last_words(fault.spec)
+        if words.message:
+            self.reporter.crashed(np.array([rank]), now_s, words.message)
+        if words.xid:
+            self._counters.xids[int(self.gpus[rank])] = words.xid
+        siblings = np.flatnonzero(self._silenced(fault, rank) & (self._layout.ranks != rank))
+        if siblings.size:
+            self.reporter.crashed(siblings, now_s + 1, SIGTERM)
+
+    def _node_of(self, rank: int) -> int:
+        return int(self.gpus[rank]) // self._shared.hardware.gpus_per_node
+
+    def resume(self, stuck: Stuck) -> None:
+        if stuck.fault.kind == "suspend":
+            # The ranks wake in the step in which they were stopped.
+            self._beat_stuck(replace(stuck, alive=~stuck.alive), np.array([stuck.ends_at_s]), timed_out=False)
+        elif stuck.fault.kind == "clock_jump":
+            self._shared.hardware.move_clock(self._node_of(stuck.rank), CLOCK_JUMP_S)
 
     def report_stuck(self, stuck: Stuck, start_s: float, end_s: float, lasting: list[Fault]) -> None:
         """Heartbeats and counters while nothing moves. `lasting` are the other faults that show meanwhile."""
         telemetry, waiting = self._shared.scenario.telemetry, stuck.position.waiting
-        self._beat_stuck(stuck, sample_times(start_s, end_s, telemetry.heartbeat_s), timed_out=False)
+        beats_s = sample_times(start_s, end_s, telemetry.heartbeat_s)
+        if stuck.alive.any():
+            self._beat_stuck(stuck, beats_s, timed_out=False)
         times_s = sample_times(start_s, end_s, telemetry.counters_s)
         levels = [(fault, np.ones(len(times_s))) for fault in (stuck.fault, *lasting)]
         self._counters.sample_gpus(
@@ -145,15 +183,11 @@ class EmulatedAttempt:
 
     def time_out(self, stuck: Stuck) -> float:
         """The watchdogs of the waiting ranks fire, and the launcher ends the job. Returns when."""
-        self._beat_stuck(stuck, np.array([stuck.timeout_at_s]), timed_out=True)
+        self._beat_stuck(stuck, np.array([stuck.ends_at_s]), timed_out=True)
         message = f"Watchdog caught collective operation timeout after {self._layout.spec.timeout_s:g} s"
-        waiting = np.flatnonzero(stuck.position.waiting[0] & self._alive(stuck))
-        self.reporter.crashed(waiting, stuck.timeout_at_s + 1, message)
-        return stuck.timeout_at_s + 2
-
-    def _alive(self, stuck: Stuck) -> np.ndarray:
-        silenced = stuck.fault.kind == "crash" or stuck.fault.spec.silent
-        return np.asarray((self._layout.ranks != stuck.rank) | (not silenced))
+        waiting = np.flatnonzero(stuck.position.waiting[0] & stuck.alive)
+        self.reporter.crashed(waiting, stuck.ends_at_s + 1, message)
+        return stuck.ends_at_s + 2
 
     def _beat_stuck(self, stuck: Stuck, times_s: Floats, timed_out: bool) -> None:
         steps = np.full(len(times_s), stuck.step)
@@ -163,7 +197,8 @@ class EmulatedAttempt:
             steps,
             steps - self.first_step,
             np.zeros_like(steps),
-            alive=self._alive(stuck),
+            alive=stuck.alive,
+            own_phase=(stuck.rank, stuck.fault.spec.phase),
             timed_out=timed_out,
             odd_ops=stuck.odd_ops,
         )

@@ -1,6 +1,7 @@
 """GPU and NIC counters: what the load and the faults do to them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -44,6 +45,9 @@ class CounterModel:
         lag_s: float = 0,
     ) -> None:
         self._hardware, self._writer, self._lag_s = hardware, writer, lag_s
+        self.dead_node: int | None = None
+        self.xids: dict[int, int] = {}
+        """By GPU, a code that a program caused or that means no harm."""
         self._gpus, self.nics = hardware.gpus_of(nodes), hardware.nics_of(nodes)
         self._noise, self._capped, self._errors = (
             stream(seed, *purpose, name) for name in ("gauges", "capped", "errors")
@@ -71,6 +75,8 @@ class CounterModel:
         for fault, level in levels:
             if fault.spec.counters:
                 _show(fault, level[:, None] * np.isin(gpus, fault.place.gpus), gauges)
+        for gpu, xid in self.xids.items():
+            gauges["xid"][:, gpus == gpu] = xid
         for name, digits in (("temperature_c", 0), ("sm_clock_mhz", 0), ("power_w", 1), ("utilization", 2)):
             gauges[name] = gauges[name].round(digits)
         nodes, places = np.divmod(gpus, hardware.gpus_per_node)
@@ -101,7 +107,14 @@ class CounterModel:
             link_up=up,
         )
 
-    def _post(self, table: str, times_s: Floats, nodes: Ints, **columns: object) -> None:
+    def _post(self, table: str, times_s: Floats, nodes: Ints, **columns: Any) -> None:
+        if self.dead_node is not None:
+            up = nodes != self.dead_node
+            nodes = nodes[up]
+            columns = {
+                name: values.filter(up) if isinstance(values, pl.Series) else values[..., up]
+                for name, values in columns.items()
+            }
         due_s, hardware = times_s[:, None], self._hardware
         names, time_ns = hardware.node_names.gather(nodes), hardware.clock_ns(nodes, due_s)
         self._writer.post(table, (len(times_s), len(nodes)), due_s, node=names, time_ns=time_ns, **columns)

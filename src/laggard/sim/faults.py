@@ -10,7 +10,7 @@ from laggard.schema.errors import LaggardError
 from laggard.schema.findings import Cause, Kind
 from laggard.sim.arrays import Floats, Ints
 from laggard.sim.network import Damage
-from laggard.sim.scenario import COMPUTE_KINDS, FATAL_KINDS, FaultSpec, Scenario
+from laggard.sim.scenario import COMPUTE_KINDS, STOP_KINDS, FaultSpec, Scenario
 from laggard.sim.workload import Work
 
 _LABELS: dict[str, tuple[Kind, Cause]] = {
@@ -31,6 +31,7 @@ _LABELS: dict[str, tuple[Kind, Cause]] = {
     "rank_hang": ("rank_hang", "software"),
     "network_hang": ("network_hang", "nic"),
     "crash": ("rank_crash", "software"),
+    "node_down": ("rank_hang", "unknown"),
     "mismatch": ("collective_mismatch", "software"),
 }
 _DEFAULT_COMPUTE_FACTOR = 1.25
@@ -94,8 +95,8 @@ class Fault:
         return self.kind in COMPUTE_KINDS
 
     @property
-    def fatal(self) -> bool:
-        return self.kind in FATAL_KINDS
+    def stops_job(self) -> bool:
+        return self.kind in STOP_KINDS
 
     @property
     def labels(self) -> tuple[Kind, Cause]:

@@ -90,6 +90,9 @@ class Hardware:
     def uuids(self, gpus: Ints) -> list[str]:
         return [f"GPU-{serial:016x}" for serial in self._serials[gpus].tolist()]
 
+    def move_clock(self, node: int, seconds: float) -> None:
+        self._zero_ns[node] += nanoseconds(seconds)
+
     def clock_ns(self, nodes: Ints, seconds: Floats | float) -> Ints:
         """What these nodes' own clocks read at an emulated time."""
         return self._zero_ns[nodes] + nanoseconds(seconds)

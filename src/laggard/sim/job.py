@@ -10,7 +10,7 @@ from laggard.sim.arrays import Floats, Ints
 from laggard.sim.attempt import EmulatedAttempt, SharedCluster, Stuck
 from laggard.sim.faults import Fault, Levels
 from laggard.sim.layout import ParallelLayout
-from laggard.sim.scenario import JobSpec
+from laggard.sim.scenario import PAUSE_KINDS, JobSpec
 from laggard.sim.truth_log import TruthLog
 
 # Bounds on one batch of steps, and so on memory.
@@ -85,7 +85,7 @@ class EmulatedJob:
     def skip(self, until_s: float) -> None:
         """Like `advance` with no telemetry: a few sampled steps stand for all up to the next change."""
         if self._stuck:
-            self.time_s = min(until_s, self._stuck.timeout_at_s)
+            self.time_s = min(until_s, self._stuck.ends_at_s)
             self._wait(self._stuck, self.time_s)
             return
         saving_s = self._saving_s
@@ -120,7 +120,7 @@ class EmulatedJob:
         unsteady = [
             fault.factor
             for fault in self._shared.faults
-            if not (fault.repaired or fault.fatal)
+            if not (fault.repaired or fault.stops_job)
             and fault.start < fault.owner.ticks + steps
             and (
                 fault.owner.ticks < fault.start + fault.ramp + _SAMPLED_STEPS
@@ -173,7 +173,7 @@ class EmulatedJob:
         """Of the faults that slow these coming steps. Records them in the truth log."""
         levels = []
         for fault in self._shared.faults:
-            if fault.fatal:
+            if fault.stops_job:
                 continue
             ticks = self._ticks_for(fault, ahead)
             if fault.repaired or ticks[-1] >= fault.end:
@@ -195,13 +195,14 @@ class EmulatedJob:
             count = int(struck[0]) if len(struck) else count
             if not count:
                 fault.strikes += 1
-                self.truth_log.held(self.attempt, fault, np.array([self.step]))
+                if fault.kind not in PAUSE_KINDS:
+                    self.truth_log.held(self.attempt, fault, np.array([self.step]))
                 self.state, self._stuck = "stuck", self.attempt.get_stuck(fault, self.step, self.time_s)
                 break
         return count
 
     def _threatens(self, fault: Fault) -> bool:
-        if not fault.fatal or fault.repaired:
+        if not fault.stops_job or fault.repaired:
             return False
         if fault.place.rank is not None:
             return fault.owner is self and (fault.spec.repeats or not fault.strikes)
@@ -211,7 +212,7 @@ class EmulatedJob:
         telemetry = self._shared.scenario.telemetry
         beats = max(_RANK_SAMPLES_AT_ONCE // self.layout.world, 1)
         most_s = beats * min(telemetry.heartbeat_s, telemetry.counters_s)
-        end_s = min(until_s, stuck.timeout_at_s, self.time_s + most_s)
+        end_s = min(until_s, stuck.ends_at_s, self.time_s + most_s)
         now = np.zeros(1, np.int64)
         dead_nics = [
             fault
@@ -222,6 +223,9 @@ class EmulatedJob:
         ]
         self.attempt.report_stuck(stuck, self.time_s, end_s, dead_nics)
         self.time_s = end_s
-        if end_s >= stuck.timeout_at_s:
+        if end_s >= stuck.ends_at_s and stuck.resumes:
+            self.attempt.resume(stuck)
+            self.state, self._stuck = "running", None
+        elif end_s >= stuck.ends_at_s:
             self.time_s = self.attempt.time_out(stuck)
             self._end("crashed")

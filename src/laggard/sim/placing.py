@@ -11,9 +11,9 @@ from laggard.sim.faults import FaultSite
 from laggard.sim.hardware import Hardware
 from laggard.sim.job import EmulatedJob
 from laggard.sim.network import EmulatedNetwork
-from laggard.sim.scenario import FABRIC_KINDS, FATAL_KINDS, FaultSpec
+from laggard.sim.scenario import FABRIC_KINDS, STOP_KINDS, FaultSpec
 
-_WHOLE_NODE_KINDS = ("cpu", "input")
+_WHOLE_NODE_KINDS = ("cpu", "input", "node_down")
 
 
 class Placer:
@@ -40,7 +40,7 @@ class Placer:
             free = np.setdiff1d(job.nodes, list(taken))
             node = int(rng.choice(free if len(free) else job.nodes))
         gpus = self._gpus(spec, node, rng)
-        if spec.kind in FATAL_KINDS and spec.kind != "network_hang" and not spec.hardware:
+        if spec.kind in STOP_KINDS and spec.kind not in ("network_hang", "node_down") and not spec.hardware:
             ranks = np.flatnonzero(self._hardware.gpus_of(job.nodes) == gpus[0])
             if not len(ranks):
                 raise LaggardError(f"job '{job.name}' does not run on {self._fabric.nodes[node]}")

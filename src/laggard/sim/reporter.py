@@ -235,18 +235,25 @@ class Reporter:
         phases: Ints,
         *,
         alive: Flags | None = None,
+        own_phase: tuple[int, str | None] = (0, None),
         timed_out: bool = False,
         odd_ops: Mapping[str, pl.Series] | None = None,
     ) -> None:
-        """Heartbeats of the ranks `alive`. `odd_ops` gives, by kind of group, what each rank called."""
+        """Heartbeats of the ranks `alive`. `odd_ops` gives, by kind of group, what each rank called.
+
+        `own_phase` is a rank, and a phase that it alone is in.
+        """
         layout = self._layout
         ranks = layout.ranks if alive is None else np.flatnonzero(alive)
         due_s = times_s[:, None] + self._beat_delay_s[ranks]
+        labels, (apart, its_phase) = self._phases(phases, len(ranks)), own_phase
+        if labels is not None and its_phase:
+            labels = labels.scatter(np.flatnonzero(np.tile(ranks == apart, len(times_s))), its_phase)
         shared = {
             "rank": ranks,
             "time_ns": self._hardware.clock_ns(self._nodes[ranks], due_s),
             "step": steps[:, None],
-            "phase": self._phases(phases, len(ranks)),
+            "phase": labels,
         }
 
         def post(group: pl.Series, per_step: Ints | int, keys: Sequence[str], op: object, p2p: bool) -> None:

@@ -180,12 +180,23 @@ class JobSpec(Settings):
 ComputeKind = Literal["heat", "power", "cpu", "input", "gpu"]
 NodeWireKind = Literal["pcie", "nvlink", "nic", "nic_failover"]
 FabricKind = Literal["link", "link_down", "congestion", "switch"]
-FatalKind = Literal["rank_hang", "network_hang", "crash", "mismatch"]
+FatalKind = Literal["rank_hang", "network_hang", "crash", "mismatch", "node_down"]
+PauseKind = Literal["pause", "suspend", "clock_jump"]
+CrashError = Literal[
+    "out_of_memory",
+    "out_of_memory_beside_xid",
+    "storage_timeout",
+    "key_error",
+    "device_assert",
+    "host_memory",
+]
 COMPUTE_KINDS: tuple[str, ...] = get_args(ComputeKind)
 FABRIC_KINDS: tuple[str, ...] = get_args(FabricKind)
 WIRE_KINDS: tuple[str, ...] = (*get_args(NodeWireKind), *FABRIC_KINDS)
 FATAL_KINDS: tuple[str, ...] = get_args(FatalKind)
-_ON_NODE = (*COMPUTE_KINDS, *get_args(NodeWireKind), *FATAL_KINDS, "hot_gpu")
+PAUSE_KINDS: tuple[str, ...] = get_args(PauseKind)
+STOP_KINDS = (*FATAL_KINDS, *PAUSE_KINDS)
+_ON_NODE = (*COMPUTE_KINDS, *get_args(NodeWireKind), *STOP_KINDS, "hot_gpu")
 _KINDS_BY_KEY = {
     "node": _ON_NODE,
     "gpu": _ON_NODE,
@@ -195,7 +206,10 @@ _KINDS_BY_KEY = {
     "factor": (*COMPUTE_KINDS, "pcie", "nvlink", "nic", "link", "congestion", "switch"),
     "direction": ("nic",),
     "counters": ("heat", "power", "cpu", "nic", "network_hang"),
-    "silent": ("rank_hang",),
+    "silent": ("rank_hang", "pause"),
+    "seconds": PAUSE_KINDS,
+    "phase": ("pause",),
+    "error": ("crash",),
     "hardware": ("rank_hang", "crash"),
     "repeats": ("rank_hang", "crash", "mismatch"),
 }
@@ -204,7 +218,7 @@ _KINDS_BY_KEY = {
 class FaultSpec(Settings):
     """What is not said about the place is drawn from the seed."""
 
-    kind: Literal[ComputeKind, NodeWireKind, FabricKind, FatalKind, "hot_gpu"]
+    kind: Literal[ComputeKind, NodeWireKind, FabricKind, FatalKind, PauseKind, "hot_gpu"]
     job: str | None = None
     node: int | str | None = None
     gpu: int | Literal["all"] | None = None
@@ -223,6 +237,9 @@ class FaultSpec(Settings):
     silent: bool = False
     hardware: bool = False
     repeats: bool = False
+    seconds: Interval | None = None
+    phase: Literal["checkpoint", "eval"] | None = None
+    error: CrashError = "out_of_memory"
 
     def _says(self, key: str) -> bool:
         return bool(getattr(self, key) != type(self).model_fields[key].default)
@@ -239,7 +256,9 @@ class FaultSpec(Settings):
             raise ValueError("give rank, or node and gpu, not both")
         if self.shape == "chronic" and self.start:
             raise ValueError("a chronic fault has no start: it is there from the first step")
-        if self.kind in FATAL_KINDS and (self.shape not in ("sudden", "chronic") or self.gpu == "all"):
+        if self.hardware and self._says("error"):
+            raise ValueError("give hardware or error, not both")
+        if self.kind in STOP_KINDS and (self.shape not in ("sudden", "chronic") or self.gpu == "all"):
             raise ValueError(f"a fault of kind '{self.kind}' is sudden or chronic, and strikes one GPU")
         return self
 

@@ -29,6 +29,7 @@ _COLUMNS = (
     Column("step_seconds", "step s", ".2f"),
     Column("run_to_run", "run to run", ".1%"),
     Column("wrong_evictions", "wrong evictions", ".1f"),
+    Column("wrongly_left_out", "wrongly left out", ".1f"),
     Column("wrong_eviction_gpu_hours", "their GPU-h", ",.0f"),
 )
 
@@ -53,9 +54,10 @@ def run(quick: bool, on_progress: OnProgress) -> Study:
         "monitoring: adds the detectors and the policy, at their defaults. full: the sweep lasts an hour "
         "and pairs nodes. oracle: knows every fault at once, and pays only for restarts. MTTF is one job's "
         "running time between failures. Human time is per failure or restart. Run to run is the standard "
-        "deviation of a job's daily step time over its mean. A wrong eviction takes a node with no lasting "
-        f"fault; it costs that node's time, and any restart made for it. {assumed.failures()} "
-        f"{assumed.slowdowns()} {assumed.costs()}",
+        "deviation of a job's daily step time over its mean. A wrong eviction drains a node with no lasting "
+        "fault. A node that is wrongly left out misses one job's restart, and stays in service. Their "
+        f"GPU-hours are the drained nodes' time and the restarts made for either. {assumed.failures()} "
+        f"{assumed.slowdowns()} {assumed.ordinary_events()} {assumed.costs()}",
         paper="From burn-in to the full system, MTTF goes 6.6, 8.1, 9.2, 16.7 h; human time 5.6, 2.0, 1.2, "
         "0.5 h; MFU 5, 10, 14, 17%. Step time falls from 17 s to 10 s, and run-to-run variance from 20% to "
         "1%.",
@@ -83,5 +85,6 @@ def _row(name: str, runs: list[RunTotals]) -> Row:
         "run_to_run": pstdev(slowdowns) / fmean(slowdowns),
         "evictions": fmean(tally.evictions for tally in runs),
         "wrong_evictions": fmean(tally.wrong_evictions for tally in runs),
+        "wrongly_left_out": fmean(tally.wrongly_left_out for tally in runs),
         "wrong_eviction_gpu_hours": fmean(tally.wrong_gpu_s for tally in runs) / HOUR_S,
     }

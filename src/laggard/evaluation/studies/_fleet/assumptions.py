@@ -14,6 +14,8 @@ CASES_PER_KIND = 5
 # Per 1,000 node-days. Meta reports 2.3 to 6.5 failures; the other two are our own guesses.
 FAILURES, LASTING_SLOWDOWNS, PASSING_SLOWDOWNS = 4.0, 2.0, 2.0
 SOFTWARE_FAILURES_PER_JOB_DAY = 1 / 14
+# Our own guess: debugger pauses, long evaluations, suspensions, storage timeouts and the like.
+ORDINARY_EVENTS_PER_JOB_DAY = 1 / 7
 # MegaScale finds about 0.5% of machines always about 10% slow.
 SLOW_FROM_THE_START = 0.005
 # Greyhound's compute transients.
@@ -77,6 +79,15 @@ def failures() -> str:
         f"Assumed failures: {FAILURES:g} per 1,000 node-days, of which {FLAKY_SHARE:.0%} come and go (again "
         f"after {FLAKY_IN_JOB_S / HOUR_S:g} h in a job, or {FLAKY_IN_SWEEP_S / HOUR_S:g} h under stress, on "
         f"average), and one from software per job every {1 / SOFTWARE_FAILURES_PER_JOB_DAY:g} days."
+    )
+
+
+def ordinary_events() -> str:
+    return (
+        f"Assumed ordinary events, one per job every {1 / ORDINARY_EVENTS_PER_JOB_DAY:g} days: a rank is "
+        "stopped for 25 s or blocks for 70 s, one rank evaluates for 11 min, the job is suspended for "
+        "15 min, a clock jumps, or a rank dies of a storage timeout, a bug, a device-side assert or a lack "
+        "of memory. The time of a pause itself is not counted."
     )
 
 

@@ -16,6 +16,9 @@ from laggard.evaluation.studies._fleet.jobs import ActiveFault, StudyJob
 from laggard.evaluation.studies._fleet.management import Management
 from laggard.schema.findings import Action, Finding
 
+# The detectors are still heard for this long after a pause.
+_AFTER_A_PAUSE_S = 40
+
 
 class StudyCluster:
     def __init__(
@@ -73,12 +76,12 @@ class StudyCluster:
             if job.phase != "queue":
                 continue
             for place, node in enumerate(job.nodes):
-                if out(node) and (spare := next(filter(usable, self.pool), None)):
+                if (out(node) or node in job.left_out) and (spare := next(filter(usable, self.pool), None)):
                     self.pool.remove(spare)
                     self.pool.append(node)
                     job.nodes[place] = spare
             if all(map(usable, job.nodes)):
-                job.phase = "restart"
+                job.phase, job.left_out = "restart", set()
                 self.after(assumed.RESTART_S, partial(self._start, job))
 
     def _start(self, job: StudyJob) -> None:
@@ -95,8 +98,11 @@ class StudyCluster:
     def _arrive(self, fault: ScheduledFault) -> None:
         job = self.jobs[fault.place // NODES_PER_JOB]
         node = job.nodes[fault.place % NODES_PER_JOB]
-        if fault.nature == "passing":
-            self.after(fault.lasts_s, lambda: job.active_faults.pop(fault, None))
+        if fault.nature in ("passing", "pause"):
+            self.after(
+                fault.lasts_s + _AFTER_A_PAUSE_S * (fault.nature == "pause"),
+                lambda: job.active_faults.pop(fault, None),
+            )
         elif fault.nature != "software":
             self.faults[node].append(fault)
         self._feel(job, node, fault)
@@ -115,7 +121,7 @@ class StudyCluster:
         if job.phase != "running":
             return
         people, sight = self._management.people, self._management.sight
-        slowdown = 1 if fault.case.stops_job else self._episodes.slowdown(fault.case)
+        slowdown = 1 if fault.case.stops_job or fault.case.pauses_job else self._episodes.slowdown(fault.case)
         detections = self._episodes.detections(fault.case, from_the_start) if sight == "detectors" else []
         if sight == "perfect" and fault.nature == "lasting":
             detections = [Detection(0, [_true_finding(fault, slowdown)])]

@@ -20,6 +20,8 @@ SWEPT_NODE = "node0"
 # The steps that the detectors see before the fault, and how often their findings are read after it.
 _STEPS_BEFORE = {True: 6, False: 24}
 _POLLS_S = {True: (10, 30, 45, 60, 75, 90, 120, 300, 630), False: (60, 120, 240, 420)}
+# A job that labels its phases has the short grace period, and one with long pauses has a long timeout.
+_PAUSING_JOB = {"warmup_steps": 1, "timeout_s": 3 * assumed.TIMEOUT_S}
 _PACED_STEPS = 40
 _END_SHARE = 0.25
 
@@ -41,9 +43,19 @@ class Episodes:
 
     def _detections(self, case: FaultCase, from_the_start: bool) -> list[Detection]:
         """The fault is alone in its job. Watching ends when a finding calls for action."""
-        steps_before = 0 if from_the_start else _STEPS_BEFORE[case.stops_job]
+        stops = case.stops_job or case.pauses_job
+        steps_before = 0 if from_the_start else _STEPS_BEFORE[stops]
+        polls_s: Sequence[float] = _POLLS_S[stops]
+        if case.pauses_job:
+            # The first heartbeats after a pause are where a gap could be taken for a hang.
+            seconds = case.spec["seconds"]
+            polls_s = [*(each for each in polls_s if each < seconds), seconds, seconds + 5, seconds + 30]
         emulation, pipeline = (
-            _job(case.seed, _placed(case) | {"start": steps_before}),
+            _job(
+                case.seed,
+                _placed(case) | {"start": steps_before},
+                **(_PAUSING_JOB if case.pauses_job else {}),
+            ),
             Pipeline(model=self._model),
         )
         job = next(iter(emulation.jobs.values()))
@@ -56,7 +68,7 @@ class Episodes:
         began_s = job.time_s if job.active else emulation.now_s
         latest: dict[str, Finding] = {}
         detections = []
-        for after_s in _POLLS_S[case.stops_job]:
+        for after_s in polls_s:
             _feed(emulation, pipeline, max(began_s + after_s - emulation.now_s, 0))
             latest |= {finding.id: finding for finding in pipeline.flush().findings}
             found = [one for one in latest.values() if one.status == "open" and one.action != "none"]
@@ -88,8 +100,8 @@ def _sweep(cases: tuple[FaultCase, ...], seconds: float, seed: int) -> list[Meas
     """Of a node with these faults, and two healthy partners."""
     emulation = Emulation(Scenario.of({"seed": seed, "cluster": {"nodes": 3}}))
     for case in cases:
-        # To the emulator a silent host is a hung process. A stress test would find it dead.
-        dead = {"kind": "crash", "hardware": True} if case.spec.get("silent") else case.spec
+        # A stress test on a node that is down gets nothing done, as on a broken GPU.
+        dead = {"kind": "crash", "hardware": True} if case.spec["kind"] == "node_down" else case.spec
         emulation.inject(FaultSpec(**dead, node=0))
     sweep = emulation.sweep(emulation.nodes, list(combinations(emulation.nodes, 2)), seconds)
     gpu, node = pl.format("gpu{}", "gpu"), pl.concat_list("node")
@@ -121,8 +133,8 @@ def _placed(case: FaultCase) -> dict[str, Any]:
     return case.spec | {"node": case.node}
 
 
-def _job(seed: int, *faults: dict[str, Any]) -> Emulation:
-    job = assumed.JOB | {"timeout_s": assumed.TIMEOUT_S}
+def _job(seed: int, *faults: dict[str, Any], **settings: float) -> Emulation:
+    job = assumed.JOB | {"timeout_s": assumed.TIMEOUT_S} | settings
     cluster = {"nodes": assumed.NODES_PER_JOB, "gpus_per_node": assumed.GPUS_PER_NODE}
     return Emulation(
         Scenario.of({"seed": seed, "steps": 10_000, "cluster": cluster, "jobs": [job], "faults": faults})

@@ -13,14 +13,14 @@ from laggard.evaluation.studies._fleet import assumptions as assumed
 from laggard.evaluation.studies._fleet.assumptions import DAY_S, NODES_PER_JOB
 from laggard.schema.errors import LaggardError
 from laggard.schema.text import read_text
-from laggard.sim.scenario import FATAL_KINDS
+from laggard.sim.scenario import FATAL_KINDS, PAUSE_KINDS
 
-Nature = Literal["broken", "flaky", "software", "lasting", "passing"]
+Nature = Literal["broken", "flaky", "software", "lasting", "passing", "pause"]
 Spec = dict[str, Any]
 
 _GPU_CRASH: Spec = {"kind": "crash", "hardware": True}
 _DEAD_LINK: Spec = {"kind": "network_hang"}
-_DEAD_HOST: Spec = {"kind": "rank_hang", "silent": True}
+_DEAD_HOST: Spec = {"kind": "node_down"}
 _FAILURES: tuple[Spec, ...] = (
     _GPU_CRASH,
     _DEAD_LINK,
@@ -29,6 +29,23 @@ _FAILURES: tuple[Spec, ...] = (
     {"kind": "network_hang", "counters": False},
 )
 _BUGS: tuple[Spec, ...] = ({"kind": "crash"}, {"kind": "rank_hang"}, {"kind": "mismatch"})
+_ORDINARY: tuple[Spec, ...] = (
+    {"kind": "pause", "seconds": 25, "silent": True},
+    {"kind": "pause", "seconds": 70},
+    {"kind": "pause", "seconds": 660, "phase": "eval"},
+    {"kind": "suspend", "seconds": 900},
+    {"kind": "clock_jump", "seconds": 2},
+    *(
+        {"kind": "crash", "error": error}
+        for error in (
+            "storage_timeout",
+            "key_error",
+            "device_assert",
+            "out_of_memory_beside_xid",
+            "host_memory",
+        )
+    ),
+)
 _COMPUTE_KINDS, _WIRE_KINDS = ("heat", "power", "gpu", "cpu"), ("nic", "pcie", "nvlink", "nic_failover")
 _WIRE_SHARE = 1 / 3
 _LONGEST_HISTORY_DAYS = 3650
@@ -45,6 +62,10 @@ class FaultCase:
     @property
     def stops_job(self) -> bool:
         return self.spec["kind"] in FATAL_KINDS
+
+    @property
+    def pauses_job(self) -> bool:
+        return self.spec["kind"] in PAUSE_KINDS
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,11 +110,12 @@ class _Maker:
         )
         key = repr(spec), seed % self._cases_per_kind
         case = self._cases.setdefault(key, FaultCase(spec, seed, place % NODES_PER_JOB))
-        lasts_s = rng.exponential(assumed.PASSING_S) if nature == "passing" else math.inf
+        lasts_s = rng.exponential(assumed.PASSING_S) if nature == "passing" else spec.get("seconds", math.inf)
         return ScheduledFault(time_s, place, nature, case, seed, cured_by, lasts_s)
 
 
 def draw(seed: int, days: float, cases_per_kind: int, slowdowns: bool) -> FaultSchedule:
+    """With `slowdowns` come the ordinary events too."""
     make, nodes = _Maker(seed, cases_per_kind), assumed.JOBS * NODES_PER_JOB
     faults = []
     for time_s in make.times_s(assumed.FAILURES * nodes / 1000, days):
@@ -108,6 +130,9 @@ def draw(seed: int, days: float, cases_per_kind: int, slowdowns: bool) -> FaultS
             faults.append(make.fault(time_s, "lasting", _slowdown(make.rng)))
         for time_s in make.times_s(assumed.PASSING_SLOWDOWNS * nodes / 1000, days):
             faults.append(make.fault(time_s, "passing", {"kind": "cpu", "factor": assumed.PASSING_FACTOR}))
+        for time_s in make.times_s(assumed.ORDINARY_EVENTS_PER_JOB_DAY * assumed.JOBS, days):
+            spec = make.pick(_ORDINARY)
+            faults.append(make.fault(time_s, "software" if spec["kind"] == "crash" else "pause", spec))
     return FaultSchedule(faults, days)
 
 

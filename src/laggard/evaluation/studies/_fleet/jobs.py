@@ -28,6 +28,8 @@ class StudyJob:
     phase: Phase = "queue"
     attempt: int = -1
     active_faults: dict[ScheduledFault, ActiveFault] = field(default_factory=dict)
+    left_out: set[str] = field(default_factory=set)
+    """The nodes that its next start avoids, if there are spares."""
     time_s: float = 0
     work_s: float = 0
     """At full speed. A checkpoint is written at each multiple of `CHECKPOINT_S`."""

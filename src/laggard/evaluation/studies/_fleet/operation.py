@@ -52,8 +52,10 @@ class RunTotals:
     evictions: int
     wrong_evictions: int
     """Automatic ones, of a node with no lasting fault."""
+    wrongly_left_out: int
+    """Nodes with no lasting fault that were kept from one job's restart, and stayed in service."""
     wrong_gpu_s: float
-    """The time of those nodes out of service, and of the running jobs that were restarted for them."""
+    """The time of healthy nodes out of service, and of the running jobs restarted for healthy nodes."""
 
     def share(self, part: str) -> float:
         return sum(job.spent_s[part] for job in self.jobs) / (self.seconds * len(self.jobs))
@@ -72,6 +74,7 @@ class Operation:
         self._drained: set[str] = set()
         self._started: set[str] = set()
         self._wronged_s: dict[str, float] = {}
+        self._wrongly_left_out = 0
         self._evictions, self._wrong_evictions, self._wrong_gpu_s, self._sweeps = 0, 0, 0.0, 0
 
     @property
@@ -96,14 +99,14 @@ class Operation:
             )
             until_s = cluster.now_s + min([tick_s, *(math.ceil(wait_s) for wait_s in waits_s if wait_s > 0)])
         counts = cluster.failures, cluster.incidents, cluster.human_s, self._evictions, self._wrong_evictions
-        return RunTotals(cluster.jobs, self._end_s, *counts, self._wrong_gpu_s)
+        return RunTotals(cluster.jobs, self._end_s, *counts, self._wrongly_left_out, self._wrong_gpu_s)
 
     def _borrowed(self) -> set[str]:
         return {
             name
             for action in self._fleet.pending.values()
             if action.kind == "sweep"
-            for name in action.others
+            for name in (action.node, *action.others)
         }
 
     def _observe(self) -> Observation:
@@ -137,13 +140,13 @@ class Operation:
             turn = job.nodes.index(active.node) - fault.case.node
             for finding in past[-1].findings:
                 first = next(one for one in past if any(other.id == finding.id for other in one.findings))
-                places = [(int(name.removeprefix("node")) + turn) % NODES_PER_JOB for name in finding.nodes]
                 yield replace(
                     finding,
                     id=f"{job.name}/{job.attempt}/{fault.seed}/{finding.id}",
                     job=job.name,
                     attempt=job.attempt,
-                    nodes=[job.nodes[place] for place in places],
+                    nodes=_turned(finding.nodes, job, turn),
+                    suspects=_turned(finding.suspects, job, turn),
                     ranks=[(rank + turn * assumed.GPUS_PER_NODE) % _RANKS for rank in finding.ranks],
                     started_at=_stamp(_EPOCH_S + active.began_s),
                     detected_at=_stamp(_EPOCH_S + active.began_s + first.after_s),
@@ -161,7 +164,10 @@ class Operation:
                 self._cluster.after(people.manual_wait_s + wait_s, partial(self._do_manual_task, entry.node))
 
     def _count(self, entry: Entry) -> None:
-        if entry.event == "quarantined" and entry.finding:
+        by_sweep = entry.who == "sweep" and entry.node not in self._drained
+        if entry.event == "left_out":
+            self._wrongly_left_out += not self._cluster.faults[entry.node]
+        elif entry.event == "quarantined" and (entry.finding or by_sweep):
             self._evictions += 1
             if not self._cluster.faults[entry.node]:
                 self._wrong_evictions += 1
@@ -192,8 +198,9 @@ class Operation:
                 cluster.after(seconds, partial(self._finish, action))
                 continue
             if action.kind == "restart":
-                cost_s = cluster.restart(next(job for job in cluster.jobs if job.name == action.job))
-                if self._wronged_s.keys() >= set(action.others):
+                job = next(job for job in cluster.jobs if job.name == action.job)
+                cost_s, job.left_out = cluster.restart(job), set(action.others)
+                if not any(cluster.faults[name] for name in action.others):
                     self._wrong_gpu_s += cost_s * _RANKS
             else:
                 (self._drained.add if action.kind == "drain" else self._drained.discard)(action.node)
@@ -222,6 +229,10 @@ class Operation:
         self._apply(
             outcomes.settle(self._fleet, {action.id: outcome}, Observation(), self._policy, self._now_s)
         )
+
+
+def _turned(names: list[str], job: StudyJob, turn: int) -> list[str]:
+    return [job.nodes[(int(name.removeprefix("node")) + turn) % NODES_PER_JOB] for name in names]
 
 
 def _stamp(unix_s: float) -> str | None:
