@@ -22,6 +22,7 @@ PLAN_MOVES, REPLAN_MOVES = 30_000, 2_000
 """About 2 s and 0.15 s of search at most."""
 WORTH_MOVING = 1.05
 """In a re-plan, connections on healthy links move only for this gain: each move interrupts a running job."""
+_LIKE_SIZE = 4
 _ECMP_ROUTES, _ECMP_SEEDS = 1 << 16, (8, 64)
 """Small cases vary most from seed to seed, and get the most seeds."""
 
@@ -67,7 +68,7 @@ class _Problem:
         self.cost = np.divide(
             1, fabric.capacity, out=np.zeros(len(fabric.capacity)), where=fabric.capacity > 0
         )
-        self.ecmp = self._ecmp_samples()
+        self.ecmp, self._observed = self._ecmp_samples(), False
 
         # Links of single-port NICs have a fixed load. The rest are balanced even if those take longer.
         free_capacity = fabric.capacity.copy()
@@ -95,7 +96,14 @@ class _Problem:
 
     def observe(self, links: Ints) -> None:
         """The hash's own choice is known, and stands in for the samples."""
-        self.ecmp = [(self._seconds(links, self.sizes), links)]
+        self.ecmp, self._observed = [(self._seconds(links, self.sizes), links)], True
+
+    def _seconds_in_turn(self, links: Ints, sizes: Floats) -> float:
+        """If only connections of like size run at once: a job's gradients, or else its pipeline's sends."""
+        size_class = np.floor(
+            np.log(self.sizes.max(initial=1) / np.maximum(self.sizes, 1)) / np.log(_LIKE_SIZE)
+        )
+        return max(self._seconds(links, sizes * (size_class == each)) for each in np.unique(size_class))
 
     def _partitioned(self, cut: Flags) -> LaggardError:
         nodes, per_node = self.fabric.nodes, self.fabric.nics_per_node
@@ -165,6 +173,10 @@ class _Problem:
     def _routing(self, links: Ints, weights: Floats, bound_s: float) -> Routing:
         planned_s = self._seconds(links, self.sizes * weights)
         ecmp_s = float(np.mean([seconds for seconds, _ in self.ecmp]))
+        if self._observed and planned_s:
+            # The gain must not count the parting of connections that never meet in time.
+            before_s = self._seconds_in_turn(self.ecmp[0][1], self.sizes)
+            ecmp_s = planned_s * before_s / self._seconds_in_turn(links, self.sizes * weights)
         # Equal times must print as equal, whatever order they were summed in.
         ecmp_s, bound_s = (planned_s if np.isclose(s, planned_s, 1e-7, 0) else s for s in (ecmp_s, bound_s))
         return Routing(links, weights, self.ecmp[len(self.ecmp) // 2][1], Seconds(planned_s, ecmp_s, bound_s))

@@ -46,6 +46,8 @@ _MIN_CLASS_SIZE = 4
 _MIN_SHARE_OF_STEP = 0.01
 _SAME_ONSET_STEPS = 4
 _MANY_HOSTS = 3
+# Jitter does not make a group this much slower, so it is reported even while compute hides it.
+_PLAINLY_SLOW = 1.5
 # A group that moves far less, or takes far longer for a byte, waits for latency and feels no slow link.
 _LATENCY_BOUND = 16
 
@@ -198,8 +200,9 @@ class SlowCollectiveDetector(JobDetector):
             context, recent.slots(before=onset, latest=16)
         )
         felt_ns = np.fmax(felt_ns, step_ns - median(recent.step_ns[recent.slots(before=onset, latest=16)]))
-        matters = extra_ns >= _MIN_SHARE_OF_STEP * step_ns / (4 if pinned_down else 1)
-        felt = pinned_down if candidate.chronic else felt_ns >= extra_ns / 8
+        plain = not pinned_down and np.exp(candidate.shape.height) >= _PLAINLY_SLOW
+        matters = extra_ns >= _MIN_SHARE_OF_STEP * step_ns / (4 if pinned_down or plain else 1)
+        felt = pinned_down if candidate.chronic else plain or felt_ns >= extra_ns / 8
         if not (matters and felt) and (pinned_down or not self._sends_agree(context, candidate)):
             always = candidate.shape.length >= min(self.tracker.history.length, DEPTH)
             if not matters or (candidate.chronic and always):

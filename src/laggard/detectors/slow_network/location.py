@@ -72,9 +72,11 @@ def _describe(seen: Tomography, explanation: Explanation) -> Location:
         parts["node"] = np.setdiff1d(parts["node"], seen.nic_node[nics])
     if likeliest in ("rail", "shared"):
         nics = np.union1d(nics, seen.slow_throughout(explanation.explains))
-    nodes = np.union1d(seen.nic_node[nics], parts.get("node", none))
     phrases = [_phrase(seen, kind, numbers) for kind, numbers in parts.items() if numbers.size]
     one_part = len(phrases) == 1 and parts[likeliest].size == 1
+    nodes = np.union1d(seen.nic_node[nics], parts.get("node", none))
+    if likeliest == "leaf" and not one_part:  # A sweep of the nodes below them tells the leaves apart.
+        nodes = np.union1d(nodes, seen.nic_node[np.isin(seen.nic_leaves, parts["leaf"]).any(axis=1)])
     location = Location(
         suspects=[seen.nodes[node] for node in nodes],
         devices=_nic_names(seen, nics) if nics.size <= 2 * FEW else [],

@@ -201,8 +201,12 @@ class SlowTransferDetector(JobDetector):
             return
         if lead.chronic and not episode.place.ranks:
             # Flows that share a link get equal parts of it. Some of them may be another job's.
-            factor = np.exp(lead.shape.height)
-            collide = abs(factor / round(factor) - 1) <= 0.05 and len(episode.units) <= round(factor)
+            # The link may be twice as fast as a NIC.
+            sharing = np.exp(lead.shape.height) * np.array([1, 2])
+            collide = any(
+                abs(flows / round(flows) - 1) <= 0.05 and len(episode.units) <= round(flows)
+                for flows in sharing
+            )
             common = matrix.slow.sum() > max(
                 len(episode.units), _USUAL_SHARE * np.isfinite(matrix.excess).sum()
             )
