@@ -70,6 +70,32 @@ class Conda:
 
 
 @dataclass(frozen=True)
+class Venv:
+    """Packages from PyPI in a virtual environment under .tools, over a `Conda` part that comes before it."""
+
+    title: str
+    folder: str
+    base: Conda
+    pip: str
+
+    def find(self):
+        self.base.find()
+        if not self._receipt.exists() or self._receipt.read_text() != self.pip:
+            raise MissingPart(f"`make parts` installs them in .tools/{self.folder}, from PyPI")
+        return TOOLS / self.folder / "bin" / "python"
+
+    @property
+    def _receipt(self):
+        return TOOLS / self.folder / "installed.txt"
+
+    def install(self):
+        prefix = TOOLS / self.folder
+        run(self.base.find(), "-m", "venv", "--system-site-packages", prefix)
+        run(prefix / "bin" / "python", "-m", "pip", "install", "--quiet", *self.pip.split())
+        self._receipt.write_text(self.pip)
+
+
+@dataclass(frozen=True)
 class DebianModule:
     """A Python module that only Debian builds. The part's path is the Python that has it."""
 
@@ -119,8 +145,19 @@ def check_host_is_loopback():
         raise MissingPart("make the host's name resolve to loopback, or Slurm would listen outside")
 
 
+def check_network_namespaces():
+    if subprocess.call(["unshare", "--map-root-user", "--net", "true"], stderr=subprocess.DEVNULL):
+        raise MissingPart("allow user namespaces, or the frameworks' launchers would listen outside")
+
+
+TORCH = Conda("PyTorch", "torch", "python torchrun", "python=3.11 pytorch-cpu=2.13 numpy")
+FRAMEWORKS = "transformers==5.27.1 accelerate==1.16.0 lightning==2.6.6 deepspeed==0.20.3"
+
 PARTS = {
-    "torch_python": Conda("PyTorch", "torch", "python torchrun", "python=3.11 pytorch-cpu=2.13 numpy"),
+    "torch_python": TORCH,
+    "old_torch_python": Conda("PyTorch 2.5", "torch-2.5", "python", "python=3.10 pytorch-cpu=2.5 pip"),
+    "frameworks_python": Venv("Training frameworks", "frameworks", TORCH, FRAMEWORKS),
+    "unshare": Debian("Network namespaces", {"unshare": "util-linux"}, check_network_namespaces),
     "kubectl": Conda(
         "Kubernetes",
         "kube",
@@ -165,7 +202,9 @@ def install_system_parts():
 
 
 def install():
-    environments = [part for part in PARTS.values() if isinstance(part, Conda) and not is_present(part)]
+    environments = [
+        part for part in PARTS.values() if isinstance(part, Conda | Venv) and not is_present(part)
+    ]
     if environments and not shutil.which("micromamba"):
         sys.exit("error: micromamba is needed, to install from conda-forge")
     with ThreadPoolExecutor() as pool:

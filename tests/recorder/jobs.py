@@ -82,11 +82,11 @@ class Job:
 class Launcher:
     """Forks ranks from one process that has imported torch, which takes longer than a short job does."""
 
-    def __init__(self, python):
-        self._python = python
+    def __init__(self, python, *modules):
+        self._python, self._modules = python, modules
 
     def __enter__(self):
-        command = [self._python, Path(__file__).with_name("launcher.py")]
+        command = [self._python, Path(__file__).with_name("launcher.py"), *self._modules]
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=torch_environment())
         return self
@@ -113,7 +113,7 @@ class Launcher:
             "LAGGARD_JOB": "toy",
         }
         for rank in range(ranks):
-            own = shared | {"RANK": rank, "LAGGARD_NODE": f"node{rank}"} | (env or {})
+            own = shared | {"RANK": rank, "LOCAL_RANK": rank, "LAGGARD_NODE": f"node{rank}"} | (env or {})
             request = {"argv": list(map(str, argv)), "log": str(folder / f"rank{rank}.log")}
             request["env"] = {name: str(value) for name, value in own.items()}
             print(json.dumps(request), file=self._process.stdin, flush=True)

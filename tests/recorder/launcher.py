@@ -1,10 +1,11 @@
-"""Runs under PyTorch's Python. It imports torch once, then forks one rank for each line of its input.
+"""Runs under PyTorch's Python. It imports torch and its arguments, then forks a rank for each line of input.
 
 A request is {"argv", "env", "log"}, and its answer {"pid"}. A rank's exit status goes to `log` + ".status".
 """
 
 import atexit
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -54,6 +55,11 @@ def become_rank(request):
 
 
 def main():
+    # Some libraries print as they are imported.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    for module in sys.argv[1:]:
+        importlib.import_module(module)
     # Otherwise each rank's first collection would copy the whole shared heap.
     gc.freeze()
     # Ranks are reaped only at the end, so that their ids stay theirs for as long as a test may signal them.
@@ -62,7 +68,7 @@ def main():
         if (pid := os.fork()) == 0:
             become_rank(json.loads(line))
         ranks.append(pid)
-        print(json.dumps({"pid": pid}), flush=True)
+        print(json.dumps({"pid": pid}), file=answers, flush=True)
     for pid in ranks:
         os.kill(pid, 9)
         os.waitpid(pid, 0)

@@ -74,7 +74,7 @@ def test_time_in_a_loader_is_split_into_input_collection_and_waiting(scenario):
 def test_torch_compile_neither_breaks_nor_recompiles_and_tracing_counts_nothing(scenario):
     job = quiet(scenario("compiled").wait())
     assert [row["count"] for row in job.rows("collectives", rank=0)] == [1, 3, 3, 3, 3]
-    assert "recorder" not in job.log(0)
+    assert "laggard" not in job.log(0)
 
 
 def test_steps_marked_by_hand_replace_the_optimizers_and_carry_tokens_and_phases(scenario):

@@ -7,18 +7,19 @@ import torch
 
 Mark = Any
 
-_EPOCH_NS = time.time_ns() - time.monotonic_ns()
+EPOCH_NS = time.time_ns() - time.monotonic_ns()
 
 
 def now_ns() -> int:
     """Unix time that never steps back."""
-    return _EPOCH_NS + time.monotonic_ns()
+    return EPOCH_NS + time.monotonic_ns()
 
 
 class Clock(Protocol):
     cost_per_operation_ns: int
     """About what timing one collective costs the host."""
     marks_any_thread: bool
+    on_gpu: bool
 
     def mark(self) -> Mark | None:
         """This point in the work, or None where it cannot be marked."""
@@ -34,6 +35,7 @@ class Clock(Protocol):
 class HostClock:
     cost_per_operation_ns = 60_000
     marks_any_thread = True
+    on_gpu = False
 
     def mark(self) -> Mark:
         return time.perf_counter_ns()
@@ -59,6 +61,7 @@ class CudaClock:
     cost_per_operation_ns = 100_000
     # Another thread has its own current device, on which an event would make a CUDA context.
     marks_any_thread = False
+    on_gpu = True
 
     def __init__(self, cuda: Any) -> None:
         self._cuda = cuda

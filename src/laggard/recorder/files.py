@@ -13,7 +13,7 @@ Row = dict[str, Any]
 
 FORMAT = 1
 # These are small, and the other tables cannot be read without them.
-KEPT_TABLES = ("ranks", "groups", "events")
+KEPT_TABLES = ("ranks", "groups", "events", "settings")
 # The oldest part goes at once, so a full recording holds at least 7/8 of the cap.
 PARTS = 8
 

@@ -43,11 +43,14 @@ class Group:
         self._open_p2p: deque[tuple[str, weakref.ref[Any]]] = deque(maxlen=_MAX_OPEN_P2P)
         self._issuing: str | None = None
         self._p2p_in_counter = 0
+        self._before_batch: tuple[int | None, int] | None = None
 
     @guarded("count collectives, so there are no heartbeats and no `collectives` rows")
     def entered(self) -> int | None:
         """Collectives issued since the group was made. The backend counts them anyway."""
         process_group = self.process_group()
+        if before_batch := self._before_batch:
+            return before_batch[0]
         if self._issuing or process_group is None:
             return self.entered_at_last_p2p
         return int(process_group._get_sequence_number_for_group()) - self._p2p_in_counter
@@ -73,6 +76,16 @@ class Group:
         if op and work is not None and self.backend == "gloo":
             self._open_p2p.append((op, weakref.ref(work)))
 
+    def begin_batch(self) -> None:
+        self._before_batch = self.entered(), self.p2p_entered
+
+    @guarded("count sends and receives")
+    def end_batch(self) -> None:
+        """Some versions of torch count a coalesced batch of sends and receives as a collective."""
+        before, self._before_batch = self._before_batch, None
+        if before and self.p2p_entered > before[1]:
+            self._p2p_in_counter += (self.entered() or 0) - (before[0] or 0)
+
     def open_p2p(self) -> list[str]:
         """The unfinished sends and receives that the Flight Recorder does not list, oldest first."""
         works = ((op, reference()) for op, reference in list(self._open_p2p))
@@ -88,6 +101,10 @@ class Groups:
         for method, (op, peer_at) in _P2P_METHODS.items():
             around = partial(self._around_p2p, op, peer_at)
             Patch(f"torch.distributed:ProcessGroup.{method}", around, "count sends and receives").apply(undo)
+        for method, mark in (("_start_coalescing", Group.begin_batch), ("_end_coalescing", Group.end_batch)):
+            Patch(f"torch.distributed:ProcessGroup.{method}", partial(self._around_batch, mark), None).apply(
+                undo
+            )
         for target, note in (
             ("torch.nn.parallel:DistributedDataParallel.__init__", self._note_ddp),
             ("torch.distributed.device_mesh:DeviceMesh.__init__", self._note_mesh),
@@ -125,6 +142,13 @@ class Groups:
             return work
         finally:
             group.end_p2p(work)
+
+    def _around_batch(
+        self, mark: Function, original: Function, process_group: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if group := self.of(process_group):
+            mark(group)
+        return original(process_group, *args, **kwargs)
 
     @guarded("learn the kinds of groups")
     def _note_ddp(self, model: Any) -> None:

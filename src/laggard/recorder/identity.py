@@ -7,9 +7,11 @@ import re
 import socket
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import torch.distributed as dist
 
 from laggard.recorder.errors import guarded
 
@@ -24,7 +26,8 @@ class Identity:
     world_size: int
 
     def folder(self, directory: Path) -> Path:
-        return _attempt_folder(directory, self.job, self.attempt)
+        name = re.sub(r"[^\w-]", "_", self.job, flags=re.ASCII)[:100]
+        return directory / f"{name}.{self.attempt}"
 
     @classmethod
     def from_environment(cls) -> "Identity":
@@ -38,27 +41,26 @@ class Identity:
 
         Hosts can disagree on restart counts and made-up names, and a job can run twice under one name.
         """
-        job = _job()
-        unused = (n for n in itertools.count(_restarts()) if not _is_used(_attempt_folder(directory, job, n)))
-        proposal = job, next(unused)
-        return cls(*(_first_proposal(world, proposal) or proposal), world.rank(), world.size())
+        own = cls(_job(), _restarts(), world.rank(), world.size()).unused(directory)
+        job, attempt = _first_proposal((own.job, own.attempt)) or (own.job, own.attempt)
+        return replace(own, job=job, attempt=attempt)
+
+    def unused(self, directory: Path) -> "Identity":
+        """With the first attempt, from this one on, that `directory` does not hold."""
+        attempts = (replace(self, attempt=attempt) for attempt in itertools.count(self.attempt))
+        return next(who for who in attempts if not os.access(who.folder(directory), os.F_OK))
+
+
+def rendezvous_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
 
 
 @guarded("agree on the job's name with the other ranks")
-def _first_proposal(world: Any, proposal: tuple[str, int]) -> tuple[str, int]:
+def _first_proposal(proposal: tuple[str, int]) -> tuple[str, int]:
     # One request to the rendezvous store, which waits for no other rank. A store can outlive a restart.
     key = f"laggard/{_restarts()}/{next(_meetings)}"
-    job, attempt = json.loads(world.get_group_store().compare_set(key, "", json.dumps(proposal)))
+    job, attempt = json.loads(rendezvous_store().compare_set(key, "", json.dumps(proposal)))
     return job, attempt
-
-
-def _attempt_folder(directory: Path, job: str, attempt: int) -> Path:
-    name = re.sub(r"[^\w-]", "_", job, flags=re.ASCII)[:100]
-    return directory / f"{name}.{attempt}"
-
-
-def _is_used(folder: Path) -> bool:
-    return os.access(folder, os.F_OK)
 
 
 def _job() -> str:

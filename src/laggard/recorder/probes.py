@@ -1,6 +1,7 @@
 """Marks every wait of a timed step on its timeline."""
 
 import gc
+import os
 import threading
 import weakref
 from contextlib import ExitStack
@@ -20,6 +21,12 @@ from laggard.recorder.timeline import Activity, Tally, Timeline
 _PEERS = "time waits for peers, so steps have no `compute_ns`"
 _INPUT = "time the data loader, so its waits count as compute"
 _MARK = "time a wait"
+_SYNCHRONIZING = (
+    "torch.cuda:synchronize",
+    "torch.cuda:Stream.synchronize",
+    "torch.cuda:Event.synchronize",
+    "torch.accelerator:synchronize",
+)
 
 
 class Probes:
@@ -28,7 +35,8 @@ class Probes:
     def __init__(self, groups: Groups) -> None:
         self._groups = groups
         self._thread = threading.get_ident()
-        self._timeline: Timeline | None = None
+        self._pid = os.getpid()
+        self._followed: Timeline | None = None
         self._undo = ExitStack()
         self._installed = False
         self._failures_before = 0
@@ -41,6 +49,10 @@ class Probes:
             Patch("torch.distributed:_broadcast_coalesced", self._around_wait, _PEERS),
             Patch("torch.cuda:Stream.wait_event", self._around_stream_wait, _PEERS),
         ]
+        self._gpu_patches = [
+            Patch("torch.cuda:Event.wait", self._around_stream_wait, None),
+            *(Patch(target, self._around_synchronize, None) for target in _SYNCHRONIZING),
+        ]
         loading = partial(self._timed, "input")
         self._input_patches = [
             Patch("torch.utils.data.dataloader:DataLoader.__iter__", loading, _INPUT),
@@ -51,12 +63,19 @@ class Probes:
         self._forget_operations()
 
     def follow(self, timeline: Timeline | None) -> None:
+        # A process that was forked before the job began may be a rank of its own.
+        self._pid = os.getpid()
         if timeline is None:
             self._undo.close()
-        elif self._timeline is None:
-            self._installed = bool(self._install())
-        self._timeline, self._failures_before = timeline, count(_MARK)
+        elif self._followed is None:
+            self._installed = bool(self._install(timeline.clock.on_gpu))
+        self._followed, self._failures_before = timeline, count(_MARK)
         self._forget_operations()
+
+    @property
+    def _timeline(self) -> Timeline | None:
+        """None in a forked child, which must neither make nor free a CUDA event."""
+        return self._followed if os.getpid() == self._pid else None
 
     @property
     def saw_all_waits(self) -> bool:
@@ -69,10 +88,10 @@ class Probes:
         self._watched_backward = -1
 
     @guarded(_PEERS)
-    def _install(self) -> bool:
+    def _install(self, on_gpu: bool) -> bool:
         gc.callbacks.append(self._gc_callback)
         self._undo.callback(gc.callbacks.remove, self._gc_callback)
-        for patch in self._input_patches:
+        for patch in self._input_patches + self._gpu_patches * on_gpu:
             patch.apply(self._undo)
         self._operators = self._operators or Operators(self._around_collective, self._around_wait)
         self._operators.register(self._undo)
@@ -85,12 +104,12 @@ class Probes:
     @guarded(_MARK)
     def _begin(self) -> Mark | None:
         timeline = self._timeline
-        return timeline.clock.mark() if timeline and self._is_training_thread() else None
+        return timeline.begin() if timeline and self._is_training_thread() else None
 
     @guarded(_MARK)
     def _end(self, activity: Activity, begin: Mark | None) -> None:
-        if self._timeline:
-            self._timeline.add(activity, begin)
+        if timeline := self._timeline:
+            timeline.add(activity, begin)
 
     def _timed(self, activity: Activity, run: Function, /, *args: Any, **kwargs: Any) -> Any:
         begin = self._begin()
@@ -112,7 +131,7 @@ class Probes:
 
     @guarded(_MARK)
     def _awaited(self, work: Any) -> Activity:
-        if work is self._latest_work:
+        if work is self._latest_work and self._timeline:
             self._latest_work = None
         return self._tallies_by_work.get(work, self._latest)
 
@@ -132,6 +151,13 @@ class Probes:
             return False
         return self._is_training_thread() and timeline.clock.on_compute_stream()
 
+    def _around_synchronize(self, run: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """The first mark is stamped once the compute stream is empty, so only the wait for others counts."""
+        timeline = self._timeline
+        if timeline is not None and timeline.tallies:
+            return self._around_wait(run, *args, **kwargs)
+        return run(*args, **kwargs)
+
     def _around_collective(self, operator: Operator, run: Function, args: tuple[Any, ...]) -> Any:
         begin = self._begin()
         if begin is None:
@@ -146,14 +172,15 @@ class Probes:
     @guarded(_MARK)
     def _count(self, operator: Operator, args: tuple[Any, ...]) -> Tally | None:
         group = self._groups.of(dist.ProcessGroup.unbox(args[operator.group_at]))
-        if group is None or self._timeline is None:
+        timeline = self._followed
+        if group is None or timeline is None:
             return None
         local_peer = None if operator.peer_at is None else args[operator.peer_at]
         peer = None if local_peer is None else group.members[local_peer]
-        tally = self._timeline.tallies.get((group.name, peer))
+        tally = timeline.tallies.get((group.name, peer))
         if tally is None:
             seq = group.seq_of(operator.op, local_peer)
-            tally = self._timeline.tallies[group.name, peer] = Tally(group.name, peer, seq, operator.op)
+            tally = timeline.tallies[group.name, peer] = Tally(group.name, peer, seq, operator.op)
         tally.op = operator.op if tally.op == operator.op else "mixed"
         tally.count += 1
         tally.bytes += operator.bytes_in(args)
@@ -190,7 +217,7 @@ class Probes:
             timeline.add("gc", self._gc_began)
             self._gc_began = None
         elif timeline.clock.marks_any_thread or self._is_training_thread():
-            self._gc_began = timeline.clock.mark()
+            self._gc_began = timeline.begin()
 
 
 def _after_backward(callback: Function) -> None:

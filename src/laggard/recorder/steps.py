@@ -1,81 +1,69 @@
-"""Splits training into steps, and writes a row for each."""
+"""Times the steps, and writes a row for each."""
 
-import weakref
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import threading
+from collections import deque
+from collections.abc import Callable
 
 from laggard.recorder.clocks import current_clock, now_ns
-from laggard.recorder.errors import failed, guarded
+from laggard.recorder.errors import guarded
 from laggard.recorder.files import Row
+from laggard.recorder.phases import Phases
 from laggard.recorder.probes import Probes
-from laggard.recorder.sampling import StepSampler, is_timed
+from laggard.recorder.sampling import StepSampler
 from laggard.recorder.timeline import Timeline
 
-PHASES = ("train", "warmup", "checkpoint", "eval")
 # The first step builds the model, and in the second DDP rebuilds its buckets.
 WARMUP_STEPS = 2
+# Stacks are sampled densely at first, to show a rank that has been different from the start.
+FIRST_STEPS = 32
 # A GPU is a step or two behind the host. A timeline further back than this will never be read.
 MAX_UNREAD_STEPS = 64
-# More than a GAN's critic takes between two steps of its generator.
-TAKEOVER_STEPS = 10
-
-
-class LeadOptimizer:
-    """Of several optimizers, the first to step marks the steps, until it falls out of use."""
-
-    def __init__(self) -> None:
-        self._lead: weakref.ref[Any] | None = None
-        self._steps_since: Counter[int] = Counter()
-
-    def leads(self, optimizer: Any) -> bool:
-        lead = self._lead and self._lead()
-        self._steps_since[id(optimizer)] += 1
-        if lead is not None and lead is not optimizer and self._steps_since[id(optimizer)] <= TAKEOVER_STEPS:
-            return False
-        self._lead = weakref.ref(optimizer)
-        self._steps_since.clear()
-        return True
+# A step is overdue when it has taken twice as long as usual, and at least this long.
+OVERDUE_NS = 1_000_000_000
 
 
 class Steps:
     def __init__(self, probes: Probes, sampler: StepSampler, send: Callable[[str, list[Row]], None]) -> None:
         self._probes, self._sampler, self._send = probes, sampler, send
+        self.thread_id = threading.get_ident()
         self.number = 0
-        self.phase: str | None = None
-        """None until the job labels a phase: only then does `train` rule out a checkpoint."""
-        self._label: str | None = None
+        """Of the step under way. A framework sets it when it resumes from a checkpoint."""
+        self.count = 0
+        """Steps that have ended."""
+        self.phases = Phases()
+        self.first_timed: Row | None = None
         self._start_ns = now_ns()
         self._timeline: Timeline | None = None
         self._unread: deque[tuple[Row, Timeline | None]] = deque()
 
-    @contextmanager
-    def labelled(self, name: str) -> Iterator[None]:
-        if name not in PHASES:
-            failed("label a phase", f"{name!r} is not one of {', '.join(PHASES)}")
-            yield
-            return
-        outer, self.phase = self.phase or "train", name
-        if self._label in (None, "train"):
-            self._label = name
-        try:
-            yield
-        finally:
-            self.phase = outer
+    @property
+    def usual_ns(self) -> int:
+        return self._sampler.usual_ns
 
-    def end(self, tokens: int | None, has_peers: bool) -> None:
-        end_ns, timeline = now_ns(), self._timeline
-        warming_up = self.number < WARMUP_STEPS
+    @property
+    def is_alert(self) -> bool:
+        return self._sampler.is_alert or WARMUP_STEPS <= self.count < FIRST_STEPS
+
+    @property
+    def overdue_ns(self) -> int:
+        """Positive while the rank seems to stand still."""
+        return now_ns() - self._start_ns - max(OVERDUE_NS, 2 * self.usual_ns)
+
+    def end(self, tokens: int | None, has_peers: bool, tell: Callable[[int, int, bool], None]) -> None:
+        """Calls `tell(step, end_ns, is_training)` before the row goes, for what must be written before it."""
+        end_ns, timeline, label = now_ns(), self._timeline, self.phases.end_step()
         row: Row = {"step": self.number, "start_ns": self._start_ns, "end_ns": end_ns, "tokens": tokens}
-        row["phase"] = "warmup" if warming_up else self._label
-        if not warming_up:
-            self._sampler.note_step(end_ns - self._start_ns)
+        row["phase"] = "warmup" if self.count < WARMUP_STEPS else label
+        is_training = row["phase"] in (None, "train")
+        if is_training or (timeline and not self.usual_ns):
+            self._sampler.note_step(end_ns - self._start_ns, was_timed=timeline is not None)
         usable = timeline is not None and self._close(timeline, has_peers)
         self._unread.append((row, timeline if usable else None))
+        tell(self.number, end_ns, is_training)
         self.number += 1
+        self.count += 1
         self._send_readable(MAX_UNREAD_STEPS)
-        self._label, self._start_ns = self.phase, now_ns()
+        self._start_ns = now_ns()
         self._timeline = self._next_timeline()
         self._probes.follow(self._timeline)
 
@@ -89,7 +77,7 @@ class Steps:
 
     @guarded("time a step")
     def _next_timeline(self) -> Timeline | None:
-        timed = self.number >= WARMUP_STEPS and is_timed(self.number, self._sampler.every)
+        timed = self.count >= WARMUP_STEPS and self._sampler.times(self.number)
         return Timeline(current_clock()) if timed else None
 
     @guarded("time a step")
@@ -114,5 +102,6 @@ class Steps:
             return False
         columns, collectives = timeline.read(row["start_ns"])
         row |= columns
+        self.first_timed = self.first_timed or row
         self._send("collectives", [collective | {"step": row["step"]} for collective in collectives])
         return True

@@ -39,6 +39,7 @@ class Timeline:
         self.tallies: dict[tuple[str, int | None], Tally] = {}
         self._held: defaultdict[Activity, list[Mark]] = defaultdict(list)
         self._overlapped: defaultdict[Activity, list[Mark]] = defaultdict(list)
+        self._begun: list[Mark] = []
         self._start = clock.mark()
         self._end: Mark | None = None
 
@@ -49,6 +50,11 @@ class Timeline:
     @property
     def operations(self) -> int:
         return sum(tally.count for tally in self.tallies.values())
+
+    def begin(self) -> "Mark | None":
+        """A mark for `add`. The timeline owns it, so that a forked child never drops the last reference."""
+        self._begun.append(mark := self.clock.mark())
+        return mark
 
     def add(self, activity: Activity, begin: "Mark | None") -> None:
         """Notes an activity that lasted from `begin` until now."""

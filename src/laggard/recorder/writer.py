@@ -3,7 +3,6 @@
 import os
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable
 
 from laggard.recorder.clocks import now_ns
 from laggard.recorder.errors import failed, guarded
@@ -13,6 +12,7 @@ from laggard.recorder.heartbeat import Heartbeat
 from laggard.recorder.identity import Identity
 from laggard.recorder.layout import member_rows, role_of
 from laggard.recorder.options import Options
+from laggard.recorder.steps import Steps
 
 BEAT_S = 1.0
 # A rank's role and GPU are known after its first step. One that hangs before then must still be placed.
@@ -24,15 +24,14 @@ CLOSE_TIMEOUT_S = 5.0
 
 
 class Writer:
-    def __init__(
-        self, options: Options, who: Identity, groups: Groups, position: Callable[[], tuple[int, str | None]]
-    ) -> None:
+    def __init__(self, options: Options, who: Identity, groups: Groups, steps: Steps) -> None:
         self.who = who
         self.gpu: Row = {}
-        self._node, self._groups, self._position = options.node, groups, position
+        self._node, self._groups, self._steps = options.node, groups, steps
         stamp = {"job": who.job, "attempt": who.attempt, "rank": who.rank}
-        name = f"{who.rank}-{os.getpid()}"
-        self._files = Files(who.folder(options.directory), name, stamp, options.max_bytes)
+        folder, name = who.folder(options.directory), f"{who.rank}-{os.getpid()}"
+        self.destination = {"folder": str(folder), "name": name, "stamp": stamp}
+        self._files = Files(folder, name, stamp, options.max_bytes)
         self._heartbeat = Heartbeat()
         self._queue: deque[tuple[str, list[Row]]] = deque()
         self._written_rank: Row | None = None
@@ -50,9 +49,11 @@ class Writer:
         else:
             failed("keep rows", "the disk has stopped taking them")
 
-    def send_event(self, event: str, message: str | None = None, time_ns: int | None = None) -> None:
+    def send_event(
+        self, event: str, message: str | None = None, time_ns: int | None = None, reason: str | None = None
+    ) -> None:
         row = {"time_ns": time_ns or now_ns(), "event": event, "world_size": self.who.world_size}
-        self.send("events", [row | {"message": message}])
+        self.send("events", [row | {"message": message, "reason": reason}])
 
     def close(self, *, crashed: bool, timed_out: bool) -> None:
         """After a crash the counters are not read again: gloo counts a failed operation as finished."""
@@ -74,7 +75,11 @@ class Writer:
 
     @guarded("take a heartbeat")
     def _beat(self) -> None:
-        self.send("progress", self._heartbeat.beat(self._groups.live() or [], *self._position()))
+        steps, groups = self._steps, self._groups.live() or []
+        overdue_thread = steps.thread_id if steps.overdue_ns > 0 else None
+        self.send(
+            "progress", self._heartbeat.beat(groups, steps.number, steps.phases.current, overdue_thread)
+        )
 
     @guarded("write rows")
     def _flush(self) -> None:
@@ -85,7 +90,7 @@ class Writer:
         if tables["steps"] or self._written_rank or now_ns() >= self._layout_due_ns:
             self._write_layout()
         # A reader takes a step's row to mean that the step is whole, and an end to mean that the job is.
-        for table in ("collectives", "steps", "progress"):
+        for table in ("settings", "collectives", "stacks", "steps", "progress"):
             self._files.append(table, tables[table])
         if not self._files.append("events", tables["events"]):
             self.send("events", tables["events"])

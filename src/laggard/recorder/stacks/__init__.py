@@ -1,0 +1,1 @@
+"""The `stacks` rows: where the training thread is."""
