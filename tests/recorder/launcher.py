@@ -25,7 +25,7 @@ def run_as_python(argv):
             sys.argv = argv[1:]
             runpy.run_module(argv[1], run_name="__main__", alter_sys=True)
         else:
-            sys.argv = argv
+            sys.argv, sys.path[0] = argv, str(Path(argv[0]).parent)
             runpy.run_path(argv[0], run_name="__main__")
     except SystemExit as stop:
         return stop.code or 0

@@ -1,8 +1,11 @@
 """Small training scripts, run on each rank by PyTorch's Python as `scenarios.py NAME [ARGS...]`."""
 
+import ctypes
+import faulthandler
 import gc
 import os
 import resource
+import signal
 import sys
 import threading
 import time
@@ -288,6 +291,76 @@ def long_run():
     for _ in range(120):
         time.sleep(0.04 if RANK == 1 else 0.02)
         plain_steps(1)
+
+
+def hold_the_lock(seconds):
+    # Unlike CDLL, PyDLL keeps the interpreter lock. The result is the time left, if a signal cut it short.
+    assert ctypes.PyDLL(None).sleep(seconds) == 0
+
+
+def holds_the_interpreter_lock():
+    """The script has a faulthandler timer of its own, which must still fire."""
+    recorder.start()
+    join()
+    faulthandler.dump_traceback_later(2)
+    plain_steps(4)
+    time.sleep(1.2)
+    if RANK == 1:
+        hold_the_lock(60)
+    plain_steps(1)
+
+
+def waits_for_a_signal(handler):
+    """Rank 0 is blocked in a collective, where no handler written in Python could run."""
+
+    def handle(*_):
+        print("handled", flush=True)
+        sys.exit(0)
+
+    if handler == "before":
+        signal.signal(signal.SIGTERM, handle)
+    recorder.start()
+    join()
+    assert signal.getsignal(signal.SIGTERM) == (handle if handler == "before" else signal.SIG_DFL)
+    if handler == "after":
+        signal.signal(signal.SIGTERM, handle)
+    plain_steps(3)
+    if (child := os.fork()) == 0:
+        if handler != "none":
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.kill(os.getpid(), signal.SIGTERM)
+    assert os.waitpid(child, 0)[1] == signal.SIGTERM
+    if RANK == 1 or handler != "none":
+        time.sleep(60)
+    dist.barrier()
+
+
+def slow_among_many_collectives(first_slow_step):
+    """One step in 32 is timed, as with 3,000 collectives in 2 s. Rank 1 turns 1.5x slower."""
+    HostClock.cost_per_operation_ns = 300_000
+    recorder.start()
+    join()
+    for step in range(int(first_slow_step) + 40):
+        time.sleep(0.15 if RANK == 1 and step >= int(first_slow_step) else 0.1)
+        plain_steps(1, operations=34)
+
+
+def spawned_rank(rank, address):
+    dist.init_process_group("gloo", address, timedelta(seconds=60), 2, rank)
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=0.1)
+    for _ in range(3):
+        dist.barrier()
+        optimizer.step()
+    assert "startup" not in os.environ["PYTHONPATH"], "a rank's own children are not ranks"
+    if rank == 1:
+        raise ValueError("bad batch")
+
+
+def spawns(method):
+    arguments = (os.environ["INIT_METHOD"],)
+    context = torch.multiprocessing.start_processes(spawned_rank, arguments, 2, False, start_method=method)
+    for process in context.processes:
+        process.join()
 
 
 def exits(status):

@@ -9,24 +9,6 @@ pytestmark = pytest.mark.alone
 
 STEADY = ["--work-ms", 80, "--steps", 36, "--from-step", 16]
 STUCK = ["--work-ms", 40, "--steps", 100, "--from-step", 40]
-IMPATIENT = """
-[detection]
-min_stall_s = 2
-silence_s = 3
-hang_grace_s = 4
-"""
-
-
-@pytest.fixture
-def diagnose(cli, tmp_path):
-    def replay(folder):
-        (config := tmp_path / "impatient.toml").write_text(IMPATIENT)
-        ran = cli("replay", folder, "--json", "--config", config)
-        assert ran.status == 0, ran.err
-        assert ran.json["input"]["rejected_rows"] == 0 and ran.json["input"]["skipped_files"] == []
-        return ran.json
-
-    return replay
 
 
 def blamed(result):
@@ -141,3 +123,14 @@ def test_the_rank_that_raises_is_named_with_its_error_and_no_node(launcher, tmp_
     assert blamed(result) == [("rank_crash", [2])]
     assert culprit(result)["nodes"] == [] and "the loss is not finite" in culprit(result)["summary"]
     assert result["jobs"][0]["verdict"] == "failed"
+
+
+@pytest.mark.parametrize("first_slow_step", [0, 20])
+def test_when_a_rank_looks_slow_all_time_more_steps_and_it_is_named_within_40(
+    scenario, diagnose, first_slow_step
+):
+    job = scenario("slow_among_many_collectives", first_slow_step, ranks=3).wait()
+    timed = [{row["step"] for row in job.rows("steps", rank=r) if "compute_ns" in row} for r in range(3)]
+    assert len(set.intersection(*timed)) >= 12
+    finding = culprit(diagnose(job.recording))
+    assert (finding["kind"], finding["ranks"], finding["nodes"]) == ("rank_slow", [1], ["node1"])

@@ -81,3 +81,24 @@ def test_a_module_runs_with_its_arguments_and_a_process_that_never_trains_says_s
 def test_bad_usage_gets_one_message(args, says):
     ran = subprocess.run([sys.executable, *RECORDED, *args], capture_output=True, text=True)
     assert ran.returncode == 2 and says in ran.stderr and "Traceback" not in ran.stderr
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_ranks_started_by_multiprocessing_are_recorded_with_their_own_errors(scenario, method):
+    job = scenario("spawns", method, runner=RECORDED, ranks=1).wait()
+    assert sorted((row["rank"], row["step"]) for row in job.rows("steps")) == [
+        (rank, step) for rank in (0, 1) for step in range(3)
+    ]
+    ends = [row for row in job.rows("events") if row["event"] != "started"]
+    assert [(row["rank"], row["event"]) for row in ends] == [(0, "finished"), (1, "crashed")]
+    assert ends[1]["message"].startswith("ValueError: bad batch")
+
+
+def test_a_child_that_is_no_rank_imports_no_torch_and_keeps_its_own_sitecustomize(launcher, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('customized')")
+    child = "import sys; print('torch' in sys.modules)"
+    (script := tmp_path / "parent.py").write_text(
+        f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}], check=True)"
+    )
+    job = launcher.start(tmp_path, [*RECORDED, script], ranks=1, env={"PYTHONPATH": tmp_path}).wait()
+    assert job.log(0).startswith("customized\nFalse\n")

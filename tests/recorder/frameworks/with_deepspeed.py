@@ -13,6 +13,8 @@ from workload import (
     optimizer_of,
 )
 
+# On CPU, DeepSpeed would spend minutes compiling collectives of its own that bypass gloo.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 join()
 deepspeed.init_distributed("gloo")
 model = Model()
