@@ -86,8 +86,8 @@ class StackMonitor(JobDetector):
             return {}
         columns = ["rank", "time_ns", "samples", "stack"]
         is_latest = pl.col("time_ns") == pl.col("time_ns").max().over("rank")
-        text = pl.col("id").replace_strict(self.texts, return_dtype=pl.String).cast(pl.String)
-        kept = self.rows.filter(is_latest).with_columns(stack=text).select(columns)
+        texts = pl.DataFrame(list(self.texts.items()), {"id": pl.Int64, "stack": pl.String}, orient="row")
+        kept = self.rows.filter(is_latest).join(texts, on="id").select(columns)
         ends = self._open_step.last_steps.select("rank", "end_ns")
         standing = (
             pl.concat([kept, self._open_step.stacks.select(columns)])
