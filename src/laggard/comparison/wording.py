@@ -5,7 +5,8 @@ from laggard.schema.wording import listed, rank_list
 
 
 def signed(seconds: float) -> str:
-    return f"{seconds:+.3f} s" if abs(seconds) < 100 else f"{seconds:+.0f} s"
+    # Adding zero turns a rounded -0.0 into 0.0.
+    return f"{round(seconds, 3) + 0.0:+.3f} s" if abs(seconds) < 100 else f"{seconds:+.0f} s"
 
 
 def interval(bounds: tuple[float, float] | None) -> str:

@@ -49,8 +49,8 @@ class Offender:
 def worst_first(nodes: Sequence[Offender]) -> list[Offender]:
     """Takes every node that ran, and returns those with blame, or with weaker signs in several attempts.
 
-    The score is an empirical Bayes rate ratio. The prior of one strike, as expected, keeps a node that ran
-    once and was unlucky below one that fails again and again.
+    Those blamed more than once come first, then those blamed once, then the others, each by score. The score
+    is an empirical Bayes rate ratio, whose prior of one expected strike tempers the luck of short records.
     """
     strikes_per_hour = sum(node.strikes for node in nodes) / (sum(node.hours for node in nodes) or 1)
     scored = [
@@ -58,4 +58,4 @@ def worst_first(nodes: Sequence[Offender]) -> list[Offender]:
         for node in nodes
         if node.blamed or node.suspected + node.slow > 1
     ]
-    return sorted(scored, key=lambda node: (-node.score, -node.gpu_hours_lost, node.node))
+    return sorted(scored, key=lambda node: (-min(node.blamed, 2), -node.score, -node.gpu_hours_lost, node.node))
