@@ -26,14 +26,12 @@ def ran(name, nodes, findings=(), slow=None, at=NOW):
         updated_at=at,
     )
     placed = whose | {"rank": range(len(nodes)), "node": nodes}
-    windows = placed | {
-        "first_step": 0,
-        "last_step": 9,
+    means = placed | {
         "factor": [1.07 if n == slow else 1.0 for n in nodes],
     }
     frames = [
         (table, RESULT_TABLES[table].frame(rows))
-        for table, rows in (("placements", placed), ("rank_windows", windows))
+        for table, rows in (("placements", placed), ("rank_means", means))
     ]
     found = [
         Finding(id=f"{name}-{number}", **whose, kind="rank_slow", summary="", updated_at=at, **fields)
@@ -47,7 +45,7 @@ def db(tmp_path):
     blame = {"nodes": ["lemon"], "gpu_hours_lost": 2.0}
     with Store.open(tmp_path / "results.duckdb") as store:
         for number in range(6):
-            # Two findings in one job are one strike.
+            # Two findings in one job are one mark.
             store.write(ran(f"a{number}", [*FLEET, "lemon"], [blame] * (number % 2 * 2), slow="n5"))
         for number in range(30):
             busy = [{"nodes": ["busy"], "gpu_hours_lost": 9.0}] * (number < 3)

@@ -43,6 +43,11 @@ class Diagnosis:
         return self._load_frame("rank_windows")
 
     @cached_property
+    def rank_means(self) -> pl.DataFrame:
+        """Each rank's own time per step, and that over its peers', as means over the attempt."""
+        return self._load_frame("rank_means")
+
+    @cached_property
     def node_scores(self) -> pl.DataFrame:
         """The model's probability that a node is slow, for each window in which it was a candidate."""
         return self._load_frame("node_scores")

@@ -77,7 +77,7 @@ def nodes(
             print()
             _print_entries(fleet.history)
         in_service = {one.name for one in fleet.nodes if not one.out}
-        _print_repeats([one for one in health.worst(db, url) if one.node in in_service and one.strikes > 1])
+        _print_repeats([one for one in health.worst(db, url) if one.node in in_service and one.marks > 1])
 
 
 def quarantine(
@@ -244,7 +244,8 @@ def _print_offenders(offenders: Sequence[Offender], as_json: bool) -> None:
         for one in offenders
     ]
     print_table(["node", "score", "record", "hours run", "pace", "GPU-hours lost"], rows)
-    print("\nScore: strikes over those of an average node that ran as long. Pace: own time over the peers'.")
+    print("\nScore: its blames and weaker signs, over those of an average node that ran as long.")
+    print("Pace: the own time of its slowest rank, over the peers'.")
 
 
 def _print_repeats(offenders: Sequence[Offender]) -> None:

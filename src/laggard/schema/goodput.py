@@ -1,7 +1,7 @@
 """Adds up the accounts of a job's attempts, with the time between them and the steps that were done twice."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from itertools import groupby
 
 from laggard.schema.findings import JobSummary
@@ -36,7 +36,7 @@ def _of_one_job(attempts: Sequence[JobSummary]) -> list[JobSummary]:
             training, lost, gap, stepped = 0.0, LostTime(), 0.0, None
         repeated = min(_repeated_seconds(stepped, account), training) if stepped else 0.0
         training += account.training - repeated
-        lost = LostTime(*map(sum, zip(astuple(lost), astuple(account.lost), strict=True)))
+        lost = LostTime(*map(sum, zip(vars(lost).values(), vars(account.lost).values(), strict=True)))
         lost.restarts += gap
         lost.repeated_steps += repeated
         ended_s, finished = account.ended_s, job.end_reason == "finished"
@@ -57,12 +57,12 @@ def _repeated_seconds(before: TimeAccount, after: TimeAccount) -> float:
 
 
 def _with_shares(job: JobSummary, training: float, lost: LostTime) -> JobSummary:
-    wall = training + sum(astuple(lost))
+    wall = training + sum(vars(lost).values())
     if not wall > 0:
         return job
     return replace(
         job,
         goodput=round(training / wall, _DIGITS),
-        lost_time=LostTime(*(round(seconds / wall, _DIGITS) for seconds in astuple(lost))),
+        lost_time=LostTime(*(round(seconds / wall, _DIGITS) for seconds in vars(lost).values())),
         wall_seconds=round(wall, 3),
     )

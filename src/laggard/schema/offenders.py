@@ -8,7 +8,7 @@ from laggard.schema.wording import counted
 SLOW_PACE = 1.06
 """Healthy GPUs of one model stay under this, against their peers' median."""
 
-# A suspicion and a slow job are weaker than blame, and count as these shares of one.
+# A suspicion and a slow job are weaker than blame, and count as these shares of a mark.
 _SUSPECTED, _SLOW = 0.5, 0.25
 
 
@@ -32,7 +32,7 @@ class Offender:
     gpu_hours_lost: float
     """By the jobs, to findings that blame it."""
     score: float = 0.0
-    """Its strikes over those of an average node that ran as long."""
+    """Its marks over those of an average node that ran as long."""
 
     @property
     def record(self) -> str:
@@ -42,7 +42,7 @@ class Offender:
         return f"{said} of {counted(self.jobs, 'job')}"
 
     @property
-    def strikes(self) -> float:
+    def marks(self) -> float:
         return self.blamed + _SUSPECTED * self.suspicion + _SLOW * self.slow
 
 
@@ -50,12 +50,14 @@ def worst_first(nodes: Sequence[Offender]) -> list[Offender]:
     """Takes every node that ran, and returns those with blame, or with weaker signs in several attempts.
 
     Those blamed more than once come first, then those blamed once, then the others, each by score. The score
-    is an empirical Bayes rate ratio, whose prior of one expected strike tempers the luck of short records.
+    is an empirical Bayes rate ratio, whose prior of one expected mark tempers the luck of short records.
     """
-    strikes_per_hour = sum(node.strikes for node in nodes) / (sum(node.hours for node in nodes) or 1)
+    marks_per_hour = sum(node.marks for node in nodes) / (sum(node.hours for node in nodes) or 1)
     scored = [
-        replace(node, score=round((node.strikes + 1) / (strikes_per_hour * node.hours + 1), 2))
+        replace(node, score=round((node.marks + 1) / (marks_per_hour * node.hours + 1), 2))
         for node in nodes
         if node.blamed or node.suspected + node.slow > 1
     ]
-    return sorted(scored, key=lambda node: (-min(node.blamed, 2), -node.score, -node.gpu_hours_lost, node.node))
+    return sorted(
+        scored, key=lambda node: (-min(node.blamed, 2), -node.score, -node.gpu_hours_lost, node.node)
+    )

@@ -37,6 +37,8 @@ RESULT_TABLES = {table.name: table for table in (
     job_table("exchanges", "finding exchange src_rank dst_rank", "job finding exchange src_rank dst_rank",
               finding=_TEXT, exchange=_TEXT, src_rank=_INT, dst_rank=_INT, src=_TEXT, src_nic=_TEXT,
               dst=_TEXT, dst_nic=_TEXT, weight=_REAL, time_ns=_INT),
+    # As `rank_windows`, over all ordinary training steps so far.
+    job_table("rank_means", "rank", "job rank", rank=_INT, own_ns=_INT, factor=_REAL),
     # Versions and settings. `rank` is -1 for those of the whole job.
     job_table("settings", "name rank", "job name rank", name=_TEXT, rank=_INT, value=_TEXT),
     # The stack samples of all ranks and training steps so far, by the innermost function.

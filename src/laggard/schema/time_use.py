@@ -1,6 +1,6 @@
 """Where a job's time goes: the parts of a step, and the shares of its wall time."""
 
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Breakdown:
 
     @property
     def step_seconds(self) -> float:
-        return float(sum(seconds or 0 for seconds in astuple(self)))
+        return float(sum(seconds or 0 for seconds in vars(self).values()))
 
 
 PARTS = tuple(part.name for part in fields(Breakdown))
@@ -63,7 +63,3 @@ class TimeAccount:
     last_step: int | None
     unsaved: float
     """The part of `training` since the last checkpoint. 0 where checkpoints cannot be seen."""
-
-    @property
-    def wall(self) -> float:
-        return self.training + float(sum(astuple(self.lost)))

@@ -28,11 +28,8 @@ _RECORDS = f"""
             WHERE kind != 'data_gap'
         ) WHERE NOT starts_with(node, 'rank ') GROUP BY ALL
     ), paces AS (
-        SELECT job, attempt, node, max(factor) AS pace FROM (
-            SELECT job, attempt, node, rank, median(factor) AS factor
-            FROM rank_windows SEMI JOIN attempts USING (job, attempt)
-            WHERE node IS NOT NULL AND isfinite(factor) GROUP BY ALL
-        ) GROUP BY ALL
+        SELECT job, attempt, node, max(factor) AS pace
+        FROM rank_means JOIN placements USING (job, attempt, rank) GROUP BY ALL
     ), ran AS (
         SELECT job, attempt, node FROM placements SEMI JOIN attempts USING (job, attempt)
         WHERE node IS NOT NULL

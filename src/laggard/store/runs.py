@@ -47,9 +47,7 @@ def read_run(store: Database, job: str, attempt: int | None = None) -> StoredRun
     found = {
         "parts_ns": steps.drop("tokens").rows(),
         "tokens": steps["tokens"].median(),
-        "own_ns": pairs(
-            "SELECT rank, median(own_ns) FROM rank_windows WHERE {} AND own_ns > 0 GROUP BY rank"
-        ),
+        "own_ns": pairs("SELECT rank, own_ns FROM rank_means WHERE {} AND own_ns > 0"),
         "nodes": pairs("SELECT rank, node FROM placements WHERE {} AND node IS NOT NULL"),
         # Nodes may differ in a setting, and then all its values count.
         "settings": pairs(

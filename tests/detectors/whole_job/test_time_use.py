@@ -1,14 +1,19 @@
+import time
 from dataclasses import asdict, astuple
 
 import numpy as np
 import polars as pl
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 import laggard
 from laggard.pipeline import Pipeline
 from laggard.schema.goodput import with_goodput
+from laggard.schema.results import Results
+from laggard.service.context import Service
+from laggard.service.http.metrics import metrics
 from laggard.sim import Emulation, load_scenario
-from laggard.store import Store
+from laggard.store import Store, stream
 from tests.detectors.toy import Job, batches, diagnose, ns
 
 
@@ -124,6 +129,21 @@ def test_the_store_joins_attempts_that_no_worker_held_together(restarted, tmp_pa
         for results in attempts[::order]:
             store.write(results)
         assert store.jobs() == with_goodput(job for results in attempts for job in results.jobs)
+
+
+def test_a_live_job_has_gauges(tmp_path):
+    with Store.open(tmp_path / "results.duckdb") as store:
+        store.write(Results([summary(diagnose(loading(1.0, steps=20)))]))
+        stream.write_heard(store, ["job"], time.time())
+        families = text_string_to_metric_families(metrics(Service(store)).body.decode())
+    values = {
+        (one.name, *sorted(one.labels.values())): one.value for family in families for one in family.samples
+    }
+    assert values["laggard_step_part_seconds", "input", "job"] == 1
+    assert values["laggard_step_slowdown", "job"] == pytest.approx(1.01, abs=0.005)
+    assert values["laggard_goodput", "job"] + values[
+        "laggard_lost_time_share", "input", "job"
+    ] == pytest.approx(1, abs=0.001)
 
 
 def test_the_terminal_the_json_and_the_exports_say_where_the_time_goes(cli, tmp_path, monkeypatch):

@@ -1,14 +1,18 @@
-"""Stores what `laggard compare` needs beside step times: the job's settings, and its time by function."""
+"""Stores what runs and nodes are compared by: a job's settings, and its time by function and by rank."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+import numpy as np
 import polars as pl
 
 from laggard.detectors.context import REFRESH_STEPS, Context
 from laggard.detectors.contract import ClosedSteps, JobDetector, Step
 from laggard.detectors.stacks.frames import frames_of, most_telling
+from laggard.detectors.stats.arrays import Floats, grown
+from laggard.detectors.whatif.steps import LONG_STEP
+from laggard.detectors.whole_job.step_time import StepTimeDetector
 
 _STORED_EVERY_STEPS = 100
 _MOST_FUNCTIONS = 2000
@@ -20,6 +24,8 @@ _WARM_UP_STEPS = 2
 class RunProfile(JobDetector):
     samples: dict[str, int] = field(default_factory=dict)
     """By function, over all ranks and training steps."""
+    rank_sums: Floats = field(default_factory=lambda: np.zeros((2, 2, 0)))
+    """Sums and counts of own time and of its log over the peers', by rank."""
     _by_step: dict[int, list[tuple[str, int]]] = field(default_factory=dict, init=False)
 
     def read(self, context: Context, closed: ClosedSteps) -> None:
@@ -36,6 +42,13 @@ class RunProfile(JobDetector):
     def update(self, context: Context, step: Step) -> None:
         if not step.sample.training or context.steps_seen <= _WARM_UP_STEPS:
             return
+        if step.sample.duration >= LONG_STEP * context.detector(StepTimeDetector).step_ns:
+            return
+        if context.compared.excess.size:
+            values = np.stack([step.own.actual, context.compared.excess])
+            known = np.isfinite(values)
+            self.rank_sums = grown(self.rank_sums, values.shape[1], 0)
+            self.rank_sums += np.stack([np.where(known, values, 0), known])
         for stack, samples in self._by_step.get(step.sample.step, ()):
             function = _function_of(stack)
             if function in self.samples or len(self.samples) < _MOST_FUNCTIONS:
@@ -49,6 +62,11 @@ class RunProfile(JobDetector):
         if self.samples:
             rows = {"function": list(self.samples), "samples": list(self.samples.values())}
             context.store("functions", pl.DataFrame(rows))
+        sums, counts = self.rank_sums
+        if (ranks := np.flatnonzero(counts[0])).size:
+            own_ns, excess = (sums / counts)[:, ranks]
+            factor = pl.Series(np.exp(excess).round(4), nan_to_null=True)
+            context.store("rank_means", pl.DataFrame({"rank": ranks, "own_ns": own_ns, "factor": factor}))
 
 
 @lru_cache(maxsize=4096)

@@ -143,5 +143,7 @@ def _phases(steps: pl.DataFrame) -> dict[int, str]:
     """A step is `train` only if no rank gives it another label."""
     if steps["phase"].null_count() == steps.height:
         return {}
+    if steps["phase"].eq_missing("train").all():
+        return dict.fromkeys(np.unique(steps["step"].to_numpy()).tolist(), "train")
     labels = steps.select("step", "phase").drop_nulls().unique().rows()
     return dict(sorted(labels, key=lambda label: (label[1] != "train", label[1])))

@@ -7,7 +7,7 @@ from laggard.service.web.view_data import ViewData
 from laggard.store.runs import read_run
 from laggard.store.views import KnownJob
 
-_OFFERED = 4
+_OFFERED = 3
 _RANKS_SHOWN = 50
 
 

@@ -27,6 +27,14 @@ ALTER TABLE step_times ADD COLUMN communication_ns BIGINT;
 ALTER TABLE step_times ADD COLUMN waiting_ns BIGINT;
 ALTER TABLE step_times ADD COLUMN other_ns BIGINT;
 
+CREATE TABLE rank_means (
+    job VARCHAR NOT NULL,
+    attempt BIGINT NOT NULL,
+    rank BIGINT NOT NULL,
+    own_ns BIGINT,
+    factor DOUBLE
+);
+
 CREATE TABLE settings (
     job VARCHAR NOT NULL,
     attempt BIGINT NOT NULL,
