@@ -22,6 +22,7 @@ from tests.support import ROOT
         ("scancel", 1, "Restart: no."),
         ("clean-up after success", 1, "Restart: no."),
         ("an error that was survived", 3, "Restart: cannot tell."),
+        ("InfiniBand errors to one node", 4, "Exclude: elm2"),
         ("ECC", 4, "Exclude: elm1"),
     ],
 )

@@ -129,6 +129,7 @@ def _print_headline(job: JobSummary) -> None:
     from rich.text import Text
 
     size = [counted(job.ranks, "rank") + (f" on {counted(job.nodes, 'node')}" if job.nodes else "")]
+    size = size if job.ranks else []
     if job.steps:
         size.append(
             counted(job.steps, "step") + (f" of {job.step_seconds:.3g} s" if job.step_seconds else "")

@@ -100,6 +100,8 @@ RULES = (
     Rule("killed", _SIGNALS, f"{_signal('SIGKILL', 9)}|{_signal('SIGABRT', 6)}"),
     Rule("software", _TORCH, r"device-side assert|illegal (memory access|instruction)|misaligned address"),
     Rule("cuda", _TORCH, r"unspecified launch failure|launch timed out|unhandled cuda error"),
+    Rule("cuda", _TORCH, r"peer GPU memory over nvlink|No CUDA GPUs are available|no CUDA-capable device"),
+    Rule("cuda", _TORCH, r"CUDA driver (initialization failed|error: unknown)|system not yet initialized"),
     Rule("cuda", _TORCH, r"CUDA (error: )?unknown error|busy or unavailable|CUBLAS_STATUS_EXECUTION_FAILED"),
 )
 """The first that matches decides. An error that matches none is the program's own."""

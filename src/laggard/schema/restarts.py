@@ -54,6 +54,8 @@ def restart_helps(finding: Finding, reason: Reason | None, message: str) -> bool
 
 
 def restart_sentence(finding: Finding) -> str:
+    if finding.restart_helps and _suspected_nodes(finding):
+        return "A plain restart may help, and one without the suspects is safer."
     if finding.restart_helps:
         return "A plain restart is likely to help."
     if finding.restart_helps is None:
@@ -61,6 +63,11 @@ def restart_sentence(finding: Finding) -> str:
     if finding.nodes or finding.kind == "hardware_warning":
         return "A plain restart may get the same node, and is unlikely to help."
     return "A plain restart is unlikely to help."
+
+
+def _suspected_nodes(finding: Finding) -> list[str]:
+    """Suspects that a lead points to, and not all the members of a group."""
+    return finding.suspects if finding.evidence.attribution and finding.action == "restart_now" else []
 
 
 @dataclass(frozen=True)
@@ -83,4 +90,6 @@ def restart_advice(job: JobSummary, findings: Sequence[Finding]) -> RestartAdvic
         return RestartAdvice("no", first.summary)
     if nodes := sorted({node for finding in stoppers for node in finding.nodes}):
         return RestartAdvice("without_nodes", first.summary, nodes)
+    if first.restart_helps and (suspects := _suspected_nodes(first)):
+        return RestartAdvice("without_nodes", first.summary, suspects)
     return RestartAdvice("yes" if first.restart_helps else "unknown", first.summary)

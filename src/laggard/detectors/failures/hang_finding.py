@@ -148,7 +148,9 @@ def _network_hang(chains: Chains, signs: Signs, ranks: list[int]) -> Finding:
     groups = sorted(chains.stuck, key=lambda name: (len(layout.nodes_of(chains.stuck[name])) == 1, name))
     groups = [name for name in groups if set(ranks) & set(chains.stuck[name])] or groups
     summary = (
-        f"All members entered, and nothing finishes, in {listed(groups, 3)}" if groups else "The job hangs"
+        f"All members entered, and nothing finishes, in group {listed(groups, 3)}"
+        if groups
+        else "The job hangs"
     )
     if not ranks:
         members = {rank for name in groups for rank in chains.stuck[name]}

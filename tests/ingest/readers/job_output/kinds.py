@@ -118,6 +118,7 @@ CASES = {
         prefixed(" 5: ", traceback("KeyError: 'x'")) + srun("elm1", 5, "Exited with exit code 1")
         + srun("elm1", "4,6-7", "Terminated"), 5, says="KeyError"),
     "DeepSpeed's return code": crash(steps(1, 4) + DEEPSPEED.format(-9), says="SIGKILL"),
+    "DeepSpeed with a long command": crash(DEEPSPEED.format(-7).replace("python", "x" * 9000), says="SIGBUS"),
     "DeepSpeed after a traceback": crash(traceback(OOM) + DEEPSPEED.format(1), says="out of memory", end_reason="out_of_memory"),
     "mpirun": crash("mpirun noticed that process rank 3 with PID 0 on node elm0 exited on signal 11 (Segmentation fault).\n", 3),
     "Lightning": crash("[rank: 2] Child process with PID 81 terminated with code -9. Forcefully terminating\n", 2),
@@ -175,6 +176,11 @@ CASES = {
     "an error that was survived": no_failure(traceback("OSError: busy") + steps(1, 5), None),
     "a handled error long before a hang": hang(
         traceback("ImportError: no apex") + START + watchdogs(all_but(6)) + summary((0, -6)), 6, nodes=["elm1"]),
+    "a traceback that torch.compile logs": no_failure(
+        steps(1, 4) + prefixed("[rank0]:W0626 06:00:00.123000 9 convert_frame.py:1125] ", traceback("KeyError: 1")), None),
+    "a CUDA error after a peer was killed": crash(
+        START + traceback("RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error", 5)
+        + summary((6, -9), (5, 1)), 6),
     "a warning that quotes an error": no_failure(steps(1, 4) + "WARNING retrying after ConnectionError: reset\n", None),
     "clean-up after success": no_failure(
         TRAINED + traceback(PEER_GONE, 1) + traceback("AssertionError", 2, "destroy_process_group") + summary((2, 1)),
@@ -225,6 +231,10 @@ CASES = {
     "one silent rank": hang(START + watchdogs(all_but(6)) + summary((4, -6), closed=[6]), 6, nodes=["elm1"], restart_helps=False),
     "one silent rank in PyTorch 1.13": hang(
         "".join(f"[E ProcessGroupNCCL.cpp:821] {timeout_text(rank)}\n  what():  {timeout_text(rank)}\n" for rank in all_but(6)), 6),
+    "timeouts that share a line": hang(
+        "".join(f"[E ProcessGroupNCCL.cpp:821] {timeout_text(rank)}" for rank in all_but(6, size=8)) + "\n", 6),
+    "a timeout that a terminal wrapped": hang(
+        START + watchdogs(all_but(3, 6)) + glog(3, timeout_text(3).replace("GATHER", "GAT\nHER")), 6, nodes=["elm1"]),
     "a barrier for rank 0": hang(START + watchdogs(all_but(0), op="ALLREDUCE", elements=1, seq=3), 0),
     "ranks killed before they printed": hang(START + watchdogs(all_but(5, 6)) + summary((4, -6), closed=(5, 6))),
     "one node's output": hang(START + watchdogs(range(4)), says="ranks 4-15"),

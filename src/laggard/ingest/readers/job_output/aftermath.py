@@ -17,7 +17,7 @@ def possible_causes(log: AttemptLog) -> AttemptLog:
     log = _before_cancellation(log)
     log = _without_cleanup(log)
     log = _without_survived(log)
-    has_timeout = any(line.op for line in log.watchdog) or any(
+    has_timeout = any(line.group is None for line in log.watchdog) or any(
         error.reason == "collective_timeout" for error in log.errors
     )
     # The watchdog also prints its counters after an error that is no timeout.

@@ -66,9 +66,9 @@ class Deaths:
         order = {self._rank(each): place for place, each in reversed(list(enumerate(self._firsts)))}
         order.pop(None, None)
 
-        def precedence(error: ErrorLine) -> tuple[bool, bool, int]:
+        def precedence(error: ErrorLine) -> tuple[bool, int]:
             rank = self._rank(error)
-            return error.reason in ("cuda", "killed"), rank is None, order.get(rank, len(self._firsts))
+            return rank is None, order.get(rank, len(self._firsts))
 
         first = min(errors, key=precedence)
         report = self._exit_of(first) if self._rank(first) is None else None
@@ -138,7 +138,12 @@ class Deaths:
         """A process that died without a word."""
         has_said_why = self._first_timeouts or None in self._first_echo or self._own or self._log.link_errors
         earlier = [*self._first_timeouts, *[each for each in self._log.exits if not each.was_killed][:1]]
+        unplaced = any(self._rank(error) is None for error in self._own if error.reason == "cuda")
         for ended in self._firsts:
+            # A peer's death makes CUDA fail over NVLink, but an error may also be this process's own.
+            rank = self._rank(ended)
+            if unplaced or (self._own and rank is None) or any(self._rank(e) == rank for e in self._own):
+                continue
             # A watchdog aborts its own process, and srun kills the other tasks after the first has failed.
             if ended.code == -signal.SIGABRT and has_said_why:
                 continue

@@ -1,5 +1,6 @@
 """Whom the ranks that timed out were waiting for."""
 
+import re
 from collections import Counter
 
 from laggard.ingest.readers.flight_recorder_dump import DEFAULT_GROUP
@@ -10,6 +11,7 @@ from laggard.ingest.readers.job_output.records import AttemptLog, Awaits, ErrorL
 from laggard.ingest.readers.job_output.watchdog import POINT_TO_POINT
 from laggard.schema.wording import rank_list
 
+_JOINED = re.compile(r"(\d+/\d+) clients joined")
 _MOST_SILENT = 0.25
 _SMALLEST_NODE = 4
 _DUMPS_SAY_MORE = (
@@ -62,13 +64,15 @@ def _named(log: AttemptLog, placement: RankPlaces, positions: list[watchdog.Grou
 def _from_counters(log: AttemptLog, placement: RankPlaces, positions: list[watchdog.GroupPosition]) -> Ending:
     ending = Ending(positions=positions)
     heard = {each.rank for each in positions}
+    # A rank that lost a peer, or whose watchdog's line is garbled, is not silent.
+    alive = {placement.rank_of(error.speaker) for error in log.errors if _shows_waiting(error)} - heard
     is_sized, differ = False, False
     for group, some in watchdog.by_group(positions).items():
         known = {each.group_rank: each.rank for each in some}
         size = watchdog.group_size(group, some, log, placement)
         listed = list(range(max(size or 0, max(known) + 1)))
         members = listed if group == DEFAULT_GROUP else watchdog.job_ranks(known, listed)
-        ending.members[group] = {*members, *known.values()}
+        ending.members[group] = {*members, *known.values()} - alive
         is_sized |= size is not None
         stands = {
             (each.finished, each.entered > each.finished) for each in some if each.op not in POINT_TO_POINT
@@ -98,17 +102,24 @@ def _from_errors(log: AttemptLog, placement: RankPlaces, timeouts: list[ErrorLin
             log.awaits[0].message if log.awaits else "A collective timed out on a rank whose line is not here"
         )
         return Ending([Event("waiting", message, "collective_timeout")])
-    # A watchdog that is stuck itself shows nothing about who waits for whom.
-    waits = [error for error in timeouts if "watchdog" not in error.message.lower()]
+    waits = filter(_shows_waiting, timeouts)
     waiting = {placement.rank_of(error.speaker) for error in waits}
     spoke = {placement.rank_of(error.speaker) for error in log.errors if error.reason != "terminated"}
     heard = {rank for rank in spoke if rank is not None}
     size = placement.size or placement.launched_ranks() or max(heard, default=-1) + 1
     silent = set(range(size)) - heard
     message = timeouts[0].message
+    if joined := _JOINED.search(message):
+        message = f"The job never started: only {joined[1]} launchers or ranks joined its store"
     if waiting - {None} and None not in waiting and silent and _silence_tells(silent, heard, log, placement):
         return Ending([Event("waiting", message, peer=rank) for rank in sorted(silent)], [timeouts[0].quote])
     return Ending([Event("waiting", message, "collective_timeout")], [timeouts[0].quote])
+
+
+def _shows_waiting(error: ErrorLine) -> bool:
+    """A watchdog that is stuck itself shows nothing about who waits for whom."""
+    is_stuck = "got stuck" in error.message or "Heartbeat monitor" in error.message
+    return error.reason in ("collective_timeout", "peer_lost") and not is_stuck
 
 
 def _silence_tells(silent: set[int], heard: set[int], log: AttemptLog, placement: RankPlaces) -> bool:

@@ -8,7 +8,7 @@ from laggard.files.input_file import InputFile
 
 _TERMINAL_CODE = r"\x1b(?:\[[0-9;?]*[A-Za-z]|\][^\x07\n]*\x07)"
 _CHUNK_CHARS = 4 << 20
-_LINE_CHARS = 4096
+_START_CHARS, _END_CHARS = 3072, 1024
 # An exception may have any name, and a wrapped line goes on with anything, so what follows these is read too.
 _CONTINUED = r'File "[^"]*", line \d|iteration +\d+ */ *\d+ *\|'
 _COMPLETE = r"per iteration \(m?s\): \S+ \|"
@@ -42,5 +42,11 @@ def marked_lines(
         indices = sorted(index for index in following.union(marked) if index < lines.len())
         for index, line in zip(indices, lines.gather(indices), strict=True):
             for drawn in filter(None, line.split("\r")):
-                yield first_number + index, drawn[:_LINE_CHARS]
+                yield first_number + index, _shortened(drawn)
         first_number += lines.len() - (not chunk.endswith("\n"))
+
+
+def _shortened(line: str) -> str:
+    """DeepSpeed prints its return code after the whole command line."""
+    is_long = len(line) > _START_CHARS + _END_CHARS
+    return f"{line[:_START_CHARS]} ... {line[-_END_CHARS:]}" if is_long else line

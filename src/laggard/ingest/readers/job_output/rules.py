@@ -64,6 +64,7 @@ _HOST = r"[\w.\-]+"
 _CODE = r"(?P<code>-?\d{1,3})\b"
 _PID = r"(?P<pid>\d{1,9})"
 _GROUP_TAG = rf"\[PG (?:ID \d+ PG GUID )?(?P<group>\w+) ?(?:\([^)]*\))? Rank (?P<group_rank>{_N})\]"
+_SENTENCE_ENDS = r"""(?:[.!]*\s*$|[.!] | in | successfully)"""
 _SRUN = rf"srun: error: (?P<node>{_HOST}): tasks? (?P<tasks>{_RANKS}): "
 
 # Every rule that matches a line is applied, in this order.
@@ -96,7 +97,8 @@ RULES = (
     # PyTorch's process groups
     _rule("watchdog", "Watchdog caught collective",
           rf"\[Rank (?P<group_rank>{_N})\] Watchdog caught collective operation timeout: WorkNCCL\("
-          r"(?:SeqNum=(?P<seq>\d{1,18}), )?OpType=(?P<op>\w+)(?:, NumelIn=(?P<elements>\d{1,18}))?"),
+          r"(?:SeqNum=(?P<seq>\d{1,18}), |(?=OpType))"
+          r"(?:OpType=(?P<op>\w+),(?: NumelIn=(?P<elements>\d{1,18}),)?)?"),
     _rule("watchdog", "ast enqueued",
           rf"{_GROUP_TAG}(?P<why>.*?)[Ll]ast enqueued (?:NCCL )?work: (?P<entered>-?\d{{1,18}}),"
           r"(?: last started (?:NCCL )?work: -?\d+,)? "
@@ -203,10 +205,10 @@ RULES = (
     _rule("world_size", "using world size: ", rf"using world size: (?P<size>{_N})"),
     _rule("world_size", "All distributed processes registered", rf"Starting with (?P<size>{_N}) processes"),
     _rule("world_size", "peer ranks", rf"\[Gloo\] Rank \d+ is connected to (?P<peers>{_N}) peer ranks"),
-    _rule("progress", "loss", r"""loss['"]? ?[:=] ?['"]?\d"""),
+    _rule("progress", "loss", r"""loss['"]?(?: ?: ?|=)['"]?\d"""),
     _rule("finished", "train_runtime", r"""['"]train_runtime['"]: """),
-    _rule("finished", "Training complete"),
-    _rule("finished", "Training finished"),
+    _rule("finished", "Training complete", rf"Training completed?{_SENTENCE_ENDS}"),
+    _rule("finished", "Training finished", rf"Training finished{_SENTENCE_ENDS}"),
     _rule("finished", "after training is done"),
     _rule("finished", "`Trainer.fit` stopped"),
     _rule("finished", '"run_stop"', r'"key": "run_stop".*"status": "success"'),

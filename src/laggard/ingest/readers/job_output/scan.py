@@ -103,9 +103,10 @@ class _Scanner:
         if user_rule:
             return
         for rule, handle in self._handlers:
-            is_repeat = exception and rule.meaning in ("fatal", "detail", "progress")
-            if rule.mark in line and not is_repeat and (found := rule.pattern.search(line)):
-                handle(LineMatch.of(found, quote, rule.reason))
+            if rule.mark in line and not (exception and rule.meaning in ("fatal", "detail", "progress")):
+                # Ranks that print at the same moment share a line.
+                for found in rule.pattern.finditer(line):
+                    handle(LineMatch.of(found, quote, rule.reason))
 
     def _first_user_rule(self, line: str) -> tuple[LogRule, re.Match[str]] | tuple[None, None]:
         for rule, pattern in self._user_rules:
@@ -177,6 +178,10 @@ class _Scanner:
 
     def _on_fatal(self, match: LineMatch) -> None:
         errors = self._log.errors
+        # The C++ runtime repeats what a watchdog thread died of, without the rank.
+        _, is_repeat, said = match.message.partition("terminated with exception: ")
+        if is_repeat and any(error.message.startswith(said) for error in errors[-_DETAIL_REACH:]):
+            return
         if not (errors and errors[-1].quote is match.quote):
             errors.append(self._error(match, match.message, is_fatal=True))
 
@@ -228,7 +233,7 @@ class _Scanner:
 
     def _on_progress(self, match: LineMatch) -> None:
         # A bar is drawn again as its process dies, and its steps are counted already.
-        self._progress += "%|" not in match.prefix
+        self._progress += "%|" not in match.prefix and "loss" not in match.prefix
 
     def _on_watchdog(self, match: LineMatch) -> None:
         if line := matches.watchdog_line(match):

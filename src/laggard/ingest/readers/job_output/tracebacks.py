@@ -29,6 +29,8 @@ _WRAPPERS = re.compile(
     r"|WorkerGroup)Error|Process(Raised|Exited)Exception"
 )
 _TORCH_HOOK = re.compile(r"\[rank\d+\]: $")
+_WARNING = re.compile(r"\bW\d{4} [\d:.]+ ")
+"""torch.compile logs the tracebacks of errors that it works around."""
 _MOST_OPEN = 4096
 
 
@@ -66,10 +68,11 @@ class Tracebacks:
         latest = self._latest.get(speaker)
         is_chained = speaker in self._next_is_chained
         goes_on = (is_chained or is_inner) and speaker in self._latest
+        is_warning = bool(_WARNING.search(prefix))
         opened = _Open(
             indent=_indent(prefix),
             is_uncaught=recorded_rank is not None,
-            is_harmless=speaker in self._next_is_harmless or (goes_on and latest is None),
+            is_harmless=is_warning or speaker in self._next_is_harmless or (goes_on and latest is None),
             outer=latest if is_inner else None,
             root=latest if is_chained else None,
             rank=recorded_rank,
