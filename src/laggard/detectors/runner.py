@@ -18,6 +18,7 @@ from laggard.detectors.signals.recent_steps import RecentSteps
 from laggard.detectors.signals.step_sample import StepReducer, steps_of
 from laggard.detectors.slow_network.collectives import SlowCollectiveDetector
 from laggard.detectors.slow_network.sends import SendTimes
+from laggard.detectors.slow_network.slow_sends import SlowSendDetector
 from laggard.detectors.slow_network.transfers import SlowTransferDetector
 from laggard.detectors.slow_rank.detector import SlowRankDetector
 from laggard.detectors.stacks.monitor import StackMonitor
@@ -49,6 +50,7 @@ DETECTORS: dict[str, type[JobDetector]] = {
     "SlowTransfers": SlowTransferDetector,
     "SendTimes": SendTimes,
     "SlowGroups": SlowCollectiveDetector,
+    "SlowSends": SlowSendDetector,
     "StepParts": StepPartsDetector,
     "InputBound": InputBoundDetector,
     "Pace": StepTimeDetector,

@@ -169,11 +169,10 @@ def _sweep(draft: Draft, node: Node, seen: Observation) -> None:
     is_suspect = not node.out and node.name in draft.memory.network_suspects
     seconds = rules.suspect_seconds if is_suspect else rules.seconds
     if is_suspect or "collective" in rules.required:
-        partners = _fellow_suspects(draft, node.name, seen, in_use) if is_suspect else []
-        wanted = _SMALLEST_GROUP - 1 if is_suspect else _PARTNERS
-        partners += _partners(draft, node.name, seen, in_use, near=is_suspect)[
-            : max(wanted - len(partners), 0)
-        ]
+        good = _partners(draft, node.name, seen, in_use, near=is_suspect)
+        partners = good[:_PARTNERS]
+        if is_suspect:
+            partners = _with_company(_fellow_suspects(draft, node.name, seen, in_use), good)
         if len(partners) < _PARTNERS:
             _wait(draft, node, f"{_PARTNERS} idle, sound nodes to pair with")
             return
@@ -198,6 +197,19 @@ def _sweep(draft: Draft, node: Node, seen: Observation) -> None:
 
 def _is_free(machine: Machine) -> bool:
     return machine.idle and machine.drain == "none"
+
+
+def _with_company(fellows: list[str], good: list[str]) -> list[str]:
+    """Fills a suspect's group from the nearest good nodes, and adds a group from far away.
+
+    That group shows the normal rate, even if the others are all under one slow switch.
+    """
+    wanted = max(_SMALLEST_GROUP - 1 - len(fellows), 0)
+    near, rest = good[:wanted], natural_order(good[wanted:])
+    if len(rest) < _SMALLEST_GROUP:
+        return [*fellows, *near]
+    at_the_start = rest.index(good[-1]) < len(rest) / 2
+    return [*fellows, *near, *(rest[:_SMALLEST_GROUP] if at_the_start else rest[-_SMALLEST_GROUP:])]
 
 
 def _fellow_suspects(draft: Draft, swept: str, seen: Observation, in_use: set[str]) -> list[str]:

@@ -225,13 +225,24 @@ class SlowCollectiveDetector(JobDetector):
         height = lead.shape.height
         return steps[excess >= height / 2], steps[excess < height / 4]
 
-    def _weigh_sends(self, context: Context, lead: Candidate) -> pl.DataFrame:
-        members = self._members(context, lead.unit)
+    def nic_ns_per_byte(self, context: Context) -> float:
+        """The usual pace of the quickest group across hosts, or NaN."""
+        history = self.tracker.history
+        remote = np.flatnonzero(~self.local & (history.seen > 0)) if history.length else no_ints()
+        if not remote.size:
+            return np.nan
+        unit = int(remote[history.centre[remote].argmin()])
+        return self._at_one_nic(context, unit, float(history.centre[unit]))
+
+    def _at_one_nic(self, context: Context, unit: int, level: float) -> float:
+        """A group's log time per byte as a NIC's time. An all-reduce takes each byte twice through a node."""
+        members = self._members(context, unit)
         per_host = len(members) / max(np.unique(context.layout.host[members]).size, 1)
-        # An all-reduce takes the buffer twice through a node's NICs. Without sizes, this is not known.
-        moved = grown(self.bytes, lead.unit + 1, np.nan)[lead.unit]
-        ns_per_byte = np.exp(lead.base) * per_host / 2 if moved > 1 else np.nan
-        extra = float(ns_per_byte * np.expm1(lead.shape.height))
+        has_sizes = grown(self.bytes, unit + 1, np.nan)[unit] > 1
+        return float(np.exp(level) * per_host / 2) if has_sizes else np.nan
+
+    def _weigh_sends(self, context: Context, lead: Candidate) -> pl.DataFrame:
+        extra = float(self._at_one_nic(context, lead.unit, lead.base) * np.expm1(lead.shape.height))
         slow_steps, calm_steps = self._slow_and_calm_steps(lead)
         # A slow group inside the layers holds its stage up, and so changes what every send waits.
         facts = context.layout.group_facts.filter(pl.col("kind").is_in(IN_LAYERS), pl.col("host").is_null())

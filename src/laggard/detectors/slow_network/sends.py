@@ -119,7 +119,6 @@ class SendTimes(JobDetector):
         than the quickest of them is time on the wire. That misses a fault that slows them all, which shows,
         with more noise, at the end that waited less, unless the waits have moved too.
         """
-        src, dst = np.divmod(self.keys // 2, MAX_RANKS)
         weight: Floats = np.zeros(self.keys.size)
         if self.remembers(slow_steps):
             slow, calm = np.isin(self.steps, slow_steps), np.isin(self.steps, calm_steps)
@@ -128,10 +127,7 @@ class SendTimes(JobDetector):
             expected_ns = extra_ns_per_byte * self.message_bytes / 2
             if not np.isfinite(expected_ns).any():
                 expected_ns = np.full(self.keys.size, np.nanmin(column_medians(shorter[slow])) / 4)
-            block = blocks(layout)
-            labels = np.unique(
-                2 * (block[src] * MAX_RANKS + block[dst]) + self.keys % 2, return_inverse=True
-            )[1]
+            labels = self._between_blocks(layout)
             beside = self._over_neighbours(labels)
             if self.remembers(calm_steps):
                 weight = _log_ratio(beside, slow, calm, expected_ns)
@@ -145,12 +141,34 @@ class SendTimes(JobDetector):
             else:
                 weight = _log_ratio(beside, slow, None, expected_ns)
                 weight *= (weight >= _SLOW).sum() <= max(_USUAL_SHARE * weight.size, 2)
+        return self.connections(weight)
+
+    def connections(self, weight: Floats) -> pl.DataFrame:
+        src, dst = np.divmod(self.keys // 2, MAX_RANKS)
         one_way = pl.DataFrame(
             {"src_rank": src, "dst_rank": dst, "weight": weight, "mixed": self.keys % 2 == 1}
         )
         one_way = one_way.with_columns(exchange=pl.format("sends {}>{}", "src_rank", "dst_rank"))
         back = one_way.filter("mixed").with_columns(src_rank="dst_rank", dst_rank="src_rank")
         return pl.concat([one_way, back]).select("exchange", "src_rank", "dst_rank", "weight")
+
+    def in_order(self, layout: Layout) -> tuple[Ints, Floats, float]:
+        """The steps, oldest first; each pair's time over its neighbours' in each; and a message's wire time.
+
+        The last is that of the pair that waits least, and so an upper bound.
+        """
+        slots = np.arange(max(self.length - _DEPTH, 0), self.length) % _DEPTH
+        shortest_ns = np.fmin.reduce(column_medians(np.fmin(*self.message_ns)[slots]))
+        return (
+            self.steps[slots],
+            self._over_neighbours(self._between_blocks(layout))[slots],
+            float(shortest_ns),
+        )
+
+    def _between_blocks(self, layout: Layout) -> Ints:
+        """By pair, a label for the pairs that join the same two blocks in the same direction."""
+        src, dst = blocks(layout)[np.stack(np.divmod(self.keys // 2, MAX_RANKS))]
+        return np.unique(2 * (src * MAX_RANKS + dst) + self.keys % 2, return_inverse=True)[1]
 
     def _over_neighbours(self, labels: Ints) -> Floats:
         """By slot and pair, the time over that of the quickest pair between the same two blocks of ranks."""

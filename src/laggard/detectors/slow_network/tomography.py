@@ -116,9 +116,10 @@ class Tomography:
         return found
 
     def slow_throughout(self, explains: Mask) -> Ints:
-        """The NICs that carry some of these exchanges, and none that kept its pace."""
+        """The NICs that carry the most of these exchanges, and none that kept its pace."""
         size = self.nics.height
-        slow = np.bincount(self._ends, explains[self._of_end], size) > 0
+        carried = np.bincount(self._ends, np.where(explains, self.weight, 0)[self._of_end], size)
+        slow = carried > 0.7 * carried.max()
         normal = np.bincount(self._ends, self.weight[self._of_end] <= -1, size) > 0
         return np.flatnonzero(slow & ~normal)
 
