@@ -28,6 +28,17 @@ def test_a_node_list_keeps_its_padding_and_its_order(run):
     assert nodes.to_list() == ["z1", "gpu-009", "gpu-010", "a"]
 
 
+def test_e11_a_log_that_names_one_rank_gets_no_guessed_node(cli, tmp_path):
+    error = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
+    (tmp_path / "job.err").write_text(f"[rank3]: Traceback (most recent call last):\n[rank3]: {error}\n")
+    found = cli("replay", tmp_path / "job.err", "--nodelist", "n[1-4]", "--json").json
+    assert [(one["ranks"], one["nodes"], one["suspects"]) for one in found["findings"]] == [([3], [], [])]
+    assert "slots=8" in found["input"]["notes"][0]
+    (tmp_path / "hosts").write_text("n[1-4] slots=8")
+    found = cli("replay", tmp_path / "job.err", "--hosts", tmp_path / "hosts", "--json").json
+    assert found["findings"][0]["nodes"] == ["n1"]
+
+
 def test_recorded_nodes_are_kept(run):
     write(run / "ranks.csv", job_tables()["ranks"].head(2))
     assert read(run, nodelist="a,b")[0]["ranks"]["node"].to_list() == ["nœud-0", "nœud-0", "b", "b"]

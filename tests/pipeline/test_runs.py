@@ -57,11 +57,15 @@ def test_m4_a_stream_judges_the_second_run_afresh(both, second):
 
 @each_second_run
 def test_m4_a_replay_judges_the_second_run_afresh(both, second, tmp_path):
-    for name, tables in (("a", run(5, **both)), ("b", run(9, **both, **second))):
+    nodes = "m" if both["events"] else "n"
+    for name, tables in (("a", run(5, **both)), ("b", run(9, **both, **second, nodes=nodes))):
         for batch in batches(tables):
             batch.rows.write_parquet(tmp_path / f"{batch.table}-{name}.parquet")
     results = laggard.replay(tmp_path)
-    assert results.findings.select("attempt", "ranks").rows() == [(0, [5]), (1, [9])]
+    assert results.findings.select("attempt", "ranks", "nodes").rows() == [
+        (0, [5], ["n1"]),
+        (1, [9], [f"{nodes}2"]),
+    ]
     assert results.jobs["steps"].to_list() == [60, 60]
 
 

@@ -22,6 +22,17 @@ class Hosts:
     """In rank order: one for each rank, or one for each node."""
     origin: str
 
+    def can_place(self, ranks: list[int]) -> bool:
+        """Whether these ranks can be placed without a stated size, which the highest must then stand for."""
+        size, count = ranks[-1] + 1, len(self.names)
+        if len(set(self.names)) < count or count == 1:
+            return True
+        per_name = -(-size // count)
+        on_most_nodes = 2 * len({rank // per_name for rank in ranks}) > count
+        # A trace may hold only the first rank of each tensor-parallel group.
+        evenly_sampled = len(ranks) > 2 and ranks == list(range(0, size, ranks[1] or 1))
+        return on_most_nodes and (2 * len(ranks) > size or evenly_sampled)
+
     def place(self, ranks: list[int], world_size: int | None) -> pl.DataFrame:
         """The `rank`, `node` and `gpu` of these ranks. Nodes are filled in turn, as launchers do."""
         size, count = max(world_size or 0, ranks[-1] + 1), len(self.names)

@@ -80,30 +80,46 @@ def read_logs(
 
 
 def _merge_ranks(attempt: AttemptRows, hosts: Hosts | None, out: RowSink) -> None:
-    """Leaves one row per rank. Several sources may each know a part; recordings are read first."""
+    """Leaves one row per rank and run. Several sources may each know a part; recordings are read first."""
     if attempt.job is None:
         return
-    owner = attempt.job, attempt.attempt
-    placed = set(attempt.table("ranks").drop_nulls("node")["rank"])
-    if hosts is not None and (seen := out.seen_ranks.get(owner, set())) - placed:
-        sizes = attempt.table("events")["world_size"].drop_nulls().to_list()
-        named = hosts.place(
-            sorted(seen - placed | {max(seen)}), max(sizes, default=out.world_sizes.get(owner))
-        )
-        named = named.filter(~pl.col("rank").is_in(placed)).with_columns(
-            job=pl.lit(owner[0]), attempt=owner[1]
-        )
-        attempt.add("ranks", TABLES["ranks"].frame(named))
+    if hosts is not None:
+        _place_on_hosts(attempt, (attempt.job, attempt.attempt), hosts, out)
     ranks = attempt.table("ranks")
     if ranks["rank"].is_duplicated().any():
-        ranks = ranks.group_by("job", "attempt", "rank").agg(
+        starts = (
+            attempt.table("events").filter(event="started").drop_nulls("rank").unique(["rank", "time_ns"])
+        )
+        # A name that was used again has a placement for each run, in the order of the files.
+        node = pl.col("node").fill_null(pl.col("node").first(ignore_nulls=True).over("rank"))
+        run = node if starts["rank"].is_duplicated().any() else pl.lit("")
+        ranks = ranks.group_by("job", "attempt", "rank", run=run, maintain_order=True).agg(
             pl.col("node", "gpu").first(ignore_nulls=True),
             pl.col("gpu_uuid", "nic", "role").last(ignore_nulls=True),
         )
-    attempt.layout["ranks"] = [ranks.sort("rank")]
-    if ranks["node"].has_nulls():
+    attempt.layout["ranks"] = [TABLES["ranks"].frame(ranks).sort("rank", maintain_order=True)]
+    if hosts is None and ranks["node"].has_nulls():
         out.note(
             f"The logs of {attempt.job} do not say which node runs each rank; give --hosts or --nodelist."
+        )
+
+
+def _place_on_hosts(attempt: AttemptRows, owner: tuple[str, int], hosts: Hosts, out: RowSink) -> None:
+    placed = set(attempt.table("ranks").drop_nulls("node")["rank"])
+    seen = sorted(out.seen_ranks.get(owner, set()))
+    if placed.issuperset(seen):
+        return
+    size = max(attempt.table("events")["world_size"].drop_nulls(), default=out.world_sizes.get(owner))
+    if not size and not hosts.can_place(seen):
+        seen = [rank for rank in seen if rank == 0]
+        out.note(
+            f"The logs of {owner[0]} name too few ranks to show the job's size, so {hosts.origin} cannot say "
+            "where they ran. Give --hosts with a line such as `gpu-001 slots=8` for each node."
+        )
+    if seen:
+        named = hosts.place(seen, size).filter(~pl.col("rank").is_in(placed))
+        attempt.add(
+            "ranks", TABLES["ranks"].frame(named.with_columns(job=pl.lit(owner[0]), attempt=owner[1]))
         )
 
 

@@ -61,6 +61,11 @@ class Store(Database):
         with self.transaction():
             findings = self.findings(selection)
             jobs = self.jobs(selection.job)
+            if selection.open:
+                # A finding keeps its status when its job ends, as the verdict rests on it.
+                latest = {job.job: job.attempt for job in jobs}
+                over = {(job.job, job.attempt) for job in jobs if job.ended or job.attempt < latest[job.job]}
+                findings = [finding for finding in findings if (finding.job, finding.attempt) not in over]
             if selection.node or selection.since or selection.open:
                 concerned = {(finding.job, finding.attempt) for finding in findings}
                 jobs = [job for job in jobs if (job.job, job.attempt) in concerned]

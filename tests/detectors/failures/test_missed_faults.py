@@ -118,3 +118,16 @@ def test_a_stall_names_its_rank_within_seconds_and_explain_gives_a_hangs_reasons
     (finding,) = cli("replay", folder, "--db", db, "--json").json["findings"]
     text = " ".join(cli("explain", finding["id"], "--db", db).out.split())
     assert "Points at The machine (n3)." in text and "nothing in the job explains that" in text
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_the_findings_of_an_ended_job_are_no_open_work(cli, tmp_path, ends):
+    story, db = Story().begin().stand(30, [5]), tmp_path / ".results.duckdb"
+    cli(
+        "replay",
+        write(story.end({None: "STEP 7.0 ON n1 CANCELLED"}) if ends else story, tmp_path),
+        "--db",
+        db,
+    )
+    assert len(cli("findings", "--db", db, "--json").json["findings"]) == 1
+    assert len(cli("findings", "--db", db, "--open", "--json").json["findings"]) == (not ends)
