@@ -8,6 +8,7 @@ from laggard.schema.results import Results
 from laggard.service.context import Service
 from laggard.service.data_gaps import gap_finding
 from laggard.store import stream
+from laggard.store.health import IDLE_NODE_MODEL
 
 # Stored as the finding's `model`, to tell these findings from the detectors' own.
 _MODEL = "server"
@@ -26,10 +27,9 @@ def check_silence(service: Service, listening_since_s: float, processed_until_s:
     """
     store, limits = service.store, service.config.service
     with store.transaction():
+        standing = store.findings(Selection(open=True))
         open_gaps = {
-            (finding.job, finding.attempt): finding
-            for finding in store.findings(Selection(open=True))
-            if finding.model == _MODEL
+            (finding.job, finding.attempt): finding for finding in standing if finding.model == _MODEL
         }
         changes = []
         for job in stream.live_jobs(store):
@@ -41,9 +41,18 @@ def check_silence(service: Service, listening_since_s: float, processed_until_s:
             elif processed_until_s - max(job.heard_s, listening_since_s) > allowed_s:
                 changes.append(_gap(job, processed_until_s))
                 stream.mark_unknown(store, job)
-        for gap in open_gaps.values():
-            gap.status, gap.revision, gap.updated_at = "resolved", gap.revision + 1, _utc(processed_until_s)
-            changes.append(gap)
+        # No job's end closes the Xid of an idle node. By then the node's state tells of it.
+        oldest = _utc(processed_until_s - limits.alert_after_end_s) or ""
+        old_xids = (
+            one for one in standing if one.model == IDLE_NODE_MODEL and (one.updated_at or "") < oldest
+        )
+        for over in [*open_gaps.values(), *old_xids]:
+            over.status, over.revision, over.updated_at = (
+                "resolved",
+                over.revision + 1,
+                _utc(processed_until_s),
+            )
+            changes.append(over)
         store.write(Results(findings=changes))
         stream.forget_heard(store, processed_until_s - limits.abandon_after_s)
 
