@@ -326,14 +326,13 @@ class SlowCollectiveDetector(JobDetector):
                 subject, suspects=ranks, note="no rank arrives late, so it is the links inside the nodes"
             )
         slow_steps, calm_steps = self._slow_and_calm_steps(episode.lead)
-        # Once the steps from before the fault have passed out of memory, the evidence is as good as it gets.
-        settled = not slow_steps.size or (
-            not sends.remembers(calm_steps) and len(episode.slow_exchanges) > len(episode.units)
-        )
-        if settled and episode.place.subject:
+        weighed = self._weigh_sends(context, episode.lead)
+        # Once the steps from before the fault have passed out of memory, only a first slow send is news.
+        had_slow_sends = len(episode.slow_exchanges) > len(episode.units)
+        is_news = sends.remembers(calm_steps) or (not had_slow_sends and (weighed["weight"] >= SURE).any())
+        if episode.place.subject and (not slow_steps.size or (sends.length and not is_news)):
             return replace(episode.place, subject=subject)
-        groups = ring_connections(layout, self._weigh_groups(episode))
-        connections = pl.concat([groups, self._weigh_sends(context, episode.lead)])
+        connections = pl.concat([ring_connections(layout, self._weigh_groups(episode)), weighed])
         if connections.is_empty():
             return Place(subject, note="no rank arrives late, so it is the network")
         episode.store_exchanges(context, connections)

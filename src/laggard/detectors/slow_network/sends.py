@@ -131,7 +131,11 @@ class SendTimes(JobDetector):
             beside = self._over_neighbours(labels)
             if self.remembers(calm_steps):
                 weight = _log_ratio(beside, slow, calm, expected_ns)
-                alone = _log_ratio(shorter, slow, calm, expected_ns, _WAIT_ERROR_SCALE) * (not waits_moved)
+                shift = _log_ratio(shorter, slow, calm, expected_ns, _WAIT_ERROR_SCALE)
+                floor = _floor_log_ratio(shorter, slow, calm, expected_ns)
+                alone = np.where(floor < 0, floor, np.where(floor > 0, np.maximum(shift, floor), shift)) * (
+                    not waits_moved
+                )
                 # A pair that keeps up with its neighbours may still have slowed together with them.
                 weight = np.where(alone <= -_SLOW, weight, np.maximum(weight, -1))
                 # The pairs between two blocks wait together, so they count as one observation.
@@ -201,3 +205,17 @@ def _log_ratio(
             variance += (scale * sigma) ** 2 / np.isfinite(times[steps]).sum(axis=0)
     ratio = (shift - expected_ns / 2) * expected_ns / (variance + (_MODEL_ERROR * expected_ns) ** 2)
     return np.asarray(np.nan_to_num(ratio).clip(-SURE, SURE))
+
+
+def _floor_log_ratio(times: Floats, slow: Mask, calm: Mask, expected_ns: Floats) -> Floats:
+    """For pairs whose ends take turns to wait. A step with no waiting shows the wire time itself.
+
+    A slow pair cannot reach that floor again. A sound one stays off it only by chance.
+    """
+    floors = np.fmin.reduce(times[calm], axis=0)
+    line = np.fmin.reduce(floors) + expected_ns / 2
+    share = (times[calm] < line).sum(axis=0) / (np.isfinite(times[calm]).sum(axis=0) + 1)
+    # Waits drift, so only about one step in three is a new draw.
+    draws = np.isfinite(times[slow]).sum(axis=0) / 3
+    ratio = np.where((times[slow] < line).any(axis=0), -SURE, -draws * np.log1p(-share))
+    return np.asarray(np.minimum(ratio, SURE))

@@ -34,9 +34,11 @@ def on_one_rail(runs: Sequence[Run], leaf_of: Mapping[str, str]) -> Blame:
     blame = by_partners(runs)
     never_fast = {node for nodes, _ in runs for node in nodes} - blame.fast
     sound_leaves = {leaf_of[node] for node in blame.fast if node in leaf_of}
+    paired = any(len(nodes) > 1 and never_fast.issuperset(nodes) for nodes, _ in runs)
     for node in never_fast:
         if (leaf := leaf_of.get(node)) is None:
-            if len(never_fast) >= _MANY and blame.fast:
+            # Two that were paired are neighbours, and so may share a leaf too.
+            if blame.fast and (len(never_fast) >= _MANY or paired):
                 blame.shared[node] = (
                     f"{len(never_fast)} nodes are slow on this rail, so look for a switch that they share"
                 )
