@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from laggard.health.sweep.probe import BLOCK
 from laggard.schema.wording import counted
 
 Run = tuple[tuple[str, ...], bool]
@@ -34,11 +35,12 @@ def on_one_rail(runs: Sequence[Run], leaf_of: Mapping[str, str]) -> Blame:
     blame = by_partners(runs)
     never_fast = {node for nodes, _ in runs for node in nodes} - blame.fast
     sound_leaves = {leaf_of[node] for node in blame.fast if node in leaf_of}
+    # In a sweep of several blocks, two nodes that were paired are neighbours, and may share a leaf.
     paired = any(len(nodes) > 1 and never_fast.issuperset(nodes) for nodes, _ in runs)
+    neighbours = paired and len(never_fast | blame.fast) > BLOCK
     for node in never_fast:
         if (leaf := leaf_of.get(node)) is None:
-            # Two that were paired are neighbours, and so may share a leaf too.
-            if blame.fast and (len(never_fast) >= _MANY or paired):
+            if blame.fast and (len(never_fast) >= _MANY or neighbours):
                 blame.shared[node] = (
                     f"{len(never_fast)} nodes are slow on this rail, so look for a switch that they share"
                 )

@@ -28,7 +28,7 @@ _MATMUL_SHARE, _HOST_SHARE, _COPY_SHARE, _COLLECTIVE_SHARE = 0.55, 0.1, 0.05, 0.
 _END_SHARE = 0.25
 # With three nodes one rests in each round, so it takes three rounds to give each two partners.
 _PAIRING_ROUNDS = 3
-_SMALLEST_BLOCK, _BLOCK = 3, 4
+_SMALLEST_BLOCK, BLOCK = 3, 4
 _MATRIX_SIZE = {"cuda": 8192, "cpu": 256}
 _MESSAGE_FLOATS = {"cuda": 1 << 26, "cpu": 1 << 19}
 _START_S = 300
@@ -62,9 +62,9 @@ def pair_rounds(nodes: Sequence[str], leaf_of: Mapping[str, str]) -> list[list[t
         pools.append(strays)
     schedule: list[list[tuple[str, str]]] = [[] for _ in range(_PAIRING_ROUNDS)]
     for pool in pools:
-        starts = range(0, max(len(pool) - _SMALLEST_BLOCK + 1, 1), _BLOCK)
+        starts = range(0, max(len(pool) - _SMALLEST_BLOCK + 1, 1), BLOCK)
         for start in starts:
-            block = pool[start:] if start == starts[-1] else pool[start : start + _BLOCK]
+            block = pool[start:] if start == starts[-1] else pool[start : start + BLOCK]
             for pairs, more in zip(schedule, rounds(block), strict=False):
                 pairs += more
     return [pairs for pairs in schedule if pairs]
