@@ -201,8 +201,8 @@ def nccl_case(case):
     thread = threading.Thread(target=target, daemon=True)
     thread.start()
     time.sleep(0.2)
-    heartbeat = Heartbeat()
-    beats = [heartbeat.beat([group], 3, None, thread.ident) for _ in range(4)]
+    heartbeat = Heartbeat(thread.ident)
+    beats = [heartbeat.beat([group], 3, None, is_overdue=True) for _ in range(4)]
     print(json.dumps([[row["p2p"], row["entered_seq"], row["finished_seq"], row["op"]] for row in beats[-1]]))
 
 

@@ -56,7 +56,7 @@ CASES = {
             "p2p_entered": 4,
             "entries": [*batch(1, "completed"), *batch(2, "scheduled")],
         },
-        [[False, 2, 2, None], [True, 4, 2, "send"]],
+        [[False, 2, 2, None], [True, 4, 3, "send"]],
     ),
     "a GPU stuck in a kernel has not started what its host enqueued": (
         {"status": [12, 10, 10], "entered": 12, "entries": [all_reduce(n, 0, "scheduled") for n in (11, 12)]},

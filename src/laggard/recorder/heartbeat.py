@@ -10,23 +10,23 @@ from laggard.recorder.host_waits import awaited_groups
 
 
 class Heartbeat:
-    def __init__(self) -> None:
+    def __init__(self, training_thread: int = 0) -> None:
+        self._training_thread = training_thread
+        self._finished: dict[tuple[str, bool], int] = {}
         self._flight_recorders = {backend: FlightRecorder(backend) for backend in ("gloo", "nccl")}
         self._entered: list[int] = []
         self._waiting: list[Row] = []
 
     def beat(
-        self, groups: list[Group], step: int, phase: str | None, overdue_thread: int | None = None
+        self, groups: list[Group], step: int, phase: str | None, is_overdue: bool = False
     ) -> list[Row]:
-        """`overdue_thread` is the training thread, if its step is overdue."""
         # Read first, so that an operation issued in between is not counted as finished.
         entered = {group: count for group in groups if (count := group.entered()) is not None}
         backlogs: dict[str, Backlog] = {}
         for backend, flight_recorder in self._flight_recorders.items():
             if own := [group for group in entered if group.backend == backend]:
-                backlogs |= flight_recorder.backlogs(own, overdue_thread is not None) or {}
-        if overdue_thread is not None:
-            backlogs |= self._host_waits(entered, overdue_thread)
+                backlogs |= flight_recorder.backlogs(own, is_overdue) or {}
+        backlogs |= self._host_waits(entered)
 
         rows = []
         moment = {"time_ns": now_ns(), "step": step, "phase": phase}
@@ -38,6 +38,10 @@ class Heartbeat:
             if group.p2p_entered:
                 unfinished = backlog.p2p or group.open_p2p()
                 rows.append(moment | _counters(group, group.p2p_entered, unfinished, p2p=True))
+        for row in rows:
+            # A reader takes a row whose counters are lower than before for an old one.
+            key = row["group"], row["p2p"]
+            row["finished_seq"] = self._finished[key] = max(row["finished_seq"], self._finished.get(key, 0))
         self._remember(rows)
         return rows
 
@@ -46,18 +50,17 @@ class Heartbeat:
         moment = {"time_ns": now_ns()}
         return [row | moment | {"timed_out": _is_waiting(row)} for row in self._waiting]
 
-    def _host_waits(self, entered: dict[Group, int], thread_id: int) -> dict[str, Backlog]:
+    def _host_waits(self, entered: dict[Group, int]) -> dict[str, Backlog]:
         """The collective in which the training thread is blocked, if no Flight Recorder has counted it."""
-        if any(group.open_p2p() for group in entered):
-            return {}
-        backlogs = {}
-        for group in awaited_groups(thread_id, list(entered)) or ():
+        earlier = {}
+        for group, count in entered.items():
             flight_recorder = self._flight_recorders.get(group.backend)
-            if flight_recorder is None:
-                backlogs[group.torch_name] = Backlog([None])
-            elif not flight_recorder.has_counted(group, entered[group]):
-                backlogs[group.torch_name] = Backlog([None] * (flight_recorder.unfinished(group) + 1))
-        return backlogs
+            if count and not (flight_recorder and flight_recorder.has_counted(group, count)):
+                earlier[group] = flight_recorder.unfinished(group) if flight_recorder else 0
+        if not earlier or any(group.open_p2p() for group in entered):
+            return {}
+        awaited = awaited_groups(self._training_thread, list(entered)) or []
+        return {g.torch_name: Backlog([None] * (earlier[g] + 1)) for g in awaited if g in earlier}
 
     def _as_started(self, group: Group, row: Row) -> Row:
         """A GPU that is stuck in a kernel has not entered the collectives that its host enqueued after it."""

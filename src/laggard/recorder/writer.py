@@ -32,7 +32,7 @@ class Writer:
         folder, name = who.folder(options.directory), f"{who.rank}-{os.getpid()}"
         self.destination = {"folder": str(folder), "name": name, "stamp": stamp}
         self._files = Files(folder, name, stamp, options.max_bytes)
-        self._heartbeat = Heartbeat()
+        self._heartbeat = Heartbeat(steps.thread_id)
         self._queue: deque[tuple[str, list[Row]]] = deque()
         self._written_rank: Row | None = None
         self._written_kinds: dict[str, str | None] = {}
@@ -76,10 +76,8 @@ class Writer:
     @guarded("take a heartbeat")
     def _beat(self) -> None:
         steps, groups = self._steps, self._groups.live() or []
-        overdue_thread = steps.thread_id if steps.overdue_ns > 0 else None
-        self.send(
-            "progress", self._heartbeat.beat(groups, steps.number, steps.phases.current, overdue_thread)
-        )
+        rows = self._heartbeat.beat(groups, steps.number, steps.phases.current, steps.overdue_ns > 0)
+        self.send("progress", rows)
 
     @guarded("write rows")
     def _flush(self) -> None:

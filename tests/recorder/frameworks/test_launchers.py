@@ -22,7 +22,8 @@ COMMANDS = {
 def test_every_rank_that_a_launcher_starts_is_recorded(unshare, frameworks_python, tmp_path, name):
     offline = [unshare, "--map-root-user", "--net", sys.executable, HERE / "offline.py"]
     command = [*offline, frameworks_python, *COMMANDS[name], "--steps=4"]
-    env = torch_environment() | {"HOME": str(tmp_path)}
+    # LOCAL_SIZE is how many devices DeepSpeed sees on CPU.
+    env = torch_environment() | {"HOME": str(tmp_path), "LOCAL_SIZE": "2"}
     ran = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert ran.returncode == 0 and "could not" not in ran.stderr, ran.stderr[-3000:]
     steps = read_rows(tmp_path / "laggard-recording", "steps")

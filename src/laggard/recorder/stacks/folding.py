@@ -21,8 +21,8 @@ _OURS = f"{Path(__file__).parents[1]}/"
 _STANDARD_LIBRARY = f"{Path(os.__file__).parent}/"
 # These only pass calls on. They are most of a deep stack, and some are there only in timed steps.
 _PLUMBING = re.compile(
-    r"runpy\.py|<frozen runpy>|contextlib\.py|torch/(_ops|_compile|_dynamo/eval_frame|utils/_contextlib"
-    r"|nn/modules/(module|container)|distributed/c10d_logger)\.py"
+    r"runpy\.py|<frozen (runpy|importlib.*)>|contextlib\.py|torch/(_ops|_compile|_dynamo/eval_frame"
+    r"|utils/_contextlib|nn/modules/(module|container)|distributed/c10d_logger)\.py"
 )
 
 
