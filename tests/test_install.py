@@ -83,3 +83,14 @@ def test_the_demo_runs_from_an_installed_wheel(checkout, tmp_path):
     assert blamed
     assert all(f"node?name={node}" in report for node in blamed)
     assert said["plan_seconds"]["planned"] < said["plan_seconds"]["ecmp"]
+
+
+def test_python_3_10_installs_the_recorder_and_nothing_else(old_torch_python, checkout, tmp_path):
+    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, checkout)
+    (wheel,) = tmp_path.glob("laggard-*.whl")
+    run(old_torch_python, *PIP[1:], "install", "--no-index", "--target", site := tmp_path / "site", wheel)
+    assert [package.name for package in distributions(path=[str(site)])] == ["laggard"]
+    env = os.environ | {"PYTHONPATH": str(site)}
+    assert "usage:" in run(old_torch_python, "-m", "laggard.recorder", "--help", env=env)
+    refused = subprocess.run([site / "bin" / "laggard"], env=env, capture_output=True, text=True)
+    assert refused.returncode and "needs Python 3.11" in refused.stderr

@@ -1,3 +1,13 @@
-from laggard.cli import main
+import sys
 
-main()
+
+def main() -> None:
+    if sys.version_info < (3, 11):
+        sys.exit("error: the laggard command needs Python 3.11. On 3.10, only `laggard.recorder` runs.")
+    from laggard import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -102,3 +102,14 @@ def test_a_child_that_is_no_rank_imports_no_torch_and_keeps_its_own_sitecustomiz
     )
     job = launcher.start(tmp_path, [*RECORDED, script], ranks=1, env={"PYTHONPATH": tmp_path}).wait()
     assert job.log(0).startswith("customized\nFalse\n")
+
+
+def test_replay_says_which_ranks_were_not_recorded(scenario, diagnose):
+    job = scenario("plain", ranks=3).wait()
+    assert not diagnose(job.recording)["findings"]
+    for path in job.recording.rglob("*-[12]-*.jsonl"):
+        path.unlink()
+    result = diagnose(job.recording)
+    [finding] = result["findings"]
+    assert finding["kind"] == "data_gap" and "missing ranks 1-2, of 3" in finding["summary"]
+    assert result["jobs"][0]["verdict"] == "unknown"

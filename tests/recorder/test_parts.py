@@ -1,12 +1,18 @@
 """The parts that need no torch."""
 
+import random
+from collections import Counter
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.recorder.files import Files
 from laggard.recorder.kinds import kind_of
+from laggard.recorder.phases import Phases
 from laggard.recorder.sampling import OVERHEAD_BUDGET, StepSampler, is_timed
+from laggard.recorder.stacks.folding import RARE_SHARE, fold, merge_rare
+from laggard.recorder.stacks.reports import BURST_BYTES, BYTES_PER_S, StackReports
 from laggard.recorder.timeline import Timeline
 from tests.recorder.jobs import read_rows
 
@@ -108,3 +114,77 @@ def test_overlapping_activities_count_each_moment_once(spans):
         "input_ns": len(busy["input"] - busy["gc"] - busy["peers"]),
         "compute_ns": 50 - len(set().union(*busy.values())),
     }
+
+
+def alerts_and_timed_steps(durations_ns):
+    """For 3,000 collectives in a step, where timing one adds 9% to it."""
+    sampler, alerts, timed = StepSampler(None), [], []
+    for step, duration_ns in enumerate(durations_ns):
+        is_timed_step, was_alert = sampler.times(step), sampler.is_alert
+        sampler.note_step(int(duration_ns * (1.09 if is_timed_step else 1)), is_timed_step)
+        if is_timed_step:
+            sampler.note_timed_step(3000, 60_000)
+            timed.append(step)
+        if sampler.is_alert and not was_alert:
+            alerts.append(step)
+    return alerts, timed
+
+
+@pytest.mark.parametrize("onset", [5, 100, 1000])
+def test_ranks_that_see_steps_lengthen_time_the_same_steps_soon_after(onset):
+    timed = []
+    for seed in range(4):
+        noise = random.Random(seed)
+        durations = [2e9 * noise.gauss(1.5 if step >= onset else 1, 0.01) for step in range(onset + 400)]
+        alerts, steps = alerts_and_timed_steps(durations)
+        assert len(alerts) == 1 and onset <= alerts[0] <= onset + 4
+        timed.append({step for step in steps if onset <= step < onset + 30})
+    assert len(set.intersection(*timed)) >= 12
+
+
+def test_a_pace_that_never_settles_stays_within_the_promised_overhead():
+    _, timed = alerts_and_timed_steps([2e9 * (1.3 if step // 50 % 2 else 1) for step in range(20_000)])
+    assert len(timed) * 0.09 / 20_000 < 0.005
+
+
+stack_samples = st.dictionaries(
+    st.lists(st.sampled_from("abcdef"), max_size=6).map(lambda frames: ";".join(["main", *frames])),
+    st.integers(1, 50),
+    min_size=1,
+    max_size=200,
+)
+
+
+@given(stack_samples)
+def test_merging_rare_stacks_keeps_the_common_ones_and_nearly_all_samples(samples):
+    total, merged = sum(samples.values()), merge_rare(Counter(samples))
+    assert len(merged) <= 33 and 0.97 * total <= merged.total() <= total
+    assert all(merged[stack] >= count for stack, count in samples.items() if count > RARE_SHARE * total)
+
+
+def test_stack_reports_keep_to_their_budget_however_varied_the_stacks():
+    reports, written = StackReports(0, 10**9), 0
+    for step in range(3600):
+        samples = Counter({f"{'frame;' * 200}{(step + line) % 16}": 1 for line in range(8)})
+        written += sum(len(row["stack"]) for row in reports.add(step, step * 10**9, samples, alert=True))
+    assert 3600 * BYTES_PER_S / 2 < written < 3600 * BYTES_PER_S + 1.1 * BURST_BYTES
+
+
+def test_a_deep_stack_keeps_both_ends_and_drops_what_only_passes_calls_on():
+    torch = "/env/lib/python3.11/site-packages/torch"
+    layers = [("/job/model.py", "forward", 5), (f"{torch}/nn/modules/module.py", "_call_impl", 1)] * 500
+    frames = [(f"{torch}/nn/functional.py", "linear", 9), *layers, ("/job/a;b.py", "main", 7)]
+    folded = fold(frames, "/job").split(";")
+    assert (folded[0], folded[-1]) == ("a,b.py:main:7", "torch/nn/functional.py:linear:9")
+    assert folded[1:-1] == ["model.py:forward:5"] * 30
+
+
+def test_what_a_framework_does_in_every_step_is_training_and_we_never_say_train():
+    phases, labels = Phases(), []
+    for saves in (False, True, True, False, True):
+        if saves:
+            with phases.seen_in_framework("checkpoint"):
+                assert phases.current == "checkpoint"
+        assert phases.current is None
+        labels.append(phases.end_step())
+    assert labels == [None, "checkpoint", None, None, "checkpoint"]

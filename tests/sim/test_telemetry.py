@@ -20,7 +20,7 @@ def test_a_seed_fixes_the_telemetry_and_another_changes_it():
     first, again, other = (
         tables(Emulation(load_scenario("demo", seed, nodes=8, steps=20)).batches()) for seed in (3, 3, 4)
     )
-    assert same(first, again) and first.keys() == TABLES.keys() - {"stacks", "settings"}
+    assert same(first, again) and first.keys() == TABLES.keys() - {"settings"}
     assert not first["steps"]["compute_ns"].equals(other["steps"]["compute_ns"])
 
 

@@ -15,6 +15,7 @@ from laggard.sim.outbox import Outbox
 from laggard.sim.positions import SequenceCounts, behind_rank, inside_collective
 from laggard.sim.reporter import Reporter, RowWriter, StepBatch, sample_times
 from laggard.sim.scenario import WIRE_KINDS, Scenario
+from laggard.sim.stacks import standing_still
 from laggard.sim.stops import CLOCK_JUMP_S, SIGTERM, last_words, pause_s
 from laggard.sim.timeline import build_timeline
 from laggard.sim.workload import WorkModel
@@ -173,6 +174,8 @@ class EmulatedAttempt:
         beats_s = sample_times(start_s, end_s, telemetry.heartbeat_s)
         if stuck.alive.any():
             self._beat_stuck(stuck, beats_s, timed_out=False)
+            places = standing_still(stuck.fault.spec, stuck.rank, waiting[0])
+            self.reporter.standing_stacks(beats_s, stuck.step, places, stuck.alive)
         times_s = sample_times(start_s, end_s, telemetry.counters_s)
         levels = [(fault, np.ones(len(times_s))) for fault in (stuck.fault, *lasting)]
         self._counters.sample_gpus(

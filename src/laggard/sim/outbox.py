@@ -21,6 +21,7 @@ _ORDER = (
     "progress",
     "transfers",
     "collectives",
+    "stacks",
     "steps",
     "ended",
 )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from laggard.sim import stacks
 from laggard.sim.arrays import Flags, Floats, Ints, nanoseconds, stream
 from laggard.sim.hardware import Hardware
 from laggard.sim.layout import ParallelLayout
@@ -82,6 +83,7 @@ class Reporter:
     ) -> None:
         self._telemetry, self._hardware, self._layout = scenario.telemetry, hardware, layout
         self._gpus, self._nodes, self._writer = gpus, gpus // hardware.gpus_per_node, writer
+        self._seed = scenario.seed
         spread_s = min(_HEARTBEAT_SPREAD_S, self._telemetry.heartbeat_s / 2)
         self._beat_delay_s = stream(scenario.seed, layout.spec.name, "beats").uniform(
             0, spread_s, layout.world
@@ -128,6 +130,8 @@ class Reporter:
             self._collectives(batch, origin_ns[:-1])
         if wants("transfers"):
             self._transfers(batch, origin_ns[:-1], traffic)
+        if wants("stacks"):
+            self._stacks(batch, origin_ns[1:])
         if wants("progress"):
             times_s = sample_times(batch.bounds_s[0], batch.bounds_s[-1], self._telemetry.heartbeat_s)
             rows, into_s = batch.locate(times_s)
@@ -160,6 +164,39 @@ class Reporter:
             tokens=work.tokens if self._telemetry.tokens else None,
             phase=self._phases(batch.phases, self._layout.world),
             **(timers if self._telemetry.compute_ns else {}),
+        )
+
+    def _stacks(self, batch: StepBatch, ends_ns: Ints) -> None:
+        is_reported = (batch.steps * _GOLDEN_RATIO % 1 * stacks.STEPS_PER_REPORT < 1) & ~batch.work.warming
+        for row in np.flatnonzero(is_reported).tolist():
+            step, name = int(batch.steps[row]), self._layout.spec.name
+            samples = stacks.draw_samples(
+                batch.work, row, batch.timeline.step_s[row], self._seed, name, "stacks", step
+            )
+            ranks, places = np.nonzero(samples)
+            self._writer.post(
+                "stacks",
+                (1, len(ranks)),
+                batch.bounds_s[row + 1],
+                rank=ranks,
+                time_ns=ends_ns[row, ranks],
+                stack=stacks.TEXTS.gather(places),
+                samples=samples[ranks, places],
+                step=step,
+            )
+
+    def standing_stacks(self, times_s: Floats, step: int, places: Ints, alive: Flags) -> None:
+        """Where the ranks `alive` stand, as places in `stacks.TEXTS`."""
+        ranks = np.flatnonzero(alive)
+        due_s = times_s[:, None] + self._beat_delay_s[ranks]
+        self._writer.post(
+            "stacks",
+            (len(times_s), len(ranks)),
+            due_s,
+            rank=ranks,
+            time_ns=self._hardware.clock_ns(self._nodes[ranks], due_s),
+            stack=stacks.TEXTS.gather(places[ranks]),
+            step=step,
         )
 
     def _collectives(self, batch: StepBatch, origin_ns: Ints) -> None:

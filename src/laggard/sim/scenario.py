@@ -41,7 +41,7 @@ Seconds = Annotated[float, Field(ge=0, le=86_400)]
 Interval = Annotated[float, Field(ge=0.1, le=86_400)]
 Steps = Annotated[int, Field(ge=0, le=_MAX_STEPS)]
 TableName = Literal[
-    "ranks", "groups", "events", "steps", "collectives", "progress", "transfers", "gpus", "nics"
+    "ranks", "groups", "events", "steps", "collectives", "progress", "transfers", "gpus", "nics", "stacks"
 ]
 
 

@@ -163,3 +163,42 @@ def test_a_gloo_rank_that_left_no_dump_is_inferred(gloo_dumps, tmp_path, cli):
     ran = cli("replay", tmp_path / "dumps", "--json")
     assert kinds(ran) == [("rank_hang", [2])]
     assert ran.json["findings"][0]["inferred"]
+
+
+def hang_of(cli, folder):
+    (finding,) = cli("replay", folder, "--json").json["findings"]
+    return finding
+
+
+def test_the_frames_of_the_oldest_unfinished_operation_say_where_ranks_wait(cli, tmp_path):
+    def issued_at(line):
+        c10d = "/env/lib/python3.11/site-packages/torch/distributed/distributed_c10d.py"
+        frames = [
+            ("c10d::ProcessGroup::allreduce", "??", 0),
+            ("all_reduce", c10d, 3007),
+            ("main", "/u/train.py", line),
+        ]
+        return {"frames": [dict(zip(("name", "filename", "line"), frame, strict=True)) for frame in frames]}
+
+    done = entry(8, "completed") | issued_at(100)
+    waiting = dump([done, entry(9) | issued_at(212), entry(10) | issued_at(300)], 10, 8)
+    save(tmp_path, {f"trace_{rank}": dump([done], 8, 8) if rank == 2 else waiting for rank in range(4)})
+    finding = hang_of(cli, tmp_path)
+    assert finding["ranks"] == [2]
+    assert finding["summary"].endswith("By the stacks, 3 ranks wait in all_reduce (train.py:212).")
+
+
+def test_a_gpu_that_never_started_what_its_host_enqueued_is_named(cli, tmp_path):
+    for rank in range(4):
+        data = dump(WAITING["entries"], 10, 8)
+        data["pg_status"]["0"]["last_started_collective"] = 8 if rank == 2 else 9
+        save(tmp_path, {f"trace_{rank}": data})
+    finding = hang_of(cli, tmp_path)
+    assert (finding["kind"], finding["ranks"]) == ("rank_hang", [2])
+
+
+def test_coalesced_sends_finish_with_the_entry_that_ends_their_batch(tmp_path):
+    ending = entry(8, "completed", "nccl:coalesced", p2p_seq=1) | {"is_p2p": False}
+    entries = [entry(8, "completed"), entry(8, name="nccl:send 0->1", p2p_seq=1), ending]
+    progress = read(save(tmp_path, {"trace_0": dump(entries, 1, 1)}))[0]["progress"]
+    assert progress.sort("p2p").select("entered_seq", "finished_seq").rows() == [(8, 8), (1, 1)]

@@ -18,9 +18,9 @@ ENVIRONMENT = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1, "LOCAL_WORLD_SIZE":
 
 @pytest.fixture(scope="module")
 def frameworks(frameworks_python):
-    with Launcher(
-        frameworks_python, "transformers.trainer", "accelerate", "lightning", "deepspeed"
-    ) as launcher:
+    # ZeRO imports the last of these as it starts, which takes longer than a job.
+    modules = "transformers.trainer", "accelerate", "lightning", "deepspeed.runtime.zero.muon.muon_optimizer"
+    with Launcher(frameworks_python, *modules) as launcher:
         yield launcher
 
 
@@ -105,7 +105,7 @@ def test_steps_have_the_frameworks_numbers_tokens_and_phases(jobs_of, name):
     assert not jobs["saving"].rows("progress", phase="train")
     resumed = jobs["healthy"].rows("steps", rank=1)
     assert [step["step"] for step in resumed] == list(range(SAVED_AT, STEPS))
-    assert all("compute_ns" in step for step in resumed[2:]) or name == "deepspeed"
+    assert all("compute_ns" in step for step in resumed[2:])
 
 
 @every_job

@@ -46,6 +46,10 @@ class Frame(NamedTuple):
         return bool(_LOADER.search(self.file))
 
     @property
+    def communicates(self) -> bool:
+        return self.file.endswith("torch/distributed/distributed_c10d.py")
+
+    @property
     def uses_storage(self) -> bool:
         return bool(_STORAGE.search(self.file))
 

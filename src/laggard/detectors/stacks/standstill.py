@@ -52,6 +52,8 @@ def _only(
 def _strays(frames: Stack, shared: set[Frame], usual: Profile) -> bool:
     """Whether the host itself is stuck. One that waits for its GPU is in torch, or where peers wait too."""
     innermost = frames[-1]
+    if any(frame.communicates for frame in frames):
+        return False
     if innermost.in_python or any(frame.loads_data or frame.uses_storage for frame in frames):
         return True
     visited = usual.samples.keys() | {frame.whole_function for frame in shared}

@@ -6,9 +6,9 @@ import numpy as np
 
 from laggard.detectors import wording
 from laggard.detectors.context import Context
-from laggard.detectors.contract import JobDetector, Step, worsen
+from laggard.detectors.contract import ClosedSteps, JobDetector, Step, worsen
 from laggard.detectors.signals.step_sample import StepSample
-from laggard.detectors.stats.arrays import Ints, grown, no_ints
+from laggard.detectors.stats.arrays import Ints, Mask, grown, no_ints
 from laggard.schema.findings import Evidence, Finding, JobSummary
 from laggard.schema.wording import listed
 
@@ -16,6 +16,7 @@ from laggard.schema.wording import listed
 _MISSED_STEPS = 5
 # A rank that is killed takes its last unwritten second with it.
 _MISSED_NS = 3e9
+_UNRECORDED = "unrecorded"
 
 
 @dataclass
@@ -29,11 +30,50 @@ class DataGapDetector(JobDetector):
     silent_key: str | None = None
     blank_steps: int = 0
     blank_since: int = 0
+    world_size: int = 0
+    """As stated by ranks that announce themselves, as the recorder's do. Other sources may list only some."""
+    announced: Mask = field(default_factory=lambda: np.zeros(0, bool))
 
     def summarise(self, context: Context, job: JobSummary) -> None:
         job.steps = self.count if context.findings.numbered else 0
         if self.blank_steps >= _MISSED_STEPS or 2 * len(self.silent) >= max((self.last_seen > 0).sum(), 1):
             worsen(job, "unknown")
+        if _UNRECORDED in context.findings.open and 2 * len(self._unrecorded()) >= self.world_size:
+            worsen(job, "unknown")
+
+    def read(self, context: Context, closed: ClosedSteps) -> None:
+        if closed.window.events.height:
+            starts = closed.window.events.filter(event="started").drop_nulls(["rank", "world_size"])
+            ranks = starts["rank"].to_numpy()
+            self.world_size = max([self.world_size, *starts["world_size"].unique()])
+            self.announced = grown(self.announced, int(ranks.max(initial=-1)) + 1, False)
+            self.announced[ranks] = True
+
+    def refresh(self, context: Context) -> None:
+        self._report_unrecorded(context)
+
+    def _unrecorded(self) -> list[int]:
+        size = self.world_size
+        heard = grown(self.announced, size, False)[:size] | (grown(self.last_seen, size, 0)[:size] > 0)
+        unheard: list[int] = np.flatnonzero(~heard).tolist()
+        return unheard
+
+    def _report_unrecorded(self, context: Context) -> None:
+        missing = self._unrecorded()
+        if not missing:
+            context.findings.withdraw(_UNRECORDED, context.now_ns)
+            return
+        advice = (
+            "Collect the recorder's folder from every node, and start every rank under the recorder"
+            " (see its recipes for launchers)."
+        )
+        finding = Finding(
+            kind="data_gap",
+            summary=f"The recording is missing {wording.rank_list(missing)}, of {self.world_size:,}."
+            " A fault there cannot be named.",
+            evidence=Evidence(advice=advice),
+        )
+        context.post(_UNRECORDED, finding, None, None)
 
     def update(self, context: Context, step: Step) -> None:
         sample = step.sample
@@ -53,6 +93,8 @@ class DataGapDetector(JobDetector):
             self._follow_ranks(context, sample)
 
     def finish(self, context: Context) -> None:
+        if self.count:
+            self._report_unrecorded(context)
         if self.blank_steps == self.count > 0:
             self._report_blank(context)
 

@@ -80,6 +80,9 @@ def _emit(files: Dumps, owner: Owner, out: RowSink) -> None:
     names = ["group", "rank", "entered_seq", "finished_seq", "p2p", "op"]
     progress = pl.DataFrame(rows, names, orient="row", infer_schema_length=None)
     out.emit(source, "progress", progress.with_columns(time_ns=time_ns, timed_out=True), owner)
+    if waiting := {dump.rank: stack for dump in dumps if (stack := dump.waiting_stack())}:
+        stacks = pl.DataFrame({"rank": list(waiting), "stack": list(waiting.values())})
+        out.emit(source, "stacks", stacks.with_columns(time_ns=time_ns), owner)
 
     if not rows:
         out.note("The Flight Recorder dumps hold no operations; set TORCH_FR_BUFFER_SIZE=2000 for the job.")

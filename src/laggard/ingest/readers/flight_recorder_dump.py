@@ -1,6 +1,8 @@
 """One rank's Flight Recorder dump, reduced to where it stands in each group."""
 
 import re
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -14,6 +16,9 @@ from laggard.schema.errors import LaggardError
 DEFAULT_GROUP = "0"
 _KNOWN_MAJOR_VERSION = 2
 _OPERATIONS_KEPT = 64
+# gloo's counters may later be set back by a few operations that timed out.
+_STACKS_KEPT = 4
+_FRAMES_KEPT = 100
 
 
 @dataclass
@@ -24,6 +29,8 @@ class GroupCounters:
     finished: int = 0
     operations: dict[int, str] = field(default_factory=dict)
     """By sequence number, near `finished`."""
+    stacks: dict[int, tuple[int, str]] = field(default_factory=dict)
+    """By sequence number: the entry's place in the dump, and the folded stack that issued it."""
 
 
 @dataclass
@@ -40,6 +47,13 @@ class Dump:
     time_ns: int = 0
     on_host: bool = False
     """gloo has no device events: an entry is only ever retired, and a timeout retires it too."""
+
+    def waiting_stack(self) -> str:
+        """Of the oldest unfinished operation. A finished one's does not say where the rank is."""
+        unfinished = (
+            at.stacks.get(at.finished + 1) for at in self.counters.values() if at.entered > at.finished
+        )
+        return min(filter(None, unfinished), default=(0, ""))[1]
 
 
 def is_pickle(source: InputFile) -> bool:
@@ -95,20 +109,26 @@ def _read_entries(entries: list[Any], dump: Dump) -> dict[int, str]:
     names: dict[int, str] = {}
     seen: dict[tuple[str, bool], dict[int, str]] = {}
     done: dict[tuple[str, bool], set[int]] = {}
-    for entry in map(json_fields.mapping, entries):
-        group = json_fields.text(next(iter(json_fields.sequence(entry.get("process_group"))), None))
+    issued: dict[tuple[str, bool], dict[int, tuple[int, Any]]] = {}
+    listed = list(map(json_fields.mapping, entries))
+    # Coalesced operations share their numbers, and only the entry that ends them is ever completed.
+    completed = {_numbers(entry) for entry in listed if entry.get("state") == "completed"}
+    batches = {_numbers(entry) for entry in listed if entry.get("is_p2p") is True}
+    for index, entry in enumerate(listed):
+        group, collective_seq, p2p_seq = _numbers(entry)
+        written = json_fields.text(entry.get("profiling_name"))
         p2p = entry.get("is_p2p") is True
-        collective_seq = json_fields.integer(entry.get("collective_seq_id", entry.get("seq_id")))
-        seq = json_fields.integer(entry.get("p2p_seq_id")) if p2p else collective_seq
+        # The entry that ends a batch of sends and receives is not always marked as one of them.
+        p2p |= written == "nccl:coalesced" and (group, collective_seq, p2p_seq) in batches
+        seq = p2p_seq if p2p else collective_seq
         if not group or seq is None:
             continue
         if (local_id := json_fields.integer(entry.get("pg_id"))) is not None:
             names[local_id] = group
-        written = json_fields.text(entry.get("profiling_name"))
         on_host = written.startswith("gloo")
-        # Coalesced operations share a number, and only the entry that ends them is ever completed.
+        issued.setdefault((group, p2p), {}).setdefault(seq, (index, entry.get("frames")))
         seen.setdefault((group, p2p), {}).setdefault(seq, written)
-        if entry.get("retired") is True if on_host else entry.get("state") == "completed":
+        if entry.get("retired") is True if on_host else _numbers(entry) in completed:
             done.setdefault((group, p2p), set()).add(seq)
         if p2p and collective_seq:
             dump.counters[group, False] = GroupCounters(collective_seq, collective_seq)
@@ -125,8 +145,29 @@ def _read_entries(entries: list[Any], dump: Dump) -> dict[int, str]:
             for seq, name in operations.items()
             if abs(seq - last) < _OPERATIONS_KEPT
         }
-        dump.counters[key] = GroupCounters(max(operations), last, near)
+        stacks = {
+            seq: (index, _folded(frames))
+            for seq, (index, frames) in issued[key].items()
+            if last - _STACKS_KEPT < seq <= last + 1
+        }
+        dump.counters[key] = GroupCounters(max(operations), last, near, stacks)
     return names
+
+
+def _numbers(entry: Mapping[str, Any]) -> tuple[str, int | None, int | None]:
+    group = json_fields.text(next(iter(json_fields.sequence(entry.get("process_group"))), None))
+    collective_seq = json_fields.integer(entry.get("collective_seq_id", entry.get("seq_id")))
+    return group, collective_seq, json_fields.integer(entry.get("p2p_seq_id"))
+
+
+def _folded(frames: Any) -> str:
+    """A dump lists the innermost frame first, and may list C++ frames too."""
+    texts = []
+    for frame in map(json_fields.mapping, json_fields.sequence(frames)):
+        file, line = json_fields.text(frame.get("filename")), json_fields.integer(frame.get("line")) or 0
+        if file.endswith(".py"):
+            texts.append(f"{file}:{json_fields.text(frame.get('name'))}:{line}".replace(";", ","))
+    return sys.intern(";".join(reversed(texts[:_FRAMES_KEPT])))
 
 
 def _read_status(status: Any, names: dict[int, str], dump: Dump) -> None:
@@ -145,6 +186,18 @@ def _read_status(status: Any, names: dict[int, str], dump: Dump) -> None:
                 for which in ("enqueued", "completed")
             )
             dump.status[group] = GroupCounters(entered, finished)
+        elif (group, True) not in dump.counters:
+            _count_only_started(dump.counters[group, False], by_id[local_id])
+
+
+def _count_only_started(at: GroupCounters, status: Mapping[str, Any]) -> None:
+    """A GPU that is stuck in a kernel has not entered the collectives that its host enqueued after it.
+
+    NCCL knows which have started only with TORCH_NCCL_ENABLE_TIMING, and otherwise gives -1.
+    """
+    started = json_fields.integer(status.get("last_started_collective"))
+    if started is not None and started > 0:
+        at.entered = max(at.finished, min(at.entered, started))
 
 
 def _paired(ids: list[int], groups: list[str], known: dict[int, str]) -> dict[int, str]:
