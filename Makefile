@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all parts lint notebooks
+.PHONY: demo test test-all test-gpu parts lint notebooks
 
 demo: .venv/product
 	$(BIN)/laggard demo --out $(DEMO_OUT)
@@ -15,6 +15,10 @@ test: .venv/dev
 test-all: export LAGGARD_REAL_DATA ?= $(abspath ../shared/data)
 test-all: .venv/dev parts
 	$(PYTEST) --may-skip=none $(ARGS)
+
+# It installs nothing, so PYTHON must be one that has torch.
+test-gpu:
+	PYTHONPATH=src $(PYTHON) -m unittest -v tests/gpu/cuda_paths.py
 
 parts:
 	$(PYTHON) -m scripts.parts

@@ -6,6 +6,7 @@ A step is 3,000 all-reduces in a two-rank gloo group and then a fixed sleep, so 
 cost. The tensors are empty and the peer sits idle: the recorder does the same work for any size, and the
 network's jitter would be many times what is being measured. Blocks of steps alternate between off and on.
 A block is as long as the sampling period, so that timed steps weigh what they do in a long run.
+Stacks are sampled throughout, at the dense rate of a job's first steps.
 """
 
 import argparse

@@ -194,6 +194,7 @@ def nccl_case(case):
     else:
         torch._C._distributed_c10d._dump_nccl_trace_json = dump
     group = NcclGroup("default_pg", "7", 5, case["entered"], case.get("p2p_entered", 0))
+    group.entered_at_last_p2p = 2 if group.p2p_entered else None
     stand_still = partial(time.sleep, 60)
     # A host that waits for NCCL stands in torch's own function.
     group.in_torch.barrier = lambda opts: SimpleNamespace(wait=stand_still)

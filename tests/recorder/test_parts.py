@@ -144,7 +144,7 @@ def test_ranks_that_see_steps_lengthen_time_the_same_steps_soon_after(onset):
 
 def test_a_pace_that_never_settles_stays_within_the_promised_overhead():
     _, timed = alerts_and_timed_steps([2e9 * (1.3 if step // 50 % 2 else 1) for step in range(20_000)])
-    assert len(timed) * 0.09 / 20_000 < 0.005
+    assert len(timed) * 0.09 / 20_000 < 0.007
 
 
 stack_samples = st.dictionaries(

@@ -15,6 +15,7 @@ from laggard.recorder.groups import Group
 
 # Listing the entries holds the GIL for about 0.1 s, so it is not done while a rank makes progress.
 STUCK_BEATS = 2
+ENTRIES = 2000
 _TASK = "see unfinished collectives, so a hang may show only as a stall"
 _OPS = {
     "all_?reduce": "all_reduce",
@@ -30,7 +31,7 @@ _SIZE_VARIABLE = "TORCH_NCCL_TRACE_BUFFER_SIZE" if _IS_OLD else "TORCH_FR_BUFFER
 def turn_on_flight_recorder() -> None:
     """Torch reads this when it makes its first NCCL group."""
     if _IS_OLD:
-        os.environ.setdefault(_SIZE_VARIABLE, "2000")
+        os.environ.setdefault(_SIZE_VARIABLE, str(ENTRIES))
 
 
 @dataclass
@@ -143,7 +144,7 @@ class FlightRecorder:
         # A first operation is counted before it is recorded, while NCCL connects.
         has_worked = not self._statuses and any((group.entered() or 0) > 1 for group in groups)
         if has_worked and not count(_TASK):
-            failed(_TASK, f"the Flight Recorder is off; set {_SIZE_VARIABLE}=2000")
+            failed(_TASK, f"the Flight Recorder is off; set {_SIZE_VARIABLE}={ENTRIES}")
 
     def _without_counters(self, groups: list[Group], is_overdue: bool) -> dict[str, Backlog]:
         """Torch 2.4 can only list every entry, so that is done once, when the rank stands still."""
@@ -152,7 +153,15 @@ class FlightRecorder:
         self._note({name: Status(count, -1, count) for name, count in issued.items()})
         if is_overdue and self._still_beats >= STUCK_BEATS and self._listed is None:
             self._listed = self._backlogs_of(pickle.loads(torch._C._distributed_c10d._dump_nccl_trace()))
-        return (self._listed or {}) if is_overdue else {}
+        if self._listed is not None:
+            return self._listed
+        # Until then any of the latest may be unfinished. A heartbeat cannot take back that one has finished.
+        return {
+            g.torch_name: Backlog(
+                [None] * min(g.entered() or 0, ENTRIES), [None] * min(g.p2p_entered, ENTRIES)
+            )
+            for g in groups
+        }
 
     def _learn_nccl_ids(self, groups: list[Group]) -> None:
         # Listing entries queries CUDA events, which would break a healthy rank's CUDA graph capture.

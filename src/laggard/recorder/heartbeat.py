@@ -17,9 +17,7 @@ class Heartbeat:
         self._entered: list[int] = []
         self._waiting: list[Row] = []
 
-    def beat(
-        self, groups: list[Group], step: int, phase: str | None, is_overdue: bool = False
-    ) -> list[Row]:
+    def beat(self, groups: list[Group], step: int, phase: str | None, is_overdue: bool = False) -> list[Row]:
         # Read first, so that an operation issued in between is not counted as finished.
         entered = {group: count for group in groups if (count := group.entered()) is not None}
         backlogs: dict[str, Backlog] = {}

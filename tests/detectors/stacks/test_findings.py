@@ -19,7 +19,7 @@ def emulated(fault=None, **job):
 
 
 def test_a_slow_gpu_is_in_its_peers_code_and_blames_its_node_even_as_rank_0():
-    finding = diagnose(emulated({"kind": "slow_gpu", "rank": 0, "factor": 1.4, "start": 30})).only(
+    finding = diagnose(emulated({"kind": "gpu", "rank": 0, "factor": 1.4, "start": 30})).only(
         "rank_slow"
     )
     assert (finding.ranks, finding.nodes) == ([0], ["node0"])
@@ -58,6 +58,7 @@ def test_explain_shows_the_stacks_from_where_they_differ_as_plain_text(cli, tmp_
     assert "train.py:main:205" in shown and "train.py:main:212" in shown and "<module>" not in shown
     assert "[bold]<script>" in shown and "\x1b" not in shown
 
-    assert cli("report", "--db", database, "--out", page := tmp_path / ".report.html").status == 0
+    page = tmp_path / ".report.html"
+    assert cli("report", "--db", database, "--out", page).status == 0
     html = page.read_text()
     assert "Where the ranks are" in html and "[bold]&lt;script&gt;" in html and "[bold]<script>" not in html
