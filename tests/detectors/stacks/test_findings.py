@@ -19,9 +19,7 @@ def emulated(fault=None, **job):
 
 
 def test_a_slow_gpu_is_in_its_peers_code_and_blames_its_node_even_as_rank_0():
-    finding = diagnose(emulated({"kind": "gpu", "rank": 0, "factor": 1.4, "start": 30})).only(
-        "rank_slow"
-    )
+    finding = diagnose(emulated({"kind": "gpu", "rank": 0, "factor": 1.4, "start": 30})).only("rank_slow")
     assert (finding.ranks, finding.nodes) == ([0], ["node0"])
     assert finding.summary.endswith("It spends the extra time in forward (model.py:96).")
 
