@@ -16,7 +16,7 @@ from laggard.pipeline import Pipeline
 from laggard.schema.goodput import with_goodput
 from laggard.sim import Emulation, load_scenario
 
-CASES, SEEDS = 40, 40
+CASES, SEEDS = 40, 20
 TABLES = ["ranks", "groups", "events", "steps", "collectives", "progress", "gpus", "nics"]
 FAULTS = {
     "none": [],

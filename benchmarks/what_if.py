@@ -76,4 +76,4 @@ def main(cases):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 150)
+    main(int(sys.argv[1]) if sys.argv[1:] else 90)
