@@ -7,8 +7,9 @@ import numpy as np
 
 from laggard.detectors.signals.layout import Layout
 from laggard.detectors.stats.arrays import Floats, Ints, Mask, mean, median, row_maxima
+from laggard.detectors.whatif.schedule import PipelineGrid
 from laggard.detectors.whatif.steps import LONG_STEP, TimedSteps, not_long
-from laggard.detectors.whatif.typical import typical_times
+from laggard.detectors.whatif.typical import TypicalTimes
 
 _STEPS_BEFORE = 16
 _MIN_LATEST_STEPS = 8
@@ -78,48 +79,39 @@ class WhatIf:
         slots = timed.slots(since=min((culprit.first_step for culprit in culprits), default=None))
         if not (culprits and slots.size and timed.own.shape[1]):
             return
-        grid, steps = timed.grid(layout), timed.steps[slots]
-        own_ns, fair_ns = timed.times(timed.own, slots), timed.times(timed.fair, slots)
+        grid, steps, own_ns = timed.grid(layout), timed.steps[slots], timed.times(timed.own, slots)
         blamed = np.zeros(layout.size, bool)
         blamed[[rank for culprit in culprits for rank in culprit.ranks]] = True
         slow_steps = [_slow_steps(culprit, steps, timed.step_ns[slots]) for culprit in culprits]
 
-        healthy_ns = own_ns.copy()
+        typical, healthy_ns = (
+            TypicalTimes(layout, own_ns, timed.times(timed.fair, slots), blamed),
+            own_ns.copy(),
+        )
         for culprit, slow in zip(culprits, slow_steps, strict=True):
             since, ranks = np.flatnonzero(steps >= culprit.first_step), np.array(culprit.ranks)
-            typical_ns = typical_times(layout, own_ns, fair_ns, ranks, blamed, slow, culprit.factor)
-            healthy_ns[np.ix_(since, ranks)] = typical_ns[since]
+            healthy_ns[np.ix_(since, ranks)] = typical.of(ranks, slow, culprit.factor)[since]
 
         stretch = timed.stretch[slots].astype(np.float64)
-        actual = timed.blocks(grid, own_ns, slots)
-        healthy = timed.blocks(grid, healthy_ns, slots)
-        actual_spans = timed.spans(actual, stretch, slots)
+        actual, healthy = timed.blocks(grid, own_ns, slots), timed.blocks(grid, healthy_ns, slots)
         healthy_spans = timed.spans(healthy, _usual_stretch(stretch, grid.pipeline[blamed]), slots)
-        healthy_step_ns = timed.step_times(healthy_spans, slots)
         # A slow rank's longer backward pass hides more of the gradient exchange than a healthy one would.
-        hidden_ns = self._hidden_by(culprits, slots)
-        healthy_step_ns += hidden_ns
-        lost_ns = timed.step_times(actual_spans, slots) - healthy_step_ns
+        healthy_step_ns = timed.step_times(healthy_spans, slots) + self._hidden_by(culprits, slots)
+        lost_ns = timed.step_times(timed.spans(actual, stretch, slots), slots) - healthy_step_ns
+        longest, ordinary = row_maxima(healthy_spans)[:, None], not_long(healthy_step_ns)
 
         alone_ns, priced = np.zeros((len(culprits), slots.size)), np.zeros(slots.size, bool)
         for index, culprit in enumerate(culprits):
-            blocks = np.unique(grid.block[list(culprit.ranks)])
-            pipelines, stages = np.divmod(blocks, grid.stages)
-            touched, place = np.unique(pipelines, return_inverse=True)
-            with_culprit = healthy[:, touched]
-            with_culprit[:, place, stages] = actual[:, pipelines, stages]
-            spans = healthy_spans.copy()
-            spans[:, touched] = timed.spans(with_culprit, stretch[:, touched], slots)
+            touched, blocks = _with_one_culprit(grid, culprit, actual, healthy)
+            spans = np.maximum(timed.spans(blocks, stretch[:, touched], slots), longest)
             extra_ns = timed.step_times(spans, slots) - healthy_step_ns
-            reported = np.isfinite(own_ns[:, list(culprit.ranks)]).any(axis=1)
-            slow = slow_steps[index] & reported & not_long(healthy_step_ns)
+            slow = slow_steps[index] & ordinary & np.isfinite(own_ns[:, list(culprit.ranks)]).any(axis=1)
             self._set_slowdown(culprit, slots[slow], extra_ns[slow], healthy_step_ns[slow])
-            # A step that is not priced itself loses as much as the culprit's usual one.
-            during = (steps >= culprit.first_step) & (culprit.in_bursts | (steps <= culprit.last_step))
-            alone_ns[index] = np.where(slow, np.fmax(extra_ns, 0), during * np.fmax(mean(extra_ns[slow]), 0))
+            # A step that cannot be priced itself loses as much as the culprit's usual one.
+            usual_ns = mean(extra_ns[slow]) * _during(culprit, steps)
+            alone_ns[index] = np.fmax(np.where(slow, extra_ns, usual_ns), 0)
             priced |= slow
-        lost_ns = np.where(priced, lost_ns, alone_ns.max(axis=0))
-        self._share(culprits, steps, lost_ns, alone_ns)
+        self._share(culprits, steps, np.where(priced, lost_ns, alone_ns.max(axis=0)), alone_ns)
 
     def _hidden_by(self, culprits: Sequence[SlowedRanks], slots: Ints) -> Floats:
         """By step, how much shorter the part after the pipelines is than before the first culprit."""
@@ -186,12 +178,25 @@ class WhatIf:
             self.culprits_ns += culprit.loss.add(steps, lost_ns * share)
 
 
-def _slow_steps(culprit: Slowed, steps: Ints, step_ns: Floats) -> Mask:
-    """The steps of its recovery would dilute the estimates, and checkpoints would swamp them.
+def _with_one_culprit(
+    grid: PipelineGrid, culprit: Slowed, actual: Floats, healthy: Floats
+) -> tuple[Ints, Floats]:
+    """The culprit's pipelines, and their blocks' times with only its own as they were."""
+    pipelines, stages = np.divmod(np.unique(grid.block[list(culprit.ranks)]), grid.stages)
+    touched, place = np.unique(pipelines, return_inverse=True)
+    blocks = healthy[:, touched]
+    blocks[:, place, stages] = actual[:, pipelines, stages]
+    return touched, blocks
 
-    The gaps between bursts belong in them.
-    """
-    slow = (steps >= culprit.first_step) & (culprit.in_bursts | (steps <= culprit.last_step))
+
+def _during(culprit: Slowed, steps: Ints) -> Mask:
+    """The steps of its recovery would dilute the estimates. The gaps between bursts belong in them."""
+    return (steps >= culprit.first_step) & (culprit.in_bursts | (steps <= culprit.last_step))
+
+
+def _slow_steps(culprit: Slowed, steps: Ints, step_ns: Floats) -> Mask:
+    """Without the checkpoints that nobody labelled."""
+    slow = _during(culprit, steps)
     if not slow.any():
         return slow
     usual_ns = np.quantile(step_ns[slow], _BURST_QUANTILE if culprit.in_bursts else 0.5)
