@@ -155,9 +155,11 @@ SUBNET = ibnetdiscover(cables())
         (YAML.replace("- switch: no", "- name: no"), "line 17: 'switch' is missing"),
         (YAML.replace("  tree:", "\ttree:"), "line 13: not valid YAML"),
         (YAML.replace("  tree:", "  ring:"), "line 11: topology 'switches' is neither a tree nor blocks"),
+        ("BlockName=a Node=n1", "line 1: 'node' is not one of Slurm's keys"),
+        ("BlockName=a Nodes=n1, n2", "line 1: 'n2' is not one of Slurm's keys"),
         ("topology: one", "line 1: expected a list"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_a_bad_listing_is_refused_with_its_file_line_and_cause(write, text, said):
     with pytest.raises(LaggardError, match=said):

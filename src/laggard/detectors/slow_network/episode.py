@@ -13,6 +13,7 @@ from laggard.detectors.slow_network.location import MOST_LEFT_OUT
 from laggard.detectors.stats.arrays import Floats, Ints, mean, median, row_maxima
 from laggard.detectors.stats.tracker import Candidate, Limits, Tracker
 from laggard.detectors.whatif.prices import Loss, SlowedWire
+from laggard.schema.attribution import Observations, attribute, with_attribution
 from laggard.schema.findings import Cause, Cell, Evidence, Finding, Series
 
 _ADVICE: dict[Cause, str] = {
@@ -134,6 +135,11 @@ class NetworkEpisode:
                 advice=advice_for(cause, blames=bool(place.ranks or place.links)),
             ),
         )
+        if place.ranks:
+            bad_link = place.note or f"{place.subject[:1].lower()}{place.subject[1:]} are slow"
+            finding = with_attribution(
+                finding, attribute(Observations(symptom="slowdown", bad_link=bad_link)), finding.nodes
+            )
         context.post(self.key, finding, self.first_step, self.started_ns)
 
 

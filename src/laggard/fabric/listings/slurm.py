@@ -13,6 +13,8 @@ from laggard.files.rows import located
 from laggard.schema.errors import LaggardError
 from laggard.schema.wording import listed
 
+_PAIR = re.compile(r"(\w+)\s*=\s*(\S+)")
+_KEYS = {"switchname", "switches", "nodes", "linkspeed", "blockname", "blocksizes"}
 _TOP = "top"
 """Slurm names no switch above its blocks."""
 
@@ -39,7 +41,7 @@ def read_conf(path: Path, text: str) -> list[Below]:
     switches, blocks, sizes = [], [], []
     for number, line in _conf_lines(text):
         place = f"{path}, line {number}"
-        keys = {key.lower(): value.strip('"') for key, value in re.findall(r"(\w+)\s*=\s*(\S+)", line)}
+        keys = {key.lower(): value.strip('"') for key, value in _PAIR.findall(line)}
         with located(place):
             nodes, below = (expand_hosts(keys[key]) if key in keys else None for key in ("nodes", "switches"))
             if "switchname" in keys:
@@ -52,6 +54,8 @@ def read_conf(path: Path, text: str) -> list[Below]:
                 raise LaggardError(
                     "expected SwitchName=, BlockName= or BlockSizes= (a tree or a block topology)"
                 )
+            if stray := _PAIR.sub("", line).split() or sorted(keys.keys() - _KEYS):
+                raise LaggardError(f"'{stray[0]}' is not one of Slurm's keys with its value")
             if switches and blocks:
                 raise LaggardError("a topology.conf has switches or blocks, not both")
     return _block_tiers(blocks, sizes) if blocks else _tree_tiers(switches)

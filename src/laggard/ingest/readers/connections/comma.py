@@ -81,12 +81,13 @@ def _transfers(proxy: Mapping[str, Any], operation: Mapping[str, Any]) -> list[T
     size = int(sum(number(step, "size", 1 << 40) for step in steps))
     # The steps' own times need not count from the Unix epoch.
     time_ns = nanoseconds(number(proxy if "ts" in proxy else operation, "ts"))
+    channel = str(rank_in(proxy, "channel_id")) if "channel_id" in proxy else ""
     ends = rank_in(operation, "rank"), rank_in(proxy, "peer")
     return [
         (
             _group(operation),
             *ends,
-            text(proxy.get("channel_id")),
+            channel,
             time_ns,
             size,
             nanoseconds(union_length(spans)),
