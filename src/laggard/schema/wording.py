@@ -69,6 +69,8 @@ def culprits(findings: Sequence[Finding]) -> str:
         return listed(nodes) + (f" ({rank_list(ranks)})" if ranks else "")
     if ranks:
         return rank_list(ranks)
+    if switches := sorted({name for finding in findings if finding.links for name in finding.devices}):
+        return f"{'switch' if len(switches) == 1 else 'switches'} {listed(switches)}"
     return f"{'link' if len(links) == 1 else 'links'} {listed(links)}" if links else ""
 
 

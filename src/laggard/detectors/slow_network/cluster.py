@@ -89,6 +89,6 @@ def _placed(finding: Finding, location: Location) -> Finding:
         action="watch" if finding.action != "none" and not narrowed else finding.action,
         summary=with_note(finding.summary, location.note),
         evidence=replace(
-            finding.evidence, facts=facts, advice=advice_for(cause, blames=bool(location.links))
+            finding.evidence, facts=facts, advice=advice_for(cause, bool(location.links), location.devices)
         ),
     )

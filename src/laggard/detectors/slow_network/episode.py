@@ -22,9 +22,13 @@ _ADVICE: dict[Cause, str] = {
     "link": "Check the link's rate and error counters on both switches, or plan traffic around it.",
     "congestion": "Look for other traffic on these links. `laggard plan` spreads it.",
 }
+_SWITCH_ADVICE = (
+    "Check the switch's log, temperature and port counters. `laggard plan` routes around a spine, and "
+    "`laggard place` keeps a restart away from a leaf."
+)
 _SUSPECTS_ADVICE = (
-    "Test the suspects in pairs with `laggard sweep`. NIC counters, --fabric or a profiler plugin's "
-    "transfers would narrow it down."
+    "Test the suspects in pairs with `laggard sweep`. NIC counters or a profiler plugin's transfers would "
+    "narrow it down."
 )
 # Delays on the wire are all on one side, so their means have a longer tail than the threshold allows for.
 _MIN_MARGIN = 1.3
@@ -132,7 +136,7 @@ class NetworkEpisode:
                 facts=["This is time on the wire: waiting for late ranks is not in it.", *place.facts],
                 series=Series("time per byte over normal", "x", steps.tolist(), ratios, [1.0] * len(steps)),
                 matrix=place.matrix,
-                advice=advice_for(cause, blames=bool(place.ranks or place.links)),
+                advice=advice_for(cause, bool(place.ranks or place.links), place.devices),
             ),
         )
         if place.ranks:
@@ -186,7 +190,9 @@ def with_note(summary: str, note: str) -> str:
     return f"{subject}{joint}{rest.partition(';')[0]}{note and '; '}{note}."
 
 
-def advice_for(cause: Cause, blames: bool) -> str:
+def advice_for(cause: Cause, blames: bool, devices: Sequence[str] = ()) -> str:
+    if cause == "link" and blames and devices:
+        return _SWITCH_ADVICE
     return _ADVICE.get(cause, _SUSPECTS_ADVICE) if blames or cause == "congestion" else _SUSPECTS_ADVICE
 
 
