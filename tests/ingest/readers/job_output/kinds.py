@@ -140,6 +140,7 @@ CASES = {
     "an exception with an unusual name": crash(traceback("_queue.Empty", 6), 6, says="Empty"),
     "StopIteration": crash(traceback("StopIteration", 6), 6, says="StopIteration"),
     "an exception pasted alone": crash(f"[rank3]: {OOM}\n", 3, end_reason="out_of_memory"),
+    "no-break spaces": crash(traceback(OOM, 3).replace(" ", "\xa0"), 3, end_reason="out_of_memory"),
     "a victim reported first": crash(
         START + traceback(NCCL_LOST_PEER, 1) + summary((1, 1), time="06:24:57") + summary((6, -11)), 6, says="SIGSEGV"),
     "victims without ranks": crash(

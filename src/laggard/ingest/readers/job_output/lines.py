@@ -27,7 +27,9 @@ def marked_lines(
     wanted = "|".join(map(pl.escape_regex, [*marks, 'File "']))
     first_number = 1
     for chunk in source.chunks(_CHUNK_CHARS, keep_returns=True):
-        lines = pl.Series("text", [chunk.removesuffix("\n")]).str.split("\n").explode(empty_as_null=False)
+        # A log that is pasted from a web page has no-break spaces.
+        text = chunk.removesuffix("\n").replace("\xa0", " ")
+        lines = pl.Series("text", [text]).str.split("\n").explode(empty_as_null=False)
         if "\x1b" in chunk:
             lines = lines.str.replace_all(_TERMINAL_CODE, "")
         is_marked = lines.str.contains(_AMONG_CHATTER) | ~lines.str.contains("NCCL INFO", literal=True)
