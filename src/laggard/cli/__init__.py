@@ -4,6 +4,7 @@ Each module here with a `register(app)` function adds its commands. Modules impo
 command that needs it, so that `--help` is quick.
 """
 
+import io
 import pkgutil
 import sys
 from importlib import import_module
@@ -46,6 +47,9 @@ def build_app() -> typer.Typer:
 
 
 def main(args: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Findings quote logs, which may hold characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         build_app()(args=args, prog_name="laggard")
     except LaggardError as error:

@@ -109,6 +109,8 @@ class FailureDetector(JobDetector):
             self.stalls.report_stated(crashes.waiting, signs)
         elif stop:
             self.stalls.report(self.beats, stop, signs, crashes.ranks_that("finished"), self.ended)
+            if not self.stalls.keys and (echo := self._first_echo()):
+                self._report_crash(echo, signs, last_steps)
         else:
             self.stalls.clear(context)
 
@@ -149,12 +151,15 @@ class FailureDetector(JobDetector):
             echo = "its siblings got SIGTERM" if terminated.height else "the others lost their connections"
             return Death(vanished, "killed", time_ns, echo, inferred=True)
         if stop is None:
-            # Every error is an echo. The first still says why the job is over.
-            echoes = crashes.with_reason(*ECHOES) if self.failed and self.ended else crashes.ends.clear()
-            return replace(Death.of(echoes), ranks=[]) if echoes.height else None
+            return self._first_echo()
         if signalled_early and len(layout.by_place(terminated["rank"])) == 1 and not self.ended:
             return Death.of(terminated)
         return _silent_death(signs, stop)
+
+    def _first_echo(self) -> Death | None:
+        """Where nothing else explains a failure, this still says why the job is over."""
+        echoes = self.crashes.with_reason(*ECHOES)
+        return replace(Death.of(echoes), ranks=[]) if echoes.height and self.failed and self.ended else None
 
     def _report_crash(self, death: Death, signs: Signs, last_steps: pl.DataFrame) -> None:
         crashes = self.crashes

@@ -223,6 +223,7 @@ CASES = {
     "different calls": hang(watchdog(0, op="BROADCAST") + watchdog(1), kind="collective_mismatch"),
     "one rank ahead": hang(
         nccl_start(8) + watchdog(0) + "".join(dump_signal(rank, 807) for rank in range(1, 8)), kind="collective_mismatch"),
+    "counters that contradict each other": crash(watchdog(0) + dump_signal(1, 807) + dump_signal(2, 5), says="timeout"),
     "one rank behind": hang(START + watchdogs(all_but(6)) + dump_signal(6, 807), 6, nodes=["elm1"]),
     "a gap in a subgroup": hang(
         START + "".join(watchdog(1 + 4 * own, own, TP) for own in (0, 1, 3)) + dump_signal(9, 57), 9, nodes=["elm2"]),
