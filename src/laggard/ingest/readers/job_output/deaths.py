@@ -112,7 +112,7 @@ class Deaths:
     def mismatch(self) -> Ending | None:
         """The rank that notices that calls differ need not be the odd one."""
         error = next((error for error in self._own if error.reason == "mismatch"), None)
-        return error and Ending([Event("crashed", error.message, "mismatch")], [error.quote])
+        return Ending([Event("crashed", error.message, "mismatch")], [error.quote]) if error else None
 
     def out_of_host_memory(self) -> Ending | None:
         log = self._log
@@ -166,7 +166,7 @@ class Deaths:
         """The job failed, and every rank that spoke had only lost a peer."""
         if not self._lost:
             ended = next(iter(self._log.exits), None)
-            return ended and Ending([Event("crashed", ended.describe(), "killed")], [ended.quote])
+            return Ending([Event("crashed", ended.describe(), "killed")], [ended.quote]) if ended else None
         reporters = {self._placement.host_of(error.speaker) for error in self._lost}
         peers = [found[1] for error in self._lost if (found := _PEER_HOST.search(error.message))]
         gone = {self._placement.name_of(peer) for peer in peers if not peer.startswith("127.")} - reporters

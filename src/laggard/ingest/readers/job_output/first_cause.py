@@ -9,7 +9,7 @@ from laggard.ingest.readers.job_output.ending import Ending, Event
 from laggard.ingest.readers.job_output.hangs import hang
 from laggard.ingest.readers.job_output.links import link_failure
 from laggard.ingest.readers.job_output.placement import RankPlaces
-from laggard.ingest.readers.job_output.records import AttemptLog
+from laggard.ingest.readers.job_output.records import AttemptLog, Notice
 from laggard.schema.errors import LaggardError
 from laggard.schema.exit_reasons import ORDERED_STOPS
 
@@ -41,7 +41,7 @@ def _node_failure(log: AttemptLog, placement: RankPlaces) -> Ending | None:
     notices = [notice for notice in log.stops if notice.reason == "node_failure"]
     if not notices:
         return None
-    named = {}
+    named: dict[str, Notice] = {}
     for notice in reversed(notices):
         with suppress(LaggardError):
             named |= dict.fromkeys(expand_nodelist(notice.node or "", "srun"), notice)

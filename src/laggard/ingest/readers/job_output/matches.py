@@ -81,7 +81,7 @@ def exits(match: LineMatch) -> list[Exit]:
         local_rank=match.number("spawned" if "spawned" in groups else "local_rank"),
         pid=match.number("pid"),
     )
-    ended = Exit(**match.said | {"speaker": process}, code=code, out_of_memory=is_oom)
+    ended = replace(Exit(**match.said, code=code, out_of_memory=is_oom), speaker=process)
     if "tasks" in groups:
         return [
             replace(ended, speaker=replace(process, task=t), launcher="srun") for t in match.ranks("tasks")
@@ -90,7 +90,7 @@ def exits(match: LineMatch) -> list[Exit]:
 
 
 def notice(match: LineMatch, reason: Reason) -> Notice:
-    said = match.said | {"time_ns": dated_ns(match.quote.text)}
+    said: dict[str, Any] = match.said | {"time_ns": dated_ns(match.quote.text)}
     return Notice(
         **said, message=match.message, reason=reason, node=match.groups.get("node"), pid=match.number("pid")
     )
@@ -145,7 +145,7 @@ class FailureSummaries:
         """The entry, once it is complete."""
         launcher, name, value = match.speaker, match.groups["field"], match.groups["value"]
         if name == "time" and launcher in self._in_root_cause:
-            said = match.said | {"time_ns": dated_ns(value)}
+            said: dict[str, Any] = match.said | {"time_ns": dated_ns(value)}
             self._entry[launcher] = Exit(**said, is_first=self._in_root_cause[launcher], launcher="torchrun")
         if not (entry := self._entry.get(launcher)):
             return None
