@@ -31,8 +31,10 @@ class Comparison:
 
 def compare(truths: Sequence[Truth], findings: Sequence[Finding]) -> Comparison:
     standing = sorted((f for f in findings if f.status != "withdrawn"), key=lambda f: f.detected_step or 0)
+    # A stall that has passed is withdrawn, and was still seen.
+    stalls = [finding for finding in findings if finding.kind == "stall"]
     return Comparison(
-        [_match(truth, standing) for truth in truths],
+        [_match(truth, stalls if truth.kind == "stall" else standing) for truth in truths],
         [finding for finding in findings if _blames_healthy(finding, truths)],
         [
             finding

@@ -31,6 +31,8 @@ _LABELS: dict[str, tuple[Kind, Cause]] = {
     "rank_hang": ("rank_hang", "software"),
     "network_hang": ("network_hang", "nic"),
     "crash": ("rank_crash", "software"),
+    "pause": ("stall", "unknown"),
+    "suspend": ("stall", "unknown"),
     "node_down": ("rank_hang", "unknown"),
     "mismatch": ("collective_mismatch", "software"),
 }

@@ -10,7 +10,7 @@ from laggard.sim.arrays import Floats, Ints
 from laggard.sim.attempt import EmulatedAttempt, SharedCluster, Stuck
 from laggard.sim.faults import Fault, Levels
 from laggard.sim.layout import ParallelLayout
-from laggard.sim.scenario import PAUSE_KINDS, JobSpec
+from laggard.sim.scenario import JobSpec
 from laggard.sim.truth_log import TruthLog
 
 # Bounds on one batch of steps, and so on memory.
@@ -195,7 +195,7 @@ class EmulatedJob:
             count = int(struck[0]) if len(struck) else count
             if not count:
                 fault.strikes += 1
-                if fault.kind not in PAUSE_KINDS:
+                if fault.kind != "clock_jump":
                     self.truth_log.held(self.attempt, fault, np.array([self.step]))
                 self.state, self._stuck = "stuck", self.attempt.get_stuck(fault, self.step, self.time_s)
                 break

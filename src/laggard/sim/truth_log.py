@@ -48,7 +48,7 @@ class TruthLog:
         if (factor is not None and factor < _FELT) or not (len(ranks) or fault.place.link_names):
             return None
         kind, cause = fault.labels
-        if kind in ("hardware_warning", "collective_mismatch"):
+        if kind in ("hardware_warning", "collective_mismatch", "stall"):
             ranks = ranks[:0]
         node_is_sick = len(ranks) and (kind, cause) != ("rank_crash", "software")
         return Truth(

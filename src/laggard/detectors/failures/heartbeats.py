@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 import polars as pl
 
 _KEY = ["rank", "group", "p2p"]
+# Grouping by one number is several times faster than by these three columns.
+_KEY_HASH = pl.struct(_KEY).hash()
 _FOLD_AT_ROWS = 500_000
 # A longer gap between beats is a suspended process or a clock that jumped. Nothing was seen during it.
 _LONGEST_BEAT_NS = 12 * 10**9
@@ -85,14 +87,16 @@ class Heartbeats:
         runs = runs.with_columns(began_ns=began_ns, seen_ns=(pl.col("time_ns") - began_ns).clip(0))
         if _has_repeats(runs):
             runs = _bridged(runs)
+        # The group that moved last shows how long the rank has stood still.
+        moved_last = pl.col("began_ns") == pl.col("began_ns").max().over("rank")
         ranks = (
-            runs.sort("began_ns", "seen_ns")
+            runs.with_columns(seen_ns=pl.when(moved_last).then("seen_ns"))
             .group_by("rank")
             .agg(
                 pl.col("time_ns", "timed_out", "step", "done").max(),
                 pl.col("phase").get(pl.col("time_ns").arg_max()),
-                moved_ns=pl.col("began_ns").last(),
-                still_ns=pl.col("seen_ns").last(),
+                moved_ns=pl.col("began_ns").max(),
+                still_ns=pl.col("seen_ns").max(),
                 waits=(pl.col("entered_seq") > pl.col("finished_seq")).any(),
             )
         )
@@ -105,21 +109,27 @@ class Heartbeats:
         if self.unfolded:
             place, step = pl.col("entered_seq") + pl.col("finished_seq"), pl.col("step")
             rows = (
-                pl.concat([self.state, *self.unfolded])
-                .filter(place == place.max().over(_KEY))
-                .filter((step == step.max().over(_KEY)).fill_null(True))
-                .sort(*_KEY, "since_ns")
-                .with_columns(reached_ns=pl.col("time_ns").cum_max().over(_KEY))
+                pl.concat([self.state, *self.unfolded], rechunk=True)
+                .with_columns(key=_KEY_HASH)
+                .filter(place == place.max().over("key"))
+                .filter((step == step.max().over("key")).fill_null(True))
             )
-            after_a_gap = pl.col("since_ns") - pl.col("reached_ns").shift() > _LONGEST_BEAT_NS
-            rows = rows.with_columns(run=after_a_gap.fill_null(False).cum_sum())
-            self.state = rows.group_by(*_KEY, "run").agg(_merged()).drop("run")
-            self.unfolded = []
+            self.state, self.unfolded = _joined(rows, "key"), []
+            # Counters mostly move within seconds, and then there can be no gap.
+            if (self.state["time_ns"] - self.state["since_ns"] > _LONGEST_BEAT_NS).any():
+                rows = rows.sort("key", "since_ns")
+                gap_ns = pl.col("since_ns") - pl.col("time_ns").cum_max().over("key").shift()
+                run = (gap_ns > _LONGEST_BEAT_NS).fill_null(False).cum_sum()
+                self.state = _joined(rows.with_columns(run=run), "key", "run")
         return self.state
 
 
+def _joined(rows: pl.DataFrame, *by: str) -> pl.DataFrame:
+    return rows.group_by(by).agg(pl.col(_KEY).first(), *_merged()).drop(by)
+
+
 def _has_repeats(runs: pl.DataFrame) -> bool:
-    return runs.n_unique(_KEY) < runs.height
+    return bool(runs.select(_KEY_HASH.n_unique()).item() < runs.height)
 
 
 def _merged() -> list[pl.Expr]:
