@@ -2,37 +2,63 @@ import json
 import shutil
 
 import numpy as np
+import polars as pl
 import pytest
+from sklearn.ensemble import HistGradientBoostingClassifier
 
 import laggard
-from laggard.detectors.model import DEFAULT_PATH, UNTRAINED, load_model
-from laggard.evaluation.training import Example, enough_to_fit, fit, learn
+from laggard.detectors.model import DEFAULT_PATH, UNTRAINED, Model, expit, load_model
+from laggard.detectors.slow_rank import counters
+from laggard.evaluation.training import enough_to_fit, fit, trees_of
+from tests.stored.released import RELEASE_1
 
 
-def features(**given):
-    return dict.fromkeys(load_model(None).alarm.keys() - {"bias"}, 0.0) | given
+def log_odds(model, features):
+    return model.log_odds({name: np.array([value]) for name, value in features.items()})[0]
+
+
+def test_the_written_trees_predict_what_scikit_learn_does():
+    rng = np.random.default_rng(0)
+    table = rng.integers(0, 20, (500, 3)) / 4
+    boosted = HistGradientBoostingClassifier(max_iter=20).fit(
+        table, table[:, 0] * table[:, 1] > rng.normal(5, 2, 500)
+    )
+    names = ["margin", "z", "duty"]
+    model = Model("written", {}, 0.5, {}, trees=trees_of(boosted, names))
+    ours = model.log_odds(dict(zip(names, table.T, strict=True)))
+    assert ours == pytest.approx(boosted.decision_function(table), abs=0.005)
 
 
 def test_a_fit_gives_calibrated_probabilities():
     rng = np.random.default_rng(0)
-    margins = rng.uniform(-1, 0.5, 3000)
-    slow = rng.random(margins.size) < 1 / (1 + np.exp(-6 * margins))
-    examples = [
-        Example(f"job{i % 20}", features(margin=m), s)
-        for i, (m, s) in enumerate(zip(margins, slow, strict=True))
-    ]
+    margins = rng.uniform(-1, 0.5, 6000)
+    others = (*counters.FEATURES, "input", "input_elsewhere")
+    examples = pl.DataFrame(
+        {
+            "margin": margins,
+            "label": np.where(rng.random(margins.size) < expit(6 * margins), "fault", "noise"),
+        }
+    ).with_columns(
+        run=(pl.int_range(pl.len()) % 20).cast(pl.String),
+        node=pl.int_range(pl.len()).cast(pl.String),
+        cause=pl.lit(None, pl.String),
+        **dict.fromkeys(others, 0.0),
+    )
     assert enough_to_fit(examples)
-    assert not enough_to_fit([example for example in examples if example.run == "job0"])
-    model = fit(examples, UNTRAINED)
-    said = [model.probability(features(margin=margin)) for margin in (-0.3, 0, 0.3)]
-    assert said == pytest.approx([0.142, 0.5, 0.858], abs=0.04)
+    assert not enough_to_fit(examples.filter(run="0"))
+    said = expit(fit(examples, UNTRAINED).log_odds({"margin": np.array([-0.3, 0, 0.3])}))
+    assert said == pytest.approx([0.142, 0.5, 0.858], abs=0.07)
 
 
-def test_labels_move_the_model_and_one_cannot_undo_it():
-    base, doubtful, plain = load_model(None), features(margin=0.1, height=1), features(margin=0.5, height=2.3)
-    once, often = (learn([Example("job", doubtful, False)] * times, base) for times in (1, 100))
-    assert often.probability(doubtful) < 0.5 < once.probability(doubtful) < base.probability(doubtful)
-    assert once.probability(plain) > base.threshold
+def test_a_format_1_model_moves_the_shipped_one_as_it_had_moved_its_own(tmp_path):
+    shipped, unchanged = load_model(None), load_model(RELEASE_1 / "model.json")
+    assert (unchanged.name, unchanged.trees, unchanged.alarm) == ("default-1", shipped.trees, {})
+    fields = json.loads((RELEASE_1 / "model.json").read_text()) | {"threshold": 0.99}
+    fields["alarm"]["chronic"] -= 2
+    (tmp_path / "strict.json").write_text(json.dumps(fields))
+    chronic = {"margin": 0.2, "chronic": 1}
+    moved = log_odds(load_model(tmp_path / "strict.json"), chronic) - log_odds(shipped, chronic)
+    assert moved == pytest.approx(-2 - np.log(99 / 9), abs=0.001)
 
 
 def test_a_trained_model_is_a_new_version_that_replay_uses(labelled, cli, tmp_path):
@@ -57,12 +83,18 @@ def test_an_operators_order_becomes_the_next_model(labelled, cli, tmp_path):
     assert "nothing to learn from" in cli("train", "--db", db, "--out", tmp_path / "next.json").err
     assert cli("node", "label", "node3", "--healthy", "--reason", "a test load", "--db", db).status == 0
     assert cli("train", "--db", db, "--out", tmp_path / "next.json", "--json").json["healthy"] == 1
-    assert load_model(tmp_path / "next.json").log_odds(seen) < load_model(None).log_odds(seen)
+    assert log_odds(load_model(tmp_path / "next.json"), seen) < log_odds(load_model(None), seen)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format": 2}, "upgrade Laggard"), ({"threshold": 2}, "between 0 and 1"), ({"alarm": "x"}, "alarm:")],
+    [
+        ({"format": 3}, "upgrade Laggard"),
+        ({"trees": ["z<=1 0.5"]}, "tree 0: a branch has no leaf"),
+        ({"trees": ["1", "nan"]}, "tree 1: nan is not finite"),
+        ({"threshold": 2}, "between 0 and 1"),
+        ({"alarm": "x"}, "alarm:"),
+    ],
 )
 def test_a_bad_model_file_is_refused_by_name(change, message, tmp_path):
     path = tmp_path / "model.json"

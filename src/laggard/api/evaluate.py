@@ -12,12 +12,12 @@ import polars as pl
 
 from laggard.detectors.model import load_model
 from laggard.detectors.window import Detector
-from laggard.evaluation import suites
+from laggard.evaluation import fabric_faults, suites
 from laggard.evaluation.cases import recorded_cases, suite_cases
 from laggard.evaluation.metrics import summarise
 from laggard.evaluation.parallel import over_cases
 from laggard.evaluation.registry import built_in_names, named_detector
-from laggard.evaluation.trial import score_case
+from laggard.evaluation.trial import Scores, score_case
 from laggard.schema.config import load_config
 from laggard.schema.errors import LaggardError
 from laggard.schema.progress import OnProgress, no_progress
@@ -26,7 +26,7 @@ from laggard.store.evaluations import write_evaluation
 
 AnyPath = str | PathLike[str]
 AnyDetector = str | Callable[[], Detector]
-_NESTED = ("curve", "recall_by_fault", "recall_by_severity")
+_NESTED = ("curve", "recall_by_fault", "recall_by_severity", "fabric_faults")
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,6 +54,11 @@ class Evaluation:
     @property
     def recall_by_severity(self) -> pl.DataFrame:
         return self._rows("recall_by_severity")
+
+    @property
+    def fabric_faults(self) -> pl.DataFrame:
+        """Of the slow links, slow switches and congestion: how many were noticed, located and explained."""
+        return self._rows("fabric_faults")
 
     def _rows(self, key: str) -> pl.DataFrame:
         return pl.DataFrame(
@@ -92,7 +97,7 @@ def evaluate(
     with ExitStack() as stack:
         # Opened first, so that a locked database is not found out after minutes of work.
         store = None if db is None else stack.enter_context(Store.open(db))
-        nodes = pl.concat(
+        scores = Scores.joined(
             over_cases(
                 partial(score_case, named_detectors=named_detectors, config=settings),
                 cases,
@@ -100,6 +105,7 @@ def evaluate(
                 on_progress,
             )
         )
+        nodes = scores.nodes
         if nodes.is_empty():
             raise LaggardError("the recordings hold no ranks to score")
         parts = {each.name: nodes.filter(detector=each.name) for each in named_detectors}
@@ -113,7 +119,11 @@ def evaluate(
             "runs": one.select("recording", "job", "attempt").n_unique(),
             "healthy_nodes": one.filter(~pl.col("unhealthy")).height,
             "unhealthy_nodes": one.filter("unhealthy").height,
-            "detectors": [summarise(rows, default_fpr) for rows in parts.values()],
+            "detectors": [
+                summarise(rows, default_fpr)
+                | {"fabric_faults": fabric_faults.summarise(scores.fabric.filter(detector=name))}
+                for name, rows in parts.items()
+            ],
         }
         if store:
             write_evaluation(store, summary, nodes)

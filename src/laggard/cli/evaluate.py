@@ -114,14 +114,14 @@ def _show(summary: dict[str, Any]) -> None:
                 _with_interval(each, "fnr", 1),
                 _percent(each["fnr_at_default_fpr"]),
                 _percent(each["precision_at_1_percent"], 0),
-                each["median_delay_steps"],
+                each["median_delay_timed_steps"],
                 _percent(each["cause_accuracy"], 0),
             ]
             for each in detectors
         ),
         f"{source}: {counts}",
     )
-    print("Precision is for a fleet with 1% of its nodes unhealthy. Delay is the median, in steps.")
+    print("Precision is for a fleet with 1% of its nodes unhealthy. Delay is the median, in timed steps.")
     first = detectors[0]
     for key, heading in (("recall_by_fault", "Fault"), ("recall_by_severity", "Slowdown")):
         if first[key]:
@@ -133,6 +133,17 @@ def _show(summary: dict[str, Any]) -> None:
                 [heading, "Nodes", f"Found by {first['name']}"],
                 ([r["name"], r["nodes"], _percent(r["recall"])] for r in rows),
             )
+    if first["fabric_faults"]:
+        print()
+        print_table(
+            ["Fault in the fabric", "Faults", "Noticed", "Located", "Cause right"],
+            (list(row.values()) for row in first["fabric_faults"]),
+        )
+    if first["healthy_suspected"] or first["missed_but_suspected"]:
+        print(
+            f"\nSuspects of {first['name']}, never blamed: {first['missed_but_suspected']} unhealthy"
+            f" and {first['healthy_suspected']} healthy nodes."
+        )
     if (rate := first["false_alarms_per_1000_node_days"]) is not None:
         days = first["fault_free_node_days"]
         print(
@@ -164,6 +175,8 @@ def train(
         return
     how = "Fitted" if done.refitted else "Too few to fit afresh, so moved the base model towards"
     print(f"{how}{' to' * done.refitted} {done.slow} slow and {done.healthy} healthy examples.")
+    if done.adapted.labels:
+        print(f"Progressive validation: {done.adapted.text()}.")
     print(
         f"Wrote {done.model.name} to {out}. Use it with --model, after checking it with `laggard evaluate`."
     )

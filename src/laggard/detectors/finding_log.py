@@ -30,9 +30,7 @@ class FindingLog:
         finding.model, finding.incident = self.model, finding.incident or finding.id
         finding.updated_at = timestamp(now_ns)
         # Another kind or a first culprit is a new verdict, and must not borrow the date of the vaguer one.
-        stands = (
-            before is not None and before.kind == finding.kind and (bool(before.ranks) or not finding.ranks)
-        )
+        stands = before is not None and before.kind == finding.kind and _blame(finding) <= _blame(before)
         finding.detected_at = finding.detected_at or (
             before.detected_at if before and stands else finding.updated_at
         )
@@ -66,3 +64,8 @@ class FindingLog:
     def take_changes(self) -> list[Finding]:
         changes, self.changed = list(self.changed.values()), {}
         return changes
+
+
+def _blame(finding: Finding) -> tuple[bool, bool]:
+    """A slow rank may be named long before its node is."""
+    return bool(finding.ranks), finding.kind == "rank_slow" and bool(finding.nodes)

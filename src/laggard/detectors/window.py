@@ -8,6 +8,19 @@ import polars as pl
 
 from laggard.schema.tables import TABLES
 
+OWN_TIMES = pl.Schema(
+    {
+        "step": pl.Int64,
+        "rank": pl.Int64,
+        "node": pl.String,
+        "peer_group": pl.Int64,
+        "own_ns": pl.Float64,
+        "fair_ns": pl.Float64,
+    }
+)
+USER_WINDOW_STEPS = 4
+"""A user's detector is given this many steps at a time, and its alarms count from the last of them."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Window:
@@ -32,6 +45,12 @@ class Window:
     transfers: pl.DataFrame
     gpus: pl.DataFrame
     nics: pl.DataFrame
+    own_times: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=OWN_TIMES))
+    """What the built-in detectors and the baselines start from: a row for each rank and timed training step.
+
+    `own_ns` is the time outside waiting for other ranks, and `fair_ns` what that would be with the peers'
+    share of the tokens. Ranks with one `peer_group` do the same work.
+    """
     stacks: pl.DataFrame = field(default_factory=TABLES["stacks"].frame)
     settings: pl.DataFrame = field(default_factory=TABLES["settings"].frame)
 

@@ -52,6 +52,9 @@ def summarise(nodes: pl.DataFrame, at_fpr: float | None) -> dict[str, Any]:
         else None,
         "fault_free_node_days": round(clean_days, 2),
         "median_delay_steps": (found["alarm_step"] - found["first_step"]).clip(0).median(),
+        "median_delay_timed_steps": found["timed_delay"].median(),
+        "healthy_suspected": nodes.filter(healthy, "suspected", ~pl.col("false_alarm")).height,
+        "missed_but_suspected": nodes.filter(faulty, "suspected", ~pl.col("found")).height,
         "cause_accuracy": (told["cause"] == told["true_cause"]).mean(),
         "fnr_at_default_fpr": None if at_fpr is None or fnr is None else fnr_at(nodes, at_fpr)[0],
         "recall_by_fault": _recall(

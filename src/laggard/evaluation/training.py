@@ -1,120 +1,146 @@
-"""Fits the classifier: scikit-learn on labelled recordings, River on labels that come one at a time."""
+"""Fits the classifier with scikit-learn."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from river import linear_model, optim
+import polars as pl
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GroupKFold, cross_val_predict
 
-from laggard.detectors.model import BIAS, UNTRAINED, Model, Weights
-from laggard.evaluation.cases import Case
-from laggard.evaluation.parallel import over_cases
-from laggard.evaluation.registry import DefaultDetector, named_detector
-from laggard.evaluation.trial import runs_of
-from laggard.schema.config import Config
-from laggard.schema.findings import Cause
-from laggard.schema.progress import OnProgress
+from laggard.detectors.model import BIAS, Model, Weights
+from laggard.detectors.model.online import Labelled
+from laggard.detectors.slow_rank import counters
+from laggard.evaluation.examples import ABOUT
 
-_FOLDS = 5
-_MIN_EXAMPLES = 30
-_LEARNING_RATE = 0.05
-# A fault shows in the longest window for a while after it has ended.
-_AFTERGLOW_STEPS = 64
-# Heat and clock are left out: alone, they mark a warm or slow-binned healthy GPU as often as a faulty one.
-_ALARM_FEATURES = (
-    *("margin", "height", "length", "chronic", "intermittent", "mates", "inferred", "whole_node"),
-    *("sampled", "throttled", "power", "idle", "input"),
+_TREES = 300
+_MIN_RUNS, _MIN_NODES = 5, 30
+# After a node's first candidates the others are much alike, and one in this many is kept.
+_FIRST_CANDIDATES, _THINNING = 12, 4
+# Shares of the harmless examples that are repeated with misleading counters, and without their input timer.
+_MISLEADING_COUNTERS, _UNTIMED_INPUT = 0.01, 0.15
+
+# Monotonic constraints: more of these never makes a fault less likely, and more of those never more likely.
+_FOR_FAULT = (
+    *("margin", "z", "unexplained_z", "own_z", "scatter_z"),
+    *("host_z", "level_z", "lately_z", "bounded_z", "excess"),
+    *(f"{view}_{name}" for view in ("peers", "replica") for name in ("change", "host_change", "level")),
+    *("length", "span", "slow_span", "current_run", "current_span", "longest_run"),
+    *("duty", "latest", "lately", "median", "quartile", "own_rise", "over_peers", "over_replica"),
+    *("outside_burst", "outside_burst_z", "outside_turn", "outside_turn_z"),
+    *("tokens", "throttled", "power", "clock_rise", "heat_rise", "power_rise"),
+)
+_AGAINST_FAULT = (
+    *("end_rank", "replica_far", "replica_shaped", "input_elsewhere"),
+    *("precedents", "precedent_share", "handover", "rival_16", "rival_32"),
+)
+_HARMLESS_FEATURES = (
+    *("z", "excess", "height", "own_z", "scatter_z", "lately_z", "bounded_z", "length", "span", "duty"),
+    *("current_run", "current_span", "chronic", "replica_shaped", "end_rank", "crowd", "input", "precedents"),
 )
 _CAUSE_FEATURES = ("heat", "clock", "power", "idle", "whole_node", "height")
 
 
-@dataclass(frozen=True)
-class Example:
-    run: str
-    features: dict[str, float]
-    slow: bool
-    cause: Cause | None = None
-
-
-def examples_from(cases: Sequence[Case], config: Config, on_progress: OnProgress) -> list[Example]:
-    found = over_cases(partial(_examples_of, config=config), cases, "Collecting examples", on_progress)
-    return [example for examples in found for example in examples]
-
-
-def _examples_of(case: Case, config: Config) -> list[Example]:
-    examples = []
-    for run in runs_of(case, [named_detector("default", config, UNTRAINED)], config):
-        (detector,) = run.detectors
-        assert isinstance(detector, DefaultDetector)
-        faults, name = run.faults(case.truth), f"{case.name}/{run.buffer.job}/{run.buffer.attempt}"
-        for frame in detector.candidates:
-            for node, step, features in frame["node", "step", "features"].rows():
-                truth = faults.get(node)
-                begun = truth is not None and truth.kind == "rank_slow" and step >= (truth.first_step or 0)
-                slow = begun and truth is not None and step <= (truth.last_step or step) + _AFTERGLOW_STEPS
-                examples.append(
-                    Example(name, json.loads(features), slow, truth.cause if truth and slow else None)
-                )
-    return examples
-
-
-def enough_to_fit(examples: Sequence[Example]) -> bool:
-    kinds = [[example for example in examples if example.slow == slow] for slow in (True, False)]
-    return all(len(kind) >= _MIN_EXAMPLES and len({e.run for e in kind}) >= _FOLDS for kind in kinds)
-
-
-def fit(examples: Sequence[Example], base: Model) -> Model:
-    """Logistic regression, calibrated by Platt scaling (Platt, 1999) on folds that are grouped by job."""
-    rows = np.array([[example.features[name] for name in _ALARM_FEATURES] for example in examples])
-    slow = np.array([example.slow for example in examples])
-    classifier = LogisticRegression(C=3, max_iter=1000)
-    runs = [example.run for example in examples]
-    held_out = cross_val_predict(
-        classifier, rows, slow, groups=runs, cv=GroupKFold(_FOLDS), method="decision_function"
+def enough_to_fit(examples: pl.DataFrame) -> bool:
+    """With fewer, trees only learn the examples by heart."""
+    is_fault = pl.col("label") == "fault"
+    kinds = (examples.filter(chosen) for chosen in (is_fault, ~is_fault))
+    return all(
+        kind["run"].n_unique() >= _MIN_RUNS and kind.select("run", "node").n_unique() >= _MIN_NODES
+        for kind in kinds
     )
-    platt = LogisticRegression(C=100).fit(held_out[:, None], slow)
-    classifier.fit(rows, slow)
-    slope, shift = platt.coef_[0, 0], platt.intercept_[0]
-    alarm = _weights(_ALARM_FEATURES, slope * classifier.coef_[0], slope * classifier.intercept_[0] + shift)
-    return replace(base, alarm=alarm, causes=_fit_causes(examples) or base.causes)
 
 
-def _fit_causes(examples: Sequence[Example]) -> dict[Cause, Weights]:
-    """Multinomial logistic regression, on the faults whose GPUs were sampled.
+def strongest(examples: pl.DataFrame, model: Model) -> pl.DataFrame:
+    """Of each node's examples of a fault, and of its harmless ones, the one with the highest `log_odds`."""
+    features = {name: examples[name].to_numpy() for name in examples.columns if name not in ABOUT}
+    scored = examples.with_columns(log_odds=model.log_odds(features), faulty=pl.col("label") == "fault")
+    best = scored.drop_nulls("label").sort("log_odds", descending=True, maintain_order=True)
+    return best.unique(["run", "node", "faulty"], keep="first", maintain_order=True)
 
-    A slow GPU that no counter shows is labelled `unknown`.
-    """
-    shown = [e for e in examples if e.cause in ("thermal", "power", "cpu", "gpu") and e.features["sampled"]]
-    causes = ["unknown" if example.cause == "gpu" else example.cause for example in shown]
-    if len(set(causes)) < 3 or len(shown) < _MIN_EXAMPLES:
+
+def as_labels(examples: pl.DataFrame, model: Model) -> list[Labelled]:
+    """One for each node, as an operator would give them."""
+    rows = strongest(examples, model).sort("run", "step", "node").drop(*ABOUT, "log_odds")
+    return [Labelled(row, row.pop("faulty")) for row in rows.iter_rows(named=True)]
+
+
+def fit(examples: pl.DataFrame, base: Model, left_out: Sequence[str] = ()) -> Model:
+    """Gradient boosting (Friedman, 2001) for fault or not, and logistic regressions for the other classes."""
+    place = pl.int_range(pl.len()).over("run", "node", "label")
+    kept = examples.drop_nulls("label").filter((place < _FIRST_CANDIDATES) | (place % _THINNING == 0))
+    rows = _with_harder_cases(kept)
+    names = [name for name in rows.columns if name not in (*ABOUT, *left_out)]
+    boosted = HistGradientBoostingClassifier(
+        max_iter=_TREES,
+        max_leaf_nodes=12,
+        max_features=0.2,
+        max_bins=63,
+        l2_regularization=1,
+        monotonic_cst=[_direction(name) for name in names],
+        early_stopping=False,
+        random_state=0,
+    )
+    boosted.fit(rows.select(names).to_numpy(), (rows["label"] == "fault").to_numpy())
+    harmless = _multinomial(kept.filter(pl.col("label") != "fault"), _HARMLESS_FEATURES, "label")
+    return replace(
+        base,
+        alarm={},
+        trees=trees_of(boosted, names),
+        harmless=harmless or base.harmless,
+        causes=_fit_causes(kept) or base.causes,
+    )
+
+
+def _direction(name: str) -> int:
+    return -1 if name in _AGAINST_FAULT or name.startswith("like_") else int(name in _FOR_FAULT)
+
+
+def _with_harder_cases(rows: pl.DataFrame) -> pl.DataFrame:
+    """Real counters also stand out on sound GPUs, and the recorder cannot time every kind of data loader."""
+    faults, harmless = rows.filter(label="fault"), rows.filter(pl.col("label") != "fault")
+    misled = harmless.sample(fraction=_MISLEADING_COUNTERS, seed=0)
+    misled = misled.with_columns(
+        faults.select(counters.FEATURES).sample(misled.height, with_replacement=True, seed=0)
+    )
+    waiting = harmless.filter(pl.col("input") > 0.5, pl.col("input_elsewhere") > 0)
+    untimed = waiting.sample(fraction=_UNTIMED_INPUT, seed=0).with_columns(
+        pl.col("input", "input_elsewhere") * 0
+    )
+    return pl.concat([rows, misled, untimed])
+
+
+def trees_of(boosted: HistGradientBoostingClassifier, names: Sequence[str]) -> list[str]:
+    """scikit-learn has no public way to read these trees, so a test compares the predictions."""
+
+    def words(nodes: Any, index: int) -> list[str]:
+        node = nodes[index]
+        if node["is_leaf"]:
+            return [f"{node['value']:.4f}"]
+        split = f"{names[node['feature_idx']]}<={node['num_threshold']:.5g}"
+        return [split, *words(nodes, node["left"]), *words(nodes, node["right"])]
+
+    prior = f"{boosted._baseline_prediction.item():.4f}"
+    return [prior, *(" ".join(words(tree.nodes, 0)) for (tree,) in boosted._predictors)]
+
+
+def _fit_causes(examples: pl.DataFrame) -> dict[Any, Weights]:
+    """On the faults whose GPUs were sampled. A slow GPU that no counter shows is labelled `unknown`."""
+    shown = examples.filter(pl.col("cause").is_in(["thermal", "power", "cpu", "gpu"]), pl.col("sampled") > 0)
+    signs = pl.col("heat", "clock", "power", "idle").clip(0)
+    return _multinomial(
+        shown.with_columns(signs, pl.col("cause").replace("gpu", "unknown")), _CAUSE_FEATURES, "cause"
+    )
+
+
+def _multinomial(rows: pl.DataFrame, names: Sequence[str], target: str) -> dict[Any, Weights]:
+    """Empty unless the rows hold three classes or more."""
+    if rows[target].n_unique() < 3:
         return {}
-    rows = [[example.features[name] for name in _CAUSE_FEATURES] for example in shown]
-    classifier = LogisticRegression(C=10, max_iter=1000).fit(rows, causes)
-    fitted = zip(classifier.classes_.tolist(), classifier.coef_, classifier.intercept_, strict=True)
-    return {cause: _weights(_CAUSE_FEATURES, weights, bias) for cause, weights, bias in fitted}
-
-
-def _weights(names: Sequence[str], weights: Sequence[float], bias: float) -> Weights:
+    fitted = LogisticRegression(max_iter=1000).fit(rows.select(names).to_numpy(), rows[target].to_numpy())
+    weights = np.column_stack([fitted.intercept_, fitted.coef_]).astype(float).round(4).tolist()
     return {
-        name: round(float(value), 4) for name, value in zip((BIAS, *names), (bias, *weights), strict=True)
+        label: dict(zip((BIAS, *names), row, strict=True))
+        for label, row in zip(fitted.classes_.tolist(), weights, strict=True)
     }
-
-
-def learn(examples: Sequence[Example], base: Model) -> Model:
-    """Online logistic regression from `base`: one small step of stochastic gradient descent per example."""
-    learner = linear_model.LogisticRegression(optim.SGD(_LEARNING_RATE), intercept_lr=_LEARNING_RATE)
-    # River starts from zero, so it learns a correction, given the base model's log odds as a fixed offset.
-    correction = 0.0
-    for example in examples:
-        offset = base.log_odds(example.features)
-        learner.intercept = correction + offset
-        learner.learn_one({name: example.features.get(name, 0.0) for name in _ALARM_FEATURES}, example.slow)
-        correction = learner.intercept - offset
-    learned = {str(name): weight for name, weight in learner.weights.items()}
-    names = sorted({*base.alarm, *learned} - {BIAS})
-    weights = [base.alarm.get(name, 0.0) + learned.get(name, 0.0) for name in names]
-    return replace(base, alarm=_weights(names, weights, base.alarm.get(BIAS, 0.0) + correction))

@@ -1,28 +1,24 @@
 """Runs detectors over one case, and compares alarms with the truth by node. Detectors see only windows."""
 
-import traceback
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import polars as pl
 
-from laggard.detectors.window import Alarm, Detector, Window
+from laggard.detectors.signals.own_time import own_times_frame
+from laggard.detectors.users.loading import ask
+from laggard.detectors.window import USER_WINDOW_STEPS, Alarm, Detector, Window
+from laggard.evaluation import fabric_faults
 from laggard.evaluation.baselines.base import Baseline
 from laggard.evaluation.baselines.observations import Observer
 from laggard.evaluation.cases import Case
 from laggard.evaluation.registry import DefaultDetector, NamedDetector
-from laggard.pipeline import NO_JOB
+from laggard.evaluation.runs import faults_by_node, windows_of
 from laggard.pipeline.step_buffer import StepBuffer
 from laggard.schema.config import Config
 from laggard.schema.errors import LaggardError
-from laggard.schema.kinds import KINDS
-from laggard.schema.tables import split_by_attempt
-from laggard.schema.truth import Truth
 
-USER_WINDOW_STEPS = 4
-"""A user's detector is given this many steps at a time, and its alarms count from the last of them."""
-
-_FAULTS = [kind for kind, meaning in KINDS.items() if meaning.blames]
 _SHOWN_BY = {"thermal": "gpus", "power": "gpus", "cpu": "gpus", "input": "input_ns", "nic": "nics"}
 
 NODE_SCHEMA = pl.Schema(
@@ -42,8 +38,22 @@ NODE_SCHEMA = pl.Schema(
         "false_alarm": pl.Boolean,
         "alarm_step": pl.Int64,
         "cause": pl.String,
+        "timed_delay": pl.Int64,
+        "suspected": pl.Boolean,
     }
 )
+
+
+@dataclass
+class Scores:
+    nodes: pl.DataFrame
+    """One row per detector, run and node."""
+    fabric: pl.DataFrame
+    """One row per fault of a link or a switch, for the detectors that can name those."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Scores"]) -> "Scores":
+        return cls(pl.concat(part.nodes for part in parts), pl.concat(part.fabric for part in parts))
 
 
 @dataclass
@@ -56,36 +66,34 @@ class AttemptTrial:
     scored: list[list[Alarm]]
     observer: Observer = field(default_factory=Observer)
     present: set[str] = field(default_factory=set)
+    timed_steps: list[int] = field(default_factory=list)
     seconds: float = 0.0
     last_step: int = 0
 
-    def advance(self, config: Config, everything: bool) -> None:
-        # The built-in detectors give the same alarms for any window size, and large windows are quicker.
-        built_in = all(isinstance(detector, Baseline | DefaultDetector) for detector in self.detectors)
-        for window in self.buffer.windows(
-            config.detection, everything, None if built_in else USER_WINDOW_STEPS
-        ):
-            self._note(window)
-            observations = (
-                self.observer.read(window) if any(isinstance(d, Baseline) for d in self.detectors) else []
-            )
-            for named, detector, scored in zip(
-                self.named_detectors, self.detectors, self.scored, strict=True
-            ):
-                if isinstance(detector, Baseline):
-                    scored += detector.scored(observations)
-                elif isinstance(detector, DefaultDetector):
-                    scored += detector.update(window)
-                elif window.last_step is not None:
-                    scored += _ask(named.name, detector, window)
+    def advance(self, window: Window) -> None:
+        self._note(window)
+        only_ours = all(isinstance(detector, DefaultDetector) for detector in self.detectors)
+        observations = [] if only_ours else self.observer.read(window)
+        for named, detector, scored in zip(self.named_detectors, self.detectors, self.scored, strict=True):
+            if isinstance(detector, Baseline):
+                scored += detector.scored(observations)
+            elif isinstance(detector, DefaultDetector):
+                scored += detector.update(window)
+            elif window.last_step is not None:
+                own_times = own_times_frame(self.buffer.layout(), {one.step: one.own for one in observations})
+                scored += ask(named.name, detector, replace(window, own_times=own_times))
+
+    def finish(self) -> None:
         for detector, scored in zip(self.detectors, self.scored, strict=True):
-            if everything and isinstance(detector, DefaultDetector):
+            if isinstance(detector, DefaultDetector):
                 scored += detector.finish(self.last_step)
 
     def _note(self, window: Window) -> None:
         self.last_step = self.last_step if window.last_step is None else window.last_step
         durations = window.steps.group_by("step").agg(pl.col("duration_ns").median())
         self.seconds += float(durations["duration_ns"].sum()) / 1e9
+        timed = pl.concat([window.steps.drop_nulls("compute_ns")["step"], window.collectives["step"]])
+        self.timed_steps += timed.unique().sort().to_list()
         seen = {
             "gpus": window.gpus.height,
             "nics": window.nics.height,
@@ -93,67 +101,35 @@ class AttemptTrial:
         }
         self.present |= {name for name, rows in seen.items() if rows}
 
-    def faults(self, truths: Iterable[Truth]) -> dict[str, Truth]:
-        """Each unhealthy node's earliest fault."""
-        layout = self.buffer.layout()
-        faults: dict[str, Truth] = {}
-        own = [
-            t
-            for t in truths
-            if (t.job, t.attempt) == (self.buffer.job, self.buffer.attempt) and t.kind in _FAULTS
-        ]
-        for truth in sorted(own, key=lambda truth: -(truth.first_step or 0)):
-            blameless = truth.kind == "rank_crash" or truth.cause in ("software", "workload")
-            by_rank = [] if blameless else layout.places(rank for rank in truth.ranks if rank < layout.size)
-            faults |= dict.fromkeys([truth.node] if truth.node else by_rank, truth)
-        return faults
+    def timed_between(self, first_step: int, last_step: int) -> int:
+        """After the first, up to the last."""
+        return max(bisect_right(self.timed_steps, last_step) - bisect_right(self.timed_steps, first_step), 0)
 
 
-def _ask(name: str, detector: Detector, window: Window) -> list[Alarm]:
-    assert window.last_step is not None
-    try:
-        alarms = detector.update(window) or ()
-        return [Alarm(str(a.node), max(int(a.step), window.last_step), float(a.score)) for a in alarms]
-    except Exception as error:  # The user's code may raise anything.
-        frame = traceback.extract_tb(error.__traceback__)[:2][-1]
-        raise LaggardError(
-            f"detector {name} failed on job {window.job}, steps {window.first_step}-{window.last_step}:"
-            f" {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
-        ) from None
-
-
-def runs_of(case: Case, named_detectors: Sequence[NamedDetector], config: Config) -> list[AttemptTrial]:
+def score_case(case: Case, named_detectors: Sequence[NamedDetector], config: Config) -> Scores:
+    # The built-in detectors give the same alarms for any window size, and large windows are quicker.
+    built_in = all(named.built_in for named in named_detectors)
     runs: dict[tuple[str, int], AttemptTrial] = {}
-    for batch in case.batches():
-        for (job, attempt), rows in split_by_attempt(batch.rows).items():
-            key = job or NO_JOB, attempt or 0
-            if key not in runs:
-                runs[key] = AttemptTrial(
-                    StepBuffer(*key),
-                    named_detectors,
-                    [each.make() for each in named_detectors],
-                    [[] for _ in named_detectors],
-                )
-            runs[key].buffer.add(batch.table, rows)
-            if batch.table == "steps":
-                runs[key].advance(config, everything=False)
-    for run in runs.values():
-        run.advance(config, everything=True)
-    if strangers := {truth.job for truth in case.truth} - {job for job, _ in runs}:
-        raise LaggardError(
-            f"{case.name}: the truth names job '{min(strangers)}', which has no telemetry there"
-        )
-    return [run for (job, _), run in runs.items() if job != NO_JOB]
-
-
-def score_case(case: Case, named_detectors: Sequence[NamedDetector], config: Config) -> pl.DataFrame:
-    """One row per detector, run and node."""
-    rows = [row for run in runs_of(case, named_detectors, config) for row in _node_rows(case, run)]
-    return pl.DataFrame(rows, NODE_SCHEMA, orient="row")
+    for buffer, window in windows_of(case, config, None if built_in else USER_WINDOW_STEPS):
+        key = buffer.job, buffer.attempt
+        if key not in runs:
+            detectors = [each.make() for each in named_detectors]
+            runs[key] = AttemptTrial(buffer, named_detectors, detectors, [[] for _ in detectors])
+        runs[key].advance(window)
+    nodes, fabric = [], [pl.DataFrame(schema=fabric_faults.SCHEMA)]
+    for key, run in runs.items():
+        run.finish()
+        nodes += list(_node_rows(case, run))
+        truths = [truth for truth in case.truth if (truth.job, truth.attempt) == key]
+        for named, detector in zip(named_detectors, run.detectors, strict=True):
+            if isinstance(detector, DefaultDetector):
+                findings = [one for one in detector.slow_networks.values() if one.status != "withdrawn"]
+                fabric.append(fabric_faults.outcomes(named.name, truths, findings))
+    return Scores(pl.DataFrame(nodes, NODE_SCHEMA, orient="row"), pl.concat(fabric))
 
 
 def _node_rows(case: Case, run: AttemptTrial) -> Iterator[tuple[object, ...]]:
-    buffer, faults = run.buffer, run.faults(case.truth)
+    buffer, faults = run.buffer, faults_by_node(run.buffer, case.truth)
     nodes = dict.fromkeys([*buffer.layout().places(buffer.known_ranks.nonzero()[0].tolist()), *faults])
     for named, detector, scored in zip(run.named_detectors, run.detectors, run.scored, strict=True):
         trails: dict[str, list[tuple[int, float]]] = {node: [] for node in nodes}
@@ -164,8 +140,9 @@ def _node_rows(case: Case, run: AttemptTrial) -> Iterator[tuple[object, ...]]:
                 )
             trails[alarm.node].append((alarm.step, alarm.score))
         causes: dict[str, str] = {}
+        suspects: set[str] = set()
         if isinstance(detector, DefaultDetector):
-            causes = detector.causes
+            causes, suspects = detector.causes, detector.suspects
             for frame in detector.candidates:
                 for node, step, score in frame.filter(pl.col("score") < named.threshold)[
                     "node", "step", "score"
@@ -179,6 +156,7 @@ def _node_rows(case: Case, run: AttemptTrial) -> Iterator[tuple[object, ...]]:
             )
             early = [score for step, score in trail if step < onset]
             timely = [(step, score) for step, score in trail if step >= onset]
+            alarm_step = min((step for step, score in timely if score >= named.threshold), default=None)
             yield (
                 *(named.name, case.name, buffer.job, buffer.attempt, node, run.seconds, truth is not None),
                 *((truth.kind, truth.cause) if truth else (None, None)),
@@ -187,6 +165,10 @@ def _node_rows(case: Case, run: AttemptTrial) -> Iterator[tuple[object, ...]]:
                 max(early, default=None),
                 max((score for _, score in timely), default=None),
                 any(score >= named.threshold for score in early),
-                min((step for step, score in timely if score >= named.threshold), default=None),
+                alarm_step,
                 causes.get(node),
+                run.timed_between(truth.first_step or 0, alarm_step)
+                if truth and alarm_step is not None
+                else None,
+                node in suspects,
             )

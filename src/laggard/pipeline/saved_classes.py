@@ -9,19 +9,22 @@ from laggard.detectors.failures.heartbeats import Heartbeats
 from laggard.detectors.failures.stalls import Stalls
 from laggard.detectors.finding_log import FindingLog
 from laggard.detectors.hardware.gauges import Gauges
-from laggard.detectors.hardware.symptoms import Scales, Symptoms
+from laggard.detectors.hardware.symptoms import Symptoms
 from laggard.detectors.model import Model
 from laggard.detectors.runner import DETECTORS, DetectorRunner
 from laggard.detectors.signals.own_time import TokenCost
 from laggard.detectors.signals.recent_steps import RecentSteps
 from laggard.detectors.signals.step_sample import StepReducer
 from laggard.detectors.slow_network.episode import NetworkEpisode, Place
+from laggard.detectors.slow_rank.counters import CounterTrends
 from laggard.detectors.slow_rank.detector import NodeScore
-from laggard.detectors.slow_rank.episode import Episode
-from laggard.detectors.slow_rank.features import RankEvidence
+from laggard.detectors.slow_rank.episode import Episode, Slowdown
+from laggard.detectors.slow_rank.proposer import Proposer
+from laggard.detectors.slow_rank.scan import Scan, View
 from laggard.detectors.stats.history import History
 from laggard.detectors.stats.shape import Shape
-from laggard.detectors.stats.tracker import Candidate, Tracker, Watch
+from laggard.detectors.stats.tracker import Candidate, Tracker
+from laggard.detectors.stats.watch import Watch
 from laggard.detectors.whatif.prices import Loss, WhatIf
 from laggard.detectors.whatif.steps import TimedSteps
 from laggard.detectors.whole_job.imbalance import ImbalanceEpisode, StepLoad
@@ -56,7 +59,6 @@ CLASSES: dict[str, type] = {
     "Stalls": Stalls,
     "Ledger": FindingLog,
     "Gauges": Gauges,
-    "Scales": Scales,
     "Symptoms": Symptoms,
     "Model": Model,
     "Diagnosis": DetectorRunner,
@@ -67,7 +69,11 @@ CLASSES: dict[str, type] = {
     "Place": Place,
     "NodeScore": NodeScore,
     "Episode": Episode,
-    "Slowness": RankEvidence,
+    "Slowness": Slowdown,
+    "Proposer": Proposer,
+    "Scan": Scan,
+    "View": View,
+    "CounterTrends": CounterTrends,
     "History": History,
     "Shape": Shape,
     "Tracker": Tracker,

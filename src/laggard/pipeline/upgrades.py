@@ -1,10 +1,11 @@
 """Brings a job's saved state from an older format to the current one, a format at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from laggard.detectors.hardware.events import DeviceEvent, as_frame
+from laggard.detectors.model import Model, from_format_1
 
 FORMAT = 2
 
@@ -60,11 +61,57 @@ def _list_xids(gauges: Saved) -> None:
         fields["event_rows"] = as_frame(events)
 
 
+def _drop_counter_scales(hardware: Saved) -> None:
+    del hardware.fields["scales"]
+
+
+def _add_trees(model: Saved) -> None:
+    del model.fields["adapts"]
+    model.fields = asdict(from_format_1(Model(**model.fields)))
+
+
+def _scan_slow_ranks(detector: Saved) -> None:
+    """Each view keeps its history. Time on the host was a third view, and is part of own time instead."""
+    fields = detector.fields
+    trackers = fields.pop("trackers")
+    views = {"peers": Saved("View", {})}
+    for name in sorted(trackers.keys() & {"peers", "mates"}):
+        views[name] = Saved("View", {"history": trackers[name].fields["history"]})
+    fields["proposer"] = Saved("Proposer", {"scan": Saved("Scan", {"views": views})})
+    fields["heavy"] = {rank: fields["compared_steps"] for ranks in fields["heavy"].values() for rank in ranks}
+    for episode in fields["episodes"].values():
+        _lead_episode(episode.fields, trackers)
+
+
+def _lead_episode(fields: dict[str, Any], trackers: dict[str, Saved]) -> None:
+    """Format 1 followed every slow rank of a node. Of those that are still slow, the slowest leads."""
+    watches = {}
+    for entry in fields.pop("active"):
+        rank, view = entry.split("/")
+        watches.setdefault(int(rank), (view, trackers[view].fields["watched"][int(rank)]))
+    slow = {rank: evidence.fields for rank, evidence in fields["ranks"].items()}
+    rank = max(watches, key=lambda rank: slow[rank]["shape"].fields["excess"])
+    (view, watch), lead = watches[rank], slow[rank]
+    shares = {name: float(fields["cause"] == name) for name in ("input", "gc")}
+    lead |= {
+        "rank": rank,
+        "view": "mates" if view == "mates" else "peers",
+        "features": lead.pop("timing") | shares,
+    }
+    fields["loss"].fields["slowdown"] = fields.pop("job_slowdown")
+    fields |= {"ranks": sorted(slow), "watch": watch, "symptoms": lead.pop("symptoms")}
+    fields["lead"] = Saved("Slowness", lead)
+    del fields["last_slow_step"]
+
+
 UPGRADES: dict[int, dict[str, Upgrade]] = {
     1: {
         "Attempt": _add_run,
         "Diagnosis": _list_detectors,
         "Gauges": _list_xids,
+        "Hardware": _drop_counter_scales,
+        "Model": _add_trees,
+        "SlowRanks": _scan_slow_ranks,
         "Stream": renamed(stepless_drains="stepless_flushes"),
         "StepLoad": _drop_stage_estimate,
         "WireEpisode": _drop_exposed_time,

@@ -17,6 +17,8 @@ class Observations:
     """What is known about the ranks of one node. Each text is a short phrase, or empty."""
 
     symptom: Symptom
+    doubt: str = ""
+    """Why the symptom is too weak to blame anything on. The node is then at most a suspect."""
 
     # Against the node.
     hardware_error: str = ""
@@ -65,6 +67,10 @@ def attribute(seen: Observations) -> Attribution:
     if seen.node_silent:
         # A checkpoint or a stalled file system can block every process on a healthy node.
         (leads if for_job else against).append("Every process on the node fell silent at once.")
+    chores = "It is the job's first or last rank, which often logs, saves or reads for the others."
+    if seen.doubt:
+        reasons = [*for_job, *[chores] * seen.first_or_last, *against, *leads, f"{seen.doubt}."]
+        return Attribution("job" if for_job and not (against or leads) else "neither", reasons)
     if against:
         return Attribution("machine", [*against, *leads], conclusive=True)
     if for_job:
@@ -72,7 +78,6 @@ def attribute(seen: Observations) -> Attribution:
     if seen.symptom == "crash":
         return Attribution("neither", leads or ["It left no error of its own, and no hardware reported one."])
     if seen.first_or_last and not (seen.same_stack or seen.whole_node or seen.odd_counters):
-        chores = "It is the job's first or last rank, which often logs, saves or reads for the others."
         return Attribution("neither", [chores, *leads])
     return Attribution("machine", [_unexplained(seen), *leads])
 

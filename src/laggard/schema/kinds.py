@@ -31,7 +31,7 @@ def _needs_action(finding: Finding) -> bool:
 
 
 KINDS: dict[Kind, Meaning] = {
-    "rank_slow": Meaning("slow rank", blames=True, degrades=_always),
+    "rank_slow": Meaning("slow rank", blames=True, degrades=lambda finding: bool(finding.ranks)),
     "network_slow": Meaning("slow network", blames=True, degrades=_needs_action),
     "rank_hang": Meaning("hung rank", blames=True, stops_job=True),
     "network_hang": Meaning("hung collective", blames=True, stops_job=True),

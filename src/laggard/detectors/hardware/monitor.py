@@ -1,4 +1,4 @@
-"""What GPU and NIC counters say: errors, dead links, and how far healthy GPUs scatter."""
+"""What GPU and NIC counters say: errors and dead links."""
 
 import copy
 from collections import Counter
@@ -7,12 +7,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import polars as pl
 
-from laggard.detectors.context import REFRESH_STEPS, Context
+from laggard.detectors.context import Context
 from laggard.detectors.contract import ClosedSteps, JobDetector, OpenStep, Step
 from laggard.detectors.hardware import gauges as g
 from laggard.detectors.hardware.events import worst_by_device
 from laggard.detectors.hardware.gauges import Gauges, Readings
-from laggard.detectors.hardware.symptoms import Scales
 from laggard.detectors.signals.layout import Layout
 from laggard.detectors.stats.arrays import Ints, step_slices
 from laggard.detectors.window import Window
@@ -28,7 +27,6 @@ _FLAPS, _FLAPPING_NS = 2, 600 * 10**9
 class HardwareMonitor(JobDetector):
     gpus: Gauges = field(default_factory=lambda: Gauges("gpus"))
     nics: Gauges = field(default_factory=lambda: Gauges("nics"))
-    scales: Scales = field(default_factory=Scales)
     _readings: list[list[tuple[Gauges, Readings]]] = field(default_factory=list, init=False)
 
     def read(self, context: Context, closed: ClosedSteps) -> None:
@@ -52,11 +50,6 @@ class HardwareMonitor(JobDetector):
     def take(self, readings: list[tuple[Gauges, Readings]], step: int) -> None:
         for gauges, rows in readings:
             gauges.take(rows, step)
-
-    def refresh(self, context: Context) -> None:
-        fresh = self.gpus.sampled_at > context.step - REFRESH_STEPS
-        if fresh.any() and context.model.adapts:
-            self.scales.learn(self.gpus.deviations[:, fresh[: self.gpus.deviations.shape[1]]])
 
     def including(self, context: Context, open_step: OpenStep) -> "HardwareMonitor":
         """A copy with the open step's samples, which stay in their step to be taken when it closes."""

@@ -3,51 +3,23 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-import polars as pl
 
 from laggard.detectors.hardware import gauges as g
 from laggard.detectors.hardware.gauges import Gauges
-from laggard.detectors.stats.arrays import Floats, spread
+from laggard.detectors.stats.arrays import Floats
 from laggard.schema.findings import Cause, Counter
 
 Features = dict[str, float]
 
 # In the order of the gauges' rows. Heat is in degrees over the role's median, the rest in shares under it.
-_SIGNS = ("heat", "clock", "power", "idle")
+SIGNS = ("heat", "clock", "power", "idle")
 _COUNTERS = ("temperature_c", "sm_clock_mhz", "power_w", "utilization")
-# How healthy GPUs under one load scatter, until the job has shown its own.
+# How healthy GPUs under one load scatter.
 _USUAL_SCALES = np.array([4.0, 0.02, 0.03, 0.03])
 # A sign counts in full from this many standard deviations, and as present from half of that.
 _FULL_SIGMAS = 5.0
+FULL_SIGNS = _FULL_SIGMAS * _USUAL_SCALES
 _PRESENT, _HINT = 0.5, 0.25
-_REMEMBERED_SAMPLES = 100_000
-
-
-@dataclass
-class Scales:
-    """Each counter's running variance over the job's healthy GPUs, from River's `StandardScaler`."""
-
-    counts: dict[str, int] = field(default_factory=dict)
-    means: dict[str, float] = field(default_factory=dict)
-    variances: dict[str, float] = field(default_factory=dict)
-
-    def learn(self, deviations: Floats) -> None:
-        from river.preprocessing import StandardScaler
-
-        scaler = StandardScaler()
-        scaler.counts.update({name: min(count, _REMEMBERED_SAMPLES) for name, count in self.counts.items()})
-        scaler.means.update(self.means)
-        scaler.vars.update(self.variances)
-        for name, row, usual in zip(_SIGNS, deviations, _USUAL_SCALES, strict=True):
-            # Outliers are left out, so that a lasting fault is never learned as normal.
-            healthy = np.sort(row[np.abs(row) <= 3.5 * max(spread(row), usual / 2)])
-            if healthy.size >= 8:
-                scaler.learn_many(pl.DataFrame({name: healthy}))
-        self.counts, self.means, self.variances = dict(scaler.counts), dict(scaler.means), dict(scaler.vars)
-
-    def sigmas(self) -> Floats:
-        learned = np.sqrt([self.variances.get(name, np.nan) for name in _SIGNS])
-        return np.where(np.isnan(learned), _USUAL_SCALES, np.maximum(learned, _USUAL_SCALES / 2))
 
 
 @dataclass
@@ -93,18 +65,16 @@ class Symptoms:
             if np.isfinite(now[row])
         ]
 
-    def features(self, sigmas: Floats) -> Features:
+    def features(self) -> Features:
         means = self.sums[0] / np.maximum(self.sums[1], 1)
-        signs = np.clip(means[:4] / sigmas / _FULL_SIGMAS, 0, 1)
+        signs = np.clip(means[:4] / FULL_SIGNS, 0, 1)
         # Power and utilisation swing within every step, so one sample is half a sign.
         signs[g.POWER :] *= np.minimum(self.sums[1, g.POWER : 4] / 2, 1)
         flags = dict(
             zip(("thermal_flag", "cap_flag", "brake_flag", "slowdown_flag"), means[4:].tolist(), strict=True)
         )
         return (
-            dict(zip(_SIGNS, signs.tolist(), strict=True))
-            | flags
-            | {"sampled": float(self.sums[1, :4].any())}
+            dict(zip(SIGNS, signs.tolist(), strict=True)) | flags | {"sampled": float(self.sums[1, :4].any())}
         )
 
     def text(self, cause: Cause) -> str:
@@ -143,11 +113,6 @@ def throttled(features: Features) -> bool:
     """By its throttle flags, or by clear signs: the slowest healthy GPU is somewhat warm and slow too."""
     flags = (features[name] for name in ("thermal_flag", "brake_flag", "slowdown_flag", "errors"))
     return max(flags) >= _PRESENT or min(features["heat"], features["clock"]) == 1
-
-
-def corroborated(features: Features) -> bool:
-    """Whether anything but timing says that the rank is unhealthy."""
-    return throttled(features) or max(features[name] for name in ("input", "power", "idle")) >= _PRESENT
 
 
 def possible_causes(features: Features) -> list[Cause]:

@@ -11,6 +11,7 @@ from laggard.detectors.stats.arrays import (
     Ints,
     Mask,
     linked_labels,
+    lower_quartiles_by,
     medians_by,
     medians_of_others,
     pair_labels,
@@ -35,17 +36,29 @@ class Peers:
         self.hosts: Ints = np.bincount(self._cell_pool)[pool]
         """How many hosts each rank's pool spans."""
 
-    def typical(self, values: Floats, culprits: Mask | None = None) -> Floats:
-        """Known `culprits` do not vote, where anyone else does."""
-        votes = medians_by(values if culprits is None else np.where(culprits, np.nan, values), self._cell)
+    def typical(self, values: Floats) -> Floats:
+        votes = medians_by(values, self._cell)
+        return self._or_own_host(medians_of_others(votes, self._cell_pool)[self._cell], values)
+
+    def healthy(self, values: Floats, culprits: Mask, reach: float) -> Floats:
+        """Like `typical` even if most hosts are slow: those over the lower quartile by `reach` do not vote.
+
+        Nor do known `culprits`. The last host that votes is its own reference.
+        """
+        votes = medians_by(np.where(culprits, np.nan, values), self._cell)
+        votes[votes > lower_quartiles_by(votes, self._cell_pool)[self._cell_pool] + reach] = np.nan
         others = medians_of_others(votes, self._cell_pool)
-        if culprits is not None and np.isnan(votes).any():
-            others = np.where(np.isnan(votes), medians_by(votes, self._cell_pool)[self._cell_pool], others)
-        result = others[self._cell]
-        alone = np.isnan(result) & np.isfinite(values)
+        everyone = medians_by(votes, self._cell_pool)[self._cell_pool]
+        reporting = np.bincount(self._cell, np.isfinite(values)) > 0
+        has_others = np.bincount(self._cell_pool, reporting)[self._cell_pool] > reporting
+        others = np.where(np.isnan(others) & has_others, everyone, others)
+        return self._or_own_host(others[self._cell], values)
+
+    def _or_own_host(self, references: Floats, values: Floats) -> Floats:
+        alone = np.isnan(references) & np.isfinite(values)
         if alone.any():
-            result[alone] = medians_of_others(values, self.pool)[alone]
-        return result
+            references[alone] = medians_of_others(values, self.pool)[alone]
+        return references
 
     def of(self, rank: int) -> Mask:
         others: Mask = self.pool == self.pool[rank]
@@ -126,6 +139,12 @@ class Layout:
         one_replica = not self.kinds and self.role.any() and (self.peers.hosts == 1).all()
         replica = np.zeros(self.size, np.int64) if one_replica else self._linked("tp", "cp", "pp")
         return Peers(replica, self.host)
+
+    @cached_property
+    def has_replicas(self) -> bool:
+        """Whether the ranks of a replica can be told from the rest, and from each other's peers."""
+        several_ranks = np.unique(self.replica.pool).size < self.size
+        return bool(several_ranks and (self.replica.pool.any() or self.role.any()))
 
     @cached_property
     def nic(self) -> Ints:

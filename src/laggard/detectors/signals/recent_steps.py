@@ -30,7 +30,8 @@ class RecentSteps:
 
     def append(self, sample: StepSample, own: OwnTime) -> None:
         step_ns = sample.duration if np.isfinite(sample.duration) else median(own.actual)
-        if not step_ns > 0:
+        # Where steps are sampled, the untimed ones would push the timed ones out of the rings.
+        if not step_ns > 0 or (self.timed.any() and np.isnan(own.fair).all()):
             return
         slot = self.length % DEPTH
         self.steps[slot], self.step_ns[slot], self.end_ns[slot] = sample.step, step_ns, sample.end_ns or 0
@@ -64,4 +65,5 @@ class RecentSteps:
         slots = self.slots(since=step)
         if not slots.size or not self.end_ns[slots[0]]:
             return None
-        return int(self.end_ns[slots[0]]) - int(self.step_ns[slots[0]])
+        untimed = int(self.steps[slots[0]]) - step if slots.size < min(self.length, DEPTH) else 0
+        return int(self.end_ns[slots[0]]) - (untimed + 1) * int(self.step_ns[slots[0]])

@@ -1,61 +1,117 @@
 """One node's episode of slowness."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
-from laggard.detectors.context import Context, Loss
-from laggard.detectors.slow_rank.features import RankEvidence
-from laggard.detectors.stats.arrays import Ints, Mask
+import numpy as np
+
+from laggard.detectors.context import Context
+from laggard.detectors.hardware.monitor import HardwareMonitor
+from laggard.detectors.hardware.symptoms import Symptoms
+from laggard.detectors.slow_rank.scan import Scan
+from laggard.detectors.stats.arrays import Ints, column_medians
+from laggard.detectors.stats.history import History
+from laggard.detectors.stats.shape import Shape
+from laggard.detectors.stats.watch import Watch
+from laggard.detectors.whatif.prices import Loss
 from laggard.schema.findings import Cause
 
+Standing = Literal["suspect", "habit", "fault"]
+"""A suspect may not be slow at all. A habit holds the job up, for what looks like a reason of the job's."""
+
 _ESTIMATE_STEPS = 32
+_JOINING_SIGMAS = 4.0
+
+
+@dataclass
+class Slowdown:
+    """One candidate as the model judged it."""
+
+    rank: int
+    view: str
+    shape: Shape
+    first_step: int
+    features: dict[str, float]
+    probability: float
+    standing: Standing = "fault"
+
+    @property
+    def chronic(self) -> bool:
+        return bool(self.features["chronic"])
+
+    def slow_ranks(self, context: Context, history: History, latest: int) -> list[int]:
+        """It, and the others of its host that have been at least half as slow in the `latest` timed steps."""
+        host = context.layout.host
+        mates = np.flatnonzero(host == host[self.rank])
+        excess = column_medians(history.table(mates, latest))
+        least = max(self.shape.height / 2, _JOINING_SIGMAS * history.noise / np.sqrt(latest))
+        if self.chronic:
+            least = max(least, np.log1p(context.config.min_chronic_excess))
+        else:
+            excess -= history.bases(latest, mates)
+        slow = (excess >= least) | (mates == self.rank) | bool(self.features.get("pooled"))
+        return list(mates[slow].tolist())
 
 
 @dataclass
 class Episode:
     key: str
     first_step: int
-    last_slow_step: int
     started_ns: int | None
     loss: Loss
-    ranks: dict[int, RankEvidence] = field(default_factory=dict)
-    """Every rank that has been slow in it, with the first evidence."""
-    active: list[str] = field(default_factory=list)
-    job_slowdown: float | None = None
+    lead: Slowdown
+    watch: Watch
+    ranks: list[int]
+    symptoms: Symptoms = field(default_factory=Symptoms)
     factor: float | None = None
     cause: Cause = "unknown"
+    incident: str = ""
 
     @classmethod
-    def begin(cls, context: Context, place: str, first_step: int) -> "Episode":
-        key, started_ns = f"slow/{place}/{context.step}", context.recent.start_of(first_step)
-        return cls(key, first_step, context.step, started_ns, Loss(first_step - 1))
-
-    def add(self, rank: int, evidence: RankEvidence) -> None:
-        self.ranks.setdefault(rank, evidence)
-        self.active.append(f"{rank}/{evidence.view}")
-
-    def release(self, rank: int, view: str) -> bool:
-        """Whether that was the last of it."""
-        self.active.remove(f"{rank}/{view}")
-        return not self.active
+    def of(cls, context: Context, scan: Scan, lead: Slowdown, earlier: "Episode | None") -> "Episode":
+        """Stronger evidence takes the place of an `earlier` episode's, in the same finding."""
+        history, shape = scan.views[lead.view].history, lead.shape
+        base = 0.0 if lead.chronic else history.base(lead.rank, before=shape.length)
+        episode = cls(
+            key=earlier.key
+            if earlier
+            else f"slow/{context.layout.place(lead.rank)}/{context.step}/{lead.rank}",
+            first_step=lead.first_step,
+            started_ns=context.recent.start_of(lead.first_step),
+            loss=Loss(lead.first_step - 1),
+            lead=lead,
+            watch=Watch.begin(history, shape, base, lead.chronic),
+            ranks=lead.slow_ranks(context, history, shape.length),
+        )
+        if earlier and earlier.lead.standing == "habit":
+            # It has been priced from its start already.
+            episode.first_step, episode.started_ns = earlier.first_step, earlier.started_ns
+            episode.loss, episode.incident = earlier.loss, earlier.incident
+        episode.sample_counters(context, lead.first_step)
+        return episode
 
     @property
-    def lead(self) -> tuple[int, RankEvidence]:
-        slow = [item for item in self.ranks.items() if f"{item[0]}/{item[1].view}" in self.active]
-        return max(slow or self.ranks.items(), key=lambda item: item[1].shape.excess)
+    def holds_job_up(self) -> bool:
+        return self.lead.standing != "suspect"
 
-    def began_with(self, other: "Episode") -> bool:
-        chronic = self.lead[1].timing["chronic"] or other.lead[1].timing["chronic"]
-        return not chronic and abs(self.first_step - other.first_step) <= 1
+    def follow(self, context: Context, scan: Scan) -> None:
+        history = scan.views[self.lead.view].history
+        self.watch.follow(history, self.lead.rank)
+        if self.watch.last_slow_step == context.step:
+            self.sample_counters(context, context.step)
+
+    def gather_ranks(self, context: Context, scan: Scan) -> None:
+        """Adds the ranks of its host that have slowed since."""
+        history = scan.views[self.lead.view].history
+        slow = self.lead.slow_ranks(context, history, context.config.min_slow_steps)
+        self.ranks = sorted({*self.ranks, *slow})
+
+    def sample_counters(self, context: Context, since_step: int) -> None:
+        gauges, lost_share = context.detector(HardwareMonitor).gpus, -np.expm1(-self.lead.shape.height)
+        for name in context.layout.gpu_names([self.lead.rank]):
+            self.symptoms.take(gauges, name, since_step, lost_share)
 
     def slots(self, context: Context) -> Ints:
         """The latest steps in which it was slow. Those of its recovery would dilute the estimates."""
-        until = context.step if self.lead[1].shape.intermittent else self.last_slow_step
+        until = context.step if self.lead.shape.intermittent else self.watch.last_slow_step
         return context.recent.slots(since=self.first_step, before=until + 1, latest=_ESTIMATE_STEPS)
-
-
-def healthy_peers(context: Context, rank: int, culprits: Mask) -> Mask:
-    """The rank's peers, or all the others where it has none."""
-    reporting = context.recent.reporting(culprits.size)
-    others: Mask = ~culprits & reporting
-    peers = context.layout.peers.of(rank) & others
-    return peers if peers.any() else others

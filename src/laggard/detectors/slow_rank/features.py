@@ -1,80 +1,274 @@
-"""The features by which the model classifies a rank that looks slow. All are relative to its peers."""
+"""Describes candidates to the model. Features are ratios and shares, so none depends on a job's speed."""
 
-from dataclasses import dataclass, field
+import math
 
 import numpy as np
 
 from laggard.detectors.context import Context
-from laggard.detectors.hardware.monitor import HardwareMonitor
-from laggard.detectors.hardware.symptoms import Features, Symptoms, throttled
-from laggard.detectors.stats.arrays import Ints, column_means, mean, median
-from laggard.detectors.stats.shape import Shape
-from laggard.detectors.stats.tracker import Candidate, Tracker
+from laggard.detectors.slow_rank.candidates import Candidates
+from laggard.detectors.slow_rank.scan import PEERS, REPLICA, Scan
+from laggard.detectors.stats.arrays import (
+    MAD_TO_SIGMA,
+    Floats,
+    Ints,
+    Mask,
+    column_means,
+    column_medians,
+    zeroed,
+)
+from laggard.detectors.stats.history import COARSE, FINE, History
 
-PEERS, REPLICA, HOST_TIME = "peers", "mates", "host time"
-_SAMPLED_PEERS = 256
+Features = dict[str, Floats]
+"""By name, a value for each candidate."""
 
-
-@dataclass
-class RankEvidence:
-    """The evidence against one rank."""
-
-    view: str
-    shape: Shape
-    first_step: int
-    timing: Features
-    symptoms: Symptoms = field(default_factory=Symptoms)
-    probability: float = 0.0
-
-    @classmethod
-    def of(
-        cls, context: Context, view: str, tracker: Tracker, candidate: Candidate, measured: bool
-    ) -> "RankEvidence":
-        layout, history, shape, rank = context.layout, tracker.history, candidate.shape, candidate.unit
-        neighbours = np.flatnonzero(layout.host == layout.host[rank])
-        levels = column_means(history.table(neighbours, shape.length))
-        levels = levels if candidate.chronic else levels - history.bases(shape.length, neighbours)
-        timing = {
-            "margin": float(np.clip(np.log(candidate.margin), -1, 0.5)),
-            "height": float(np.log(np.clip(shape.height, 0.02, 0.2) / 0.02)),
-            "length": float(np.log(shape.length / 8)),
-            "chronic": float(candidate.chronic),
-            "intermittent": float(shape.intermittent),
-            "mates": float(view == REPLICA),
-            "host_time": float(view == HOST_TIME),
-            "inferred": float(not measured),
-            "whole_node": float((levels >= shape.excess / 2).sum() - 1)
-            / max(np.isfinite(levels).sum() - 1, 1),
-        }
-        return cls(view, shape, history.step_at(shape.length), timing)
-
-    def features(self, context: Context, hardware: HardwareMonitor, rank: int) -> Features:
-        errors = any(
-            hardware.gpu_error(name, self.first_step - 1) for name in context.layout.gpu_names([rank])
-        )
-        sigmas = hardware.scales.sigmas()
-        features = self.timing | self.symptoms.features(sigmas) | self._host_shares(context, rank)
-        features["errors"] = float(errors)
-        return features | {"throttled": float(throttled(features))}
-
-    def take_sample(self, context: Context, hardware: HardwareMonitor, rank: int, since_step: int) -> None:
-        for name in context.layout.gpu_names([rank]):
-            self.symptoms.take(hardware.gpus, name, since_step, -np.expm1(-self.shape.height))
-
-    def _host_shares(self, context: Context, rank: int) -> Features:
-        """How much of the excess went on waiting for data, and on garbage collection."""
-        recent, peers = context.recent, sampled(np.flatnonzero(context.layout.peers.of(rank)))
-        slots = recent.slots(since=self.first_step, latest=32)
-        excess = mean(recent.times(recent.own, slots, [rank])) * -np.expm1(-self.shape.excess)
-        shares = {}
-        for name, ring in (("input", recent.input), ("gc", recent.gc)):
-            extra = mean(recent.times(ring, slots, [rank]))
-            if extra > 0:
-                extra -= np.nan_to_num(median(column_means(recent.times(ring, slots, peers))))
-            shares[name] = float(np.clip(np.nan_to_num(extra / excess), 0, 1))
-        return shares
+_COMPARED_RANKS = 256
+# A burst, and a replica's turn at long documents or a hiccup of storage, are about this long at most.
+_BURST_STEPS, _TURN_STEPS = 7, 26
+_MARGINS = [f"{view}_{name}" for view in ("peers", "replica") for name in ("change", "host_change", "level")]
 
 
-def sampled(ranks: Ints) -> Ints:
-    """Enough of them for a median."""
-    return ranks[:: max(1, ranks.size // _SAMPLED_PEERS)]
+def timing_features(context: Context, scan: Scan, found: Candidates) -> Features:
+    others = _compared_ranks(context, found.ranks)
+    return (
+        _strength(context, scan, found)
+        | _shape(scan, found)
+        | _spread(context, scan, found, others)
+        | _timers(context, found, others)
+        | _job(context, scan, found)
+    )
+
+
+def _log(values: Floats | Ints | float, low: float, high: float, unit: float = 1) -> Floats:
+    """Bounded, so that the model is never asked about a value far from any that it was trained on."""
+    return np.log(np.minimum(np.fmax(values, low), high) / unit)
+
+
+def _ratio(values: Floats, of: Floats) -> Floats:
+    return np.clip(zeroed(values / of), -1, 2)
+
+
+def _mean_where(values: Floats | Mask, chosen: Mask) -> Floats:
+    """For each candidate (a row), over its chosen ranks; 0 if it has none."""
+    known = chosen & np.isfinite(values)
+    means: Floats = np.where(known, values, 0).sum(axis=1) / np.maximum(known.sum(axis=1), 1)
+    return means
+
+
+def _strength(context: Context, scan: Scan, found: Candidates) -> Features:
+    """How large it is, and how far out of the noise."""
+    past = np.where(found.chronic, np.inf, np.maximum(found.past, 1))
+    error = found.noise * np.sqrt(1 / found.length + 1 / past)
+    before = np.where(found.during, np.nan, found.series)
+    level, seen = scan.peers.centre[found.ranks], scan.peers.seen[found.ranks]
+    sigma = scan.views[PEERS].sigmas(context.layout.host)[-1, FINE]
+    own_noise = np.sqrt(column_means(before**2))
+    return {
+        "margin": _log(found.margins.max(axis=0), 0.37, 1.65),
+        **{name: _log(row, 0.3, 6) for name, row in zip(_MARGINS, found.margins, strict=True)},
+        "z": _log(found.excess / error, 1, 60, 5),
+        "own_z": _log(found.excess / np.fmax(own_noise, found.noise), 0.2, 20),
+        "excess": _log(found.excess, 0.01, 0.8, 0.1),
+        "height": _log(found.height, 0.02, 0.2, 0.02),
+        "level_z": np.arcsinh(level * np.sqrt(np.minimum(seen, 512)) / sigma).clip(-1, 4),
+        "level": np.clip(level, -0.1, 0.15) * 10,
+        "chronic": found.chronic.astype(float),
+        "mates": found.by_replica.astype(float),
+        "pooled": found.pooled.astype(float),
+        "length": _log(found.length, 4, 64, 8),
+        "span": _log(context.step - found.first_step + 1, 4, 128, 16),
+        "past": _log(found.past, 2, 128, 16),
+    }
+
+
+def _shape(scan: Scan, found: Candidates) -> Features:
+    """Whether it lasts, keeps coming back, or was one burst."""
+    series, during, steps = found.series, found.during, scan.peers.latest_steps()
+    slow = np.where(np.isnan(series), np.roll(series, 1, axis=0), series) > found.height / 2
+    starts = slow & ~np.vstack([slow[1:], np.zeros_like(slow[:1])])
+    ages = np.arange(1, len(slow) + 1)[:, None]
+    run_lengths = ages - np.maximum.accumulate(np.where(slow, 0, ages), axis=0)
+    # The current run ends, looking back, at the second step that is not slow.
+    current = np.maximum(((~slow).cumsum(axis=0) < 2).sum(axis=0), 1)
+    duty = (slow & during).sum(axis=0) / found.length
+
+    gap = (steps[0] - steps[-1]) / max(steps.size - 1, 1)
+    inside = np.where(during, series, np.nan)
+    lower_quartile = np.sort(inside, axis=0)[np.isfinite(inside).sum(axis=0) // 4, np.arange(duty.size)]
+    bounded = np.nansum(np.clip(inside / found.noise, -2, 2), axis=0) / np.sqrt(found.length)
+    lately = column_medians(inside[:_BURST_STEPS])
+    return {
+        "duty": duty,
+        "runs": _log(starts.sum(axis=0), 1, 16),
+        "runs_during": _log((starts & during).sum(axis=0), 1, 16),
+        "intermittent": ((duty < 0.8) & (starts.sum(axis=0) >= 3)).astype(float),
+        "longest_run": _log(run_lengths.max(axis=0), 1, 64, 8),
+        "current_run": _log(current, 1, 64, 8),
+        "current_span": _log(steps[0] - steps[current - 1] + 1, 1, 128, 16),
+        "slow_before": (slow & ~during).sum(axis=0) / np.maximum(len(slow) - found.length, 8),
+        "latest": _ratio(column_means(series[:2]), found.excess),
+        "lately": _ratio(lately, found.excess),
+        "lately_z": _log(lately / found.noise, 0.2, 20),
+        "median": _ratio(column_medians(inside), found.excess),
+        "quartile": _ratio(lower_quartile, found.excess),
+        "bounded_z": _log(bounded, 1, 16, 4),
+        "slow_span": _log(slow.sum(axis=0) * gap, 4, 128, 16),
+        "gap": _log(np.full(duty.size, gap), 1, 16),
+        **_without_worst("burst", found, _BURST_STEPS),
+        **_without_worst("turn", found, math.ceil(_TURN_STEPS / max(gap, 1))),
+    }
+
+
+def _without_worst(name: str, found: Candidates, steps: int) -> Features:
+    """What is left of the slowdown once its worst run of so many timed steps is taken out."""
+    sums = np.nancumsum(np.where(found.during, found.series, 0), axis=0)
+    earlier = np.vstack([np.zeros((steps, found.ranks.size)), sums])[: len(sums)]
+    left, count = sums[-1] - (sums - earlier).max(axis=0), np.maximum(found.length - steps, 1)
+    return {
+        f"outside_{name}": _ratio(left / count, found.excess),
+        f"outside_{name}_z": np.arcsinh(left / np.sqrt(count) / found.noise).clip(-1, 4),
+    }
+
+
+def _compared_ranks(context: Context, ranks: Ints) -> Ints:
+    """The candidates' hosts and replicas, both ends of the job, and a sample of the other hosts."""
+    layout = context.layout
+    chosen = layout.host % (1 + layout.size // _COMPARED_RANKS) == 0
+    for labels in (layout.host, layout.replica.pool):
+        chosen |= np.isin(labels, labels[ranks])
+    chosen[[0, -1]] = chosen[_ranks_beside(context, ranks)] = True
+    return np.flatnonzero(chosen)
+
+
+def _ranks_beside(context: Context, ranks: Ints) -> Ints:
+    """For each, the ranks a host's worth before and after it, which share its stage if it is in one."""
+    layout = context.layout
+    stride = layout.size // (layout.host.max() + 1)
+    return np.clip(ranks[:, None] + [-stride, stride], 0, layout.size - 1)
+
+
+def _rises(history: History, found: Candidates, ranks: Ints) -> tuple[Floats, Floats]:
+    """Candidates by `ranks`: the mean in the candidate's steps over that before them. Also the table."""
+    table = history.table(ranks)[::-1]
+    centre = history.centre[ranks]
+    table = np.clip(table, np.minimum(centre, 0) - 0.7, np.maximum(centre, 0) + 0.7)
+    during = found.during[: len(table)].T
+    values, known = zeroed(table), np.isfinite(table).astype(float)
+    before = np.where(~during @ known >= 3, (~during @ values) / (~during @ known), centre)
+    return (during @ values) / (during @ known) - np.where(found.chronic[:, None], 0, before), table
+
+
+def _spread(context: Context, scan: Scan, found: Candidates, others: Ints) -> Features:
+    """Who else is slow: its host, its replica, or many hosts; and who was slow like this before."""
+    layout, ranks, excess = context.layout, found.ranks, found.excess
+    rises, table = _rises(scan.peers, found, others)
+    itself, known = others == ranks[:, None], np.isfinite(rises)
+    on_host = layout.host[others] == layout.host[ranks, None]
+    in_replica = layout.replica.pool[others] == layout.replica.pool[ranks, None]
+    own = _mean_where(rises, itself)
+    alike = rises >= np.maximum(own - excess / 2, excess / 2)[:, None]
+    relative = np.clip(rises / excess[:, None], -1, 2)
+    elsewhere = known & ~on_host & ~in_replica
+    groups = {
+        "neighbours": known & on_host & ~in_replica,
+        "replica_near": known & on_host & in_replica & ~itself,
+        "replica_far": known & ~on_host & in_replica,
+    }
+    features = {name: _mean_where(relative, chosen) for name, chosen in groups.items()}
+    features |= {f"has_{name}": chosen.any(axis=1).astype(float) for name, chosen in groups.items()}
+
+    scatter = MAD_TO_SIGMA * column_medians(np.where(elsewhere, np.abs(rises), np.nan).T)
+    mates = known & on_host & ~itself
+    over_mates = (own - _mean_where(rises, mates)) * mates.any(axis=1)
+    over_replica = np.zeros(ranks.size)
+    if REPLICA in scan.views:
+        over_replica = _rises(scan.views[REPLICA].history, found, ranks)[0].diagonal()
+    crowd = alike & ~on_host
+    similar = crowd & (relative < 1.6)
+    first, last = alike.argmax(axis=1), others.size - 1 - alike[:, ::-1].argmax(axis=1)
+    peaks = _peaks(table)
+    was_slow = (peaks >= found.height[:, None] / 2) & ~alike & ~itself
+    beside = (others[:, None] == _ranks_beside(context, ranks)[:, None]).any(axis=2) & ~on_host & known
+    host_rise, host_size = _mean_where(rises, on_host), on_host.sum(axis=1)
+    scatter = np.fmax(scatter, scan.peers.noise / np.sqrt(found.length))
+    for steps in (16, 32):
+        # A rank that was as slow for as long, and is no more, shows what the job's habits can do.
+        rival = np.where(alike | itself, 0, _passed_rise(table, steps)).max(axis=1)
+        features[f"rival_{steps}"] = _log(rival / excess, 0.1, 3)
+    return features | {
+        "beside": np.where(beside, relative, -1).max(axis=1).clip(0, 1.5),
+        "host_z": _log(host_rise * np.sqrt(host_size) / scatter, 0.5, 40, 5),
+        "over_peers": _ratio(own, excess),
+        "over_replica": _ratio(over_replica, excess),
+        "over_host": _ratio(over_mates, excess),
+        "scatter_z": _log(own / scatter, 0.5, 40, 5),
+        "whole_node": _mean_where(alike, mates),
+        "crowd": _mean_where(similar, elsewhere),
+        "crowd_size": _log(1 + similar.sum(axis=1) / np.maximum(on_host.sum(axis=1), 1), 1, 8),
+        "faster": _mean_where(relative < -0.5, elsewhere),
+        "block": (alike.sum(axis=1) >= 0.9 * (last - first + 1)).astype(float),
+        "touches_end": (alike[:, 0] | alike[:, -1]).astype(float),
+        "end_rank": ((ranks == 0) | (ranks == layout.size - 1)).astype(float),
+        "precedents": _log(1 + was_slow.sum(axis=1) / np.maximum(alike.sum(axis=1), 1), 1, 8),
+        "precedent_share": np.sqrt(_mean_where(was_slow, known & ~alike)),
+        "handover": (was_slow & (relative < -0.15)).any(axis=1).astype(float),
+    }
+
+
+def _peaks(table: Floats) -> Floats:
+    """By rank, the most by which three consecutive steps were all over its usual level."""
+    ordered = np.sort(zeroed(table), axis=0)
+    lasting = np.minimum(np.minimum(table[:-2], table[1:-1]), table[2:])
+    peaks: Floats = np.fmax.reduce(lasting, axis=0, initial=-np.inf) - ordered[len(table) // 3]
+    return peaks
+
+
+def _passed_rise(table: Floats, steps: int) -> Floats:
+    """By rank, its highest mean over so many steps, above where it has been in the latest ones."""
+    sums = np.nancumsum(np.vstack([np.zeros_like(table[:1]), table]), axis=0)
+    highest = (sums[steps:] - sums[:-steps]).max(axis=0, initial=-np.inf) / steps
+    return zeroed(highest - np.fmax(column_medians(table[:5]), column_medians(table)))
+
+
+def _timers(context: Context, found: Candidates, others: Ints) -> Features:
+    """Whether its own time really rose, and how much of that went on input and on garbage collection."""
+    recent, ranks, host = context.recent, found.ranks, context.layout.host
+    slots = recent.slots()
+    during = recent.steps[slots, None] >= found.first_step
+    log_own = np.log(recent.times(recent.own, slots, ranks))
+    just_before = ~during & ((~during)[::-1].cumsum(axis=0)[::-1] <= 16)
+    own = column_means(np.where(during, log_own, np.nan))
+    rise = own - column_medians(np.where(just_before, log_own, np.nan))
+    lost_ns = np.exp(own) * -np.expm1(-found.excess)
+    features = {
+        "own_rise": np.where(np.isnan(rise) | found.chronic, 1, _ratio(rise, found.excess)),
+    }
+    on_host = host[others] == host[ranks, None]
+    for name, ring in (("input", recent.input), ("gc", recent.gc)):
+        times = recent.times(ring, slots, others)
+        means = during.T @ zeroed(times) / (during.T @ np.isfinite(times).astype(float))
+        # The lower quartile stands for the healthy ranks even while most wait.
+        usual = np.sort(means, axis=1)[:, np.isfinite(means[0]).sum() // 4]
+        shares = np.clip(zeroed((means - usual[:, None]) / lost_ns[:, None]), 0, 1)
+        features[name] = _mean_where(shares, others == ranks[:, None])
+        if name == "input":
+            features["input_known"] = np.isfinite(usual).astype(float)
+            features["input_elsewhere"] = np.sqrt(_mean_where(shares >= 0.3, ~on_host))
+    return features
+
+
+def _job(context: Context, scan: Scan, found: Candidates) -> Features:
+    """How noisy and how large the job is, and what its telemetry can show."""
+    layout, view = context.layout, scan.views[PEERS]
+    sigmas, noise = view.sigmas(layout.host), scan.peers.noise
+    hosts = int(layout.host.max()) + 1
+    about = {
+        "noise": _log(noise, 0.002, 0.4, 0.02),
+        "drift": _log(sigmas[-2, FINE] / noise, 1, 6),
+        "host_drift": _log(sigmas[-2, -1] / noise, 0.3, 6),
+        "heavy_tails": _log(sigmas[0, COARSE] / sigmas[0, FINE], 1, 4),
+        "replica_noise": _log(scan.views.get(REPLICA, view).history.noise / noise, 0.1, 2),
+        "ranks_per_host": _log(layout.size / hosts, 1, 8),
+        "knows_roles": float(layout.knows_roles),
+    }
+    features = {name: np.full(found.ranks.size, value) for name, value in about.items()}
+    return features | {"peer_hosts": _log(layout.peers.hosts[found.ranks], 1, 32, 4)}

@@ -34,6 +34,11 @@ def grown(array: NDArray[Any], size: int, fill: Any) -> NDArray[Any]:
     return wider
 
 
+def zeroed(values: Floats) -> Floats:
+    """With 0 for NaN. `np.nan_to_num` takes ten times as long on a small array."""
+    return np.where(np.isnan(values), 0, values)
+
+
 def median(values: Floats) -> float:
     known = np.sort(values[np.isfinite(values)])
     return float(known[(known.size - 1) // 2] + known[known.size // 2]) / 2 if known.size else np.nan
@@ -88,6 +93,14 @@ def medians_by(values: Floats, labels: Ints) -> Floats:
     result, some = np.full(counts.size, np.nan), counts > 0
     starts, counts = starts[some], counts[some]
     result[some] = (values[order[starts + (counts - 1) // 2]] + values[order[starts + counts // 2]]) / 2
+    return result
+
+
+def lower_quartiles_by(values: Floats, labels: Ints) -> Floats:
+    """The first quartile for each label, without interpolation, indexed by label."""
+    order, starts, counts = _sorted_by_label(values, labels)
+    result, some = np.full(counts.size, np.nan), counts > 0
+    result[some] = values[order[(starts + (counts - 1) // 4)[some]]]
     return result
 
 

@@ -91,6 +91,17 @@ class History:
         """The step number `back` updates ago; 1 is the latest."""
         return int(self.steps[(self.length - back) % DEPTH])
 
+    def latest_steps(self) -> Ints:
+        """The step numbers in the ring, the latest first."""
+        return self.steps[self._slots(DEPTH)[::-1]]
+
+    def baselines(self, units: Ints) -> tuple[Floats, Floats]:
+        """For each of `latest_steps` by units: the winsorised mean of all before that step, and its count."""
+        since = self.cut[..., units][self._slots(DEPTH)[::-1]].cumsum(axis=0)
+        total = self.sums[-1][:, units] + self.older[:, units] - since
+        count = total[:, _COUNT]
+        return np.where(count >= 1, total[:, FINE] / np.maximum(count, 1) / _SCALE, np.nan), count
+
     def bases(self, before: int, units: Ints | slice = slice(None)) -> Floats:
         """The units' baselines (winsorised means), leaving out the latest `before` steps."""
         latest = self.cut[..., units][self._slots(before)].sum(axis=0)

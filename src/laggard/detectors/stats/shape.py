@@ -30,7 +30,7 @@ class Shape:
     intermittent: bool
 
 
-def slowdown_shape(excess: Floats, noise: float, min_steps: int, first_in_job: bool) -> Shape | None:
+def slowdown_shape(excess: Floats, noise: float, min_steps: int) -> Shape | None:
     """The slowdown that ends `excess` (log ratios, oldest first), or None if a healthy unit could do that."""
     places = np.flatnonzero(np.isfinite(excess))
     values = excess[places]
@@ -41,7 +41,7 @@ def slowdown_shape(excess: Floats, noise: float, min_steps: int, first_in_job: b
     cut = np.clip(values, -height - 2 * noise, height + 2 * noise)
     slow = cut > max(height / 2, 3 * noise)
     starts, lengths = _runs(slow)
-    if _scheduled(places[starts], lengths, first_in_job):
+    if _scheduled(places[starts], lengths):
         return None
 
     tails = np.cumsum(cut[::-1])
@@ -76,11 +76,10 @@ def _best_burst(values: Floats, longest: int) -> float:
     return float((np.maximum(bursts, 0) ** 2 / lengths).max())
 
 
-def _scheduled(starts: Ints, lengths: Ints, first_in_job: bool) -> bool:
-    """Whether the slow runs are periodic, like checkpoints and logging (one step) or rank 0's evaluation."""
+def _scheduled(starts: Ints, lengths: Ints) -> bool:
+    """Whether the slow runs are periodic, like checkpoints and logging (one step each)."""
     if starts.size < 3:
         return False
     periods = np.diff(starts)
     period = int(np.median(periods))
-    brief = np.median(lengths) == 1 or (first_in_job and np.median(lengths) <= period / 5)
-    return bool(period >= 4 and brief and (periods % period == 0).mean() >= 0.7)
+    return bool(period >= 4 and np.median(lengths) == 1 and (periods % period == 0).mean() >= 0.7)

@@ -1,4 +1,4 @@
-"""Tests at each step whether a unit (a rank, a connection or a group) is slow: a multiscale scan test.
+"""Tests at each step whether a unit (a connection or a group) is slow: a multiscale scan test.
 
 Each step gives one log time per unit. Its winsorised mean over windows of several lengths is compared with
 the unit's own past (a two-sample test for a change point), and with its peers (a fault that was there from
@@ -11,15 +11,15 @@ from statistics import NormalDist
 
 import numpy as np
 
-from laggard.detectors.stats.arrays import MAD_TO_SIGMA, Floats, Ints, Mask, grown, mean, median, spread
+from laggard.detectors.stats.arrays import MAD_TO_SIGMA, Floats, Ints, Mask, grown, median, spread
 from laggard.detectors.stats.history import COARSE, FINE, WINDOWS, History
 from laggard.detectors.stats.shape import Shape, slowdown_shape
+from laggard.detectors.stats.watch import HEALTHY_MOST, Watch
 
 _MIN_PAST_STEPS = np.maximum(WINDOWS // 4, 6)[:, None, None]
 _NOISE_MEMORY_STEPS = 256
 # Healthy GPUs of one model: a standard deviation of 2%, and none much more than 6% over the median.
 _HEALTHY_SIGMA = 0.02
-_HEALTHY_MOST = 0.06
 _HEALTHY_FLEET, _MORE_PER_DOUBLING = 512, 0.004
 # For a normal variable, E[x^3] / E[x^2] over the upper half, in standard deviations.
 _NORMAL_JUMP = 1.6
@@ -27,8 +27,6 @@ _SCREEN_SIGMAS = 3.0
 _REST_STEPS = 12
 # A unit this far below the threshold is examined only every few steps.
 _NEAR_MARGIN, _BRIEF_REST_STEPS = 0.7, 3
-_CALM_STEPS = 12
-_CALM_STEPS_INTERMITTENT = 40
 
 
 @dataclass(frozen=True)
@@ -41,8 +39,6 @@ class Limits:
     """Offer candidates from this share of the threshold."""
     most_slow_hosts: float = 1 / 3
     """The share of hosts that can be slow at once without that being taken for noise."""
-    leader: int | None = None
-    """The unit that is expected to do extra work: checkpoints, logging and evaluation."""
 
 
 @dataclass(frozen=True)
@@ -60,18 +56,6 @@ class Candidate:
     def confidence(self) -> float:
         """A score that rises with the margin. It is not a calibrated probability."""
         return min(0.999, NormalDist().cdf(4 * self.margin - 2.5))
-
-
-@dataclass
-class Watch:
-    """A unit known to be slow. Its baseline is frozen until it recovers."""
-
-    base: float
-    line: float
-    smoothing: int
-    calm_needed: int
-    last_slow_step: int
-    calm: int = 0
 
 
 @dataclass
@@ -182,7 +166,7 @@ class Tracker:
                 needed * np.sqrt(max(scatter**2 - (1.25 * _HEALTHY_SIGMA) ** 2, 0)),
             )
             # The maximum of a sample grows with its size, so larger jobs get a wider healthy range.
-            most = _HEALTHY_MOST + _MORE_PER_DOUBLING * np.log2(max(levels.size / _HEALTHY_FLEET, 1))
+            most = HEALTHY_MOST + _MORE_PER_DOUBLING * np.log2(max(levels.size / _HEALTHY_FLEET, 1))
             threshold = np.minimum(np.hypot(needed * _HEALTHY_SIGMA, sampling_error), most + sampling_error)
             slowest = -NormalDist().inv_cdf(0.05 / max(levels.size, 1)) * min(scatter, _HEALTHY_SIGMA)
             margin = over[window, units] / np.maximum(threshold, max(floor, slowest))
@@ -204,12 +188,10 @@ class Tracker:
             if margin < limits.min_margin:
                 continue
             base = float(peers) if chronic else float(self.history.centre[unit])
-            shape = slowdown_shape(series - base, self.history.noise, limits.min_steps, unit == limits.leader)
+            shape = slowdown_shape(series - base, self.history.noise, limits.min_steps)
             if shape and not chronic and shape.length < series.size:
                 base = self.history.base(unit, before=shape.length)
-                shape = slowdown_shape(
-                    series - base, self.history.noise, limits.min_steps, unit == limits.leader
-                )
+                shape = slowdown_shape(series - base, self.history.noise, limits.min_steps)
             floor = np.log1p(limits.min_chronic if chronic else limits.min_change)
             if not shape or min(shape.height, shape.excess) < 0.9 * floor:
                 continue
@@ -224,46 +206,22 @@ class Tracker:
         return found
 
     def watch(self, candidate: Candidate) -> None:
-        shape, noise = candidate.shape, self.history.noise
-        height = shape.height
-        line = min(height / 2, max(1.5 * noise, 0.02) if not shape.intermittent else height)
-        self.watched[candidate.unit] = Watch(
-            base=candidate.base,
-            line=max(line, min(_HEALTHY_MOST, 0.8 * height)) if candidate.chronic else line,
-            smoothing=1 if shape.intermittent else int(np.clip((4 * noise / height) ** 2, 1, 32)),
-            calm_needed=_CALM_STEPS_INTERMITTENT if shape.intermittent else _CALM_STEPS,
-            last_slow_step=self.history.step_at(1),
-        )
-        self.forget(candidate.unit, None if candidate.chronic else shape.length)
+        shape = candidate.shape
+        self.watched[candidate.unit] = Watch.begin(self.history, shape, candidate.base, candidate.chronic)
+        self.history.unlearn(candidate.unit, None if candidate.chronic else shape.length)
+        self.moments[..., candidate.unit] = 0
 
     def dismiss(self, candidate: Candidate) -> None:
         """Skips the unit for a few steps. By then it may be slower, or other units may be slow too."""
         self.resting[candidate.unit] = self.history.length + _REST_STEPS
 
-    def forget(self, unit: int, latest: int | None = None) -> None:
-        """Drops what was learned from the unit's `latest` steps, or from all of them."""
-        self.history.unlearn(unit, latest)
-        self.moments[..., unit] = 0
-
     def recovered(self, step: int) -> dict[int, int]:
         """Ends the watch on units that are back to normal, and gives the last slow step of each."""
-        back = {}
         if not self.watched or self.history.step_at(1) != step:
             return {}
-        latest = self.history.table(np.array(list(self.watched)), 1)[0].tolist()
-        for (unit, watch), level in zip(self.watched.items(), latest, strict=True):
-            if level != level:
-                continue
-            if watch.smoothing > 1:
-                level = mean(self.history.series(unit, watch.smoothing))
-            if level - watch.base < watch.line:
-                watch.calm += 1
-            else:
-                watch.calm = max(0, watch.calm - watch.calm_needed // 3)
-                if watch.calm == 0:
-                    watch.last_slow_step = step
-            if watch.calm >= watch.calm_needed + watch.smoothing:
-                back[unit] = watch.last_slow_step
+        for unit, watch in self.watched.items():
+            watch.follow(self.history, unit)
+        back = {unit: watch.last_slow_step for unit, watch in self.watched.items() if watch.over}
         for unit in back:
             self.history.restart(unit, self.watched.pop(unit).calm_needed)
         return back

@@ -16,7 +16,7 @@ from laggard.evaluation.baselines.observations import Observer, StepObservation
 class Tuning:
     threshold: float
     steps: int | None
-    """Scored together. None means as many as fill a minute."""
+    """Timed steps that are scored together. None means as many as fill a minute."""
     per_stage: bool = False
 
 
@@ -36,6 +36,7 @@ class Block:
 
 class Baseline(ABC):
     defaults: ClassVar[Tuning]
+    per_token: ClassVar[bool] = False
 
     def __init__(self, tuning: Tuning | None = None) -> None:
         self.tuning = tuning or self.defaults
@@ -69,11 +70,14 @@ class Baseline(ABC):
     def _block_is_full(self) -> bool:
         if self.tuning.steps:
             return len(self._waiting) >= self.tuning.steps
-        return bool(np.nansum([observation.step_ns for observation in self._waiting]) >= 60e9)
+        first, last = self._waiting[0], self._waiting[-1]
+        step_ns = median(np.array([observation.step_ns for observation in self._waiting]))
+        return (last.step - first.step + 1) * step_ns >= 60e9
 
     def _block(self) -> Block:
         steps, self._waiting = self._waiting, []
         layout = steps[-1].layout
-        own_ns = column_medians(np.stack([grown(step.own_ns, layout.size, np.nan) for step in steps]))
+        times = (step.own.fair if self.per_token else step.own.actual for step in steps)
+        own_ns = column_medians(np.stack([grown(own, layout.size, np.nan) for own in times]))
         pool = layout.role if self.tuning.per_stage else np.zeros(layout.size, np.int64)
         return Block(median(np.array([step.step_ns for step in steps])), own_ns, steps[-1], pool)

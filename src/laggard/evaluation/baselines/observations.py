@@ -1,4 +1,4 @@
-"""What the baselines see of each step: the same own times and counters that our detector starts from."""
+"""What the baselines see of each timed step: the own times and counters that our detector starts from."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import numpy as np
 from laggard.detectors.hardware import gauges as g
 from laggard.detectors.hardware.monitor import HardwareMonitor
 from laggard.detectors.signals.layout import Layout
-from laggard.detectors.signals.own_time import TokenCost
+from laggard.detectors.signals.own_time import OwnTime, TokenCost
 from laggard.detectors.signals.step_sample import StepReducer, steps_of
 from laggard.detectors.stats.arrays import Floats, Mask
 from laggard.detectors.window import Window
@@ -17,7 +17,7 @@ from laggard.detectors.window import Window
 class StepObservation:
     step: int
     step_ns: float
-    own_ns: Floats
+    own: OwnTime
     counters: Floats
     """Temperature, clock, power and utilisation, by rank."""
     nic_trouble: Mask
@@ -42,18 +42,16 @@ class Observer:
         observations = []
         for sample, taken in zip(samples, readings, strict=True):
             hardware.take(taken, sample.step)
-            if not sample.training:
+            with np.errstate(invalid="ignore", divide="ignore"):
+                own = self._cost.own_time(sample, layout)
+            if not sample.training or np.isnan(own.actual).all():
                 continue
             counters = np.full((g.THROTTLE, layout.size), np.nan)
             if hardware.gpus.index:
                 counters[:, device >= 0] = hardware.gpus.latest[: g.THROTTLE, device[device >= 0]]
             faults = list(hardware.nic_faults(sample.step - 12))
             trouble = np.isin(nics, faults) if faults else np.zeros(layout.size, bool)
-            with np.errstate(invalid="ignore", divide="ignore"):
-                own_ns = self._cost.own_time(sample, layout).actual
-            observations.append(
-                StepObservation(sample.step, sample.duration, own_ns, counters, trouble, layout)
-            )
+            observations.append(StepObservation(sample.step, sample.duration, own, counters, trouble, layout))
         return observations
 
     def _layout_of(self, window: Window) -> Layout:

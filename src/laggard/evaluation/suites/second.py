@@ -74,8 +74,8 @@ class JobMix:
 
 _WIDE = JobMix(
     first_seed=1_100_000,
-    jobs=1400,
-    nodes={2: 14, 3: 10, 4: 18, 6: 8, 8: 20, 16: 18, 32: 9, 64: 3},
+    jobs=1200,
+    nodes={2: 11, 3: 7, 4: 15, 6: 5, 8: 19, 16: 22, 32: 16, 64: 5},
     gpus_per_node={8: 50, 4: 25, 2: 7, 1: 18},
     layouts={
         (1, 1, 1): 40.0,
@@ -92,18 +92,20 @@ _WIDE = JobMix(
     timed_every={1: 68, 2: 12, 4: 12, 8: 7, 32: 1},
     jitter=(0.002, 0.05),
     host_noise=(0.001, 0.012),
-    skew=(0.03, 0.35),
+    skew=(0.04, 0.3),
     very_noisy=0.08,
     recorder=0.7,
-    fault_free=0.25,
-    small_faults=0.15,
+    fault_free=0.12,
+    faulty_nodes=0.2,
+    together=0.12,
+    small_faults=0.12,
     end_rank_faults=0.2,
     fabric_faults=0,
     habits=0.33,
-    chore_size=(0.05, 0.3),
-    storage_steps=(8, 30),
+    chore_size=(0.06, 0.27),
+    storage_steps=(12, 30),
     storage_share=(0.1, 0.6),
-    document_steps=(6, 20),
+    document_steps=(8, 20),
     unusual=True,
 )
 _TEST = JobMix(first_seed=1_300_000, jobs=400)
@@ -257,7 +259,7 @@ def _habits(mix: JobMix, steps: int, ranks: int, rng: np.random.Generator) -> li
     chore = {"kind": "chore", "size": rng.uniform(*mix.chore_size), "rank": int(rng.choice([0, 0, -1]))}
     chore["reads"] = rng.random() < 0.3
     if sometimes(0.3):
-        chore["start"] = rng.uniform(0.1, 0.6)
+        chore |= {"start": rng.uniform(0.1, 0.6), "size": rng.uniform(0.08, 0.22)}
     if sometimes(0.3):
         every = int(rng.integers(4, 60))
         chore |= {
@@ -273,7 +275,7 @@ def _habits(mix: JobMix, steps: int, ranks: int, rng: np.random.Generator) -> li
 
     turn_steps = length(mix.document_steps)
     documents = {"kind": "long_documents", "steps": turn_steps}
-    documents["size"] = rng.uniform(0.1, 0.32) if mix.unusual else 0.25
+    documents["size"] = rng.uniform(0.12, 0.28) if mix.unusual else 0.25
     documents["start"] = 0 if rng.random() < 0.5 else rng.uniform(0.1, 0.5)
     if sometimes(0.4):
         documents["every"] = turn_steps + int(rng.integers(5, 60))

@@ -15,7 +15,7 @@ class DetectionConfig(Settings):
     # Healthy GPUs of one model are up to 5% over the median; machines known as slow are about 10% over.
     min_chronic_excess: float = Field(default=0.075, gt=0)
     # Heat moves a healthy GPU by 1-2% over a day.
-    min_change: float = Field(default=0.022, gt=0)
+    min_change: float = Field(default=0.015, gt=0)
     # Other jobs' traffic moves transfer times far more than anything moves compute times.
     min_network_excess: float = Field(default=0.15, gt=0)
     # Less is enough where all the connections of one NIC or board move together, and no others do.
