@@ -26,7 +26,7 @@ class Heartbeat:
                 backlogs |= flight_recorder.backlogs(own, is_overdue) or {}
         backlogs |= self._host_waits(entered)
 
-        rows = []
+        rows: list[Row] = []
         moment = {"time_ns": now_ns(), "step": step, "phase": phase}
         for group, count in entered.items():
             backlog = backlogs.get(group.torch_name, Backlog())
