@@ -110,14 +110,20 @@ class RecordedAttempt:
         if self.writer and not self._is_terminated:
             self._is_terminated = True
             self.writer.send_event("crashed", message, reason="terminated")
+            # What its signal handler does next would hide where the rank had been.
+            self.writer.beats = False
+            self._stop_sampling()
+
+    def _stop_sampling(self) -> None:
+        if self._stacks:
+            self._stacks.close()
+        if watchdog := watchdog_of(os.getpid()):
+            watchdog.tell(None)
 
     def end(self, error: BaseException | None, error_ns: int | None = None) -> None:
         with self.undo:
             writer = self._joined()
-            if self._stacks:
-                self._stacks.close()
-            if watchdog := watchdog_of(os.getpid()):
-                watchdog.tell(None)
+            self._stop_sampling()
             if self.steps.count == 0:
                 self._send_settings(writer)
             self.steps.finish()

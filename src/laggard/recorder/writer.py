@@ -38,7 +38,7 @@ class Writer:
         self._written_kinds: dict[str, str | None] = {}
         self._layout_due_ns = now_ns() + int(LAYOUT_DEADLINE_S * 1e9)
         self._closing = threading.Event()
-        self._beats_at_close = True
+        self.beats = True
         self.send_event("started")
         self._thread = threading.Thread(target=self._run, name="laggard-recorder", daemon=True)
         self._thread.start()
@@ -59,7 +59,7 @@ class Writer:
         """After a crash the counters are not read again: gloo counts a failed operation as finished."""
         if timed_out:
             self.send("progress", self._heartbeat.timed_out())
-        self._beats_at_close = not crashed
+        self.beats &= not crashed
         self._layout_due_ns = 0
         self._closing.set()
         self._thread.join(CLOSE_TIMEOUT_S)
@@ -69,12 +69,13 @@ class Writer:
         while not self._closing.wait(BEAT_S):
             self._beat()
             self._flush()
-        if self._beats_at_close:
-            self._beat()
+        self._beat()
         self._flush()
 
     @guarded("take a heartbeat")
     def _beat(self) -> None:
+        if not self.beats:
+            return
         steps, groups = self._steps, self._groups.live() or []
         rows = self._heartbeat.beat(groups, steps.number, steps.phases.current, steps.overdue_ns > 0)
         self.send("progress", rows)

@@ -1,6 +1,8 @@
 """Real three-rank gloo jobs under each framework, and under torch 2.5, from the fault to the finding."""
 
+import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -66,7 +68,11 @@ def run_all(launcher, name, folder):
     hang = jobs["hang"].until(lambda: jobs["hang"].rows("progress", rank=0, step=FAULT_AT))
     for fault in ("healthy", "slow", "loader", "logs"):
         jobs[fault] = resumed(fault, "--work-ms", 70, *["--fault", fault] * (fault != "healthy")).wait()
-    hang.until(lambda: len(hang.rows("progress", rank=0, step=FAULT_AT)) > 8).kill()
+    hang.until(lambda: len(hang.rows("progress", rank=0, step=FAULT_AT)) > 8)
+    # Someone cancels the job. Lightning's handler cannot run in the ranks that are blocked.
+    for pid in hang.pids:
+        os.kill(pid, signal.SIGTERM)
+    hang.until(lambda: hang.rows("events", rank=1, reason="terminated")).kill()
     return jobs
 
 
