@@ -123,7 +123,7 @@ def _rank_changes(first: StoredRun, second: StoredRun) -> tuple[float | None, li
 
 def _setting_changes(first: StoredRun, second: StoredRun) -> list[SettingChange]:
     changes = []
-    if first.ranks != second.ranks:
+    if first.ranks and second.ranks and first.ranks != second.ranks:
         changes.append(SettingChange("ranks", str(first.ranks), str(second.ranks)))
     if first.tokens and second.tokens and abs(second.tokens / first.tokens - 1) > _MIN_TOKEN_CHANGE:
         changes.append(SettingChange("tokens a rank and step", f"{first.tokens:.0f}", f"{second.tokens:.0f}"))
