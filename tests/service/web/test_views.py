@@ -93,6 +93,7 @@ def test_a_node_whose_finding_is_over_is_not_restarted_with_the_rest_of_its_inci
 def test_the_open_finding_of_a_job_that_is_long_gone_or_restarted_pages_nobody(store):
     store.write(Results([job(ended=True)], [finding("a", nodes=["n1"], action="restart_now")]))
     assert "Leave n1 out when you restart" in text(store, feed=FEED)
+    assert "Open incidents" not in text(store, feed=FEED)
     next_day = time.time() + 86400
     assert text(store, feed=FEED, now_s=next_day).startswith("No job is reporting")
     assert "Leave n1 out" in text(store, now_s=next_day), "a report on an old replay still has its verdict"

@@ -29,7 +29,9 @@ class IncidentView:
     """The most urgent first."""
     job: KnownJob | None
     current: bool
-    """Open, in a job that runs or has only just ended."""
+    """Open, in a job that runs or that it has only just stopped."""
+    just_ended: bool = False
+    """It is no open work, but its advice holds for the next run."""
 
     @property
     def lead(self) -> Finding:
@@ -66,7 +68,7 @@ class IncidentView:
 
     @property
     def instruction(self) -> str:
-        return wording.next_step(self.findings, self.job) if self.current else ""
+        return wording.next_step(self.findings, self.job) if self.current or self.just_ended else ""
 
     @property
     def advice(self) -> str:
@@ -81,6 +83,8 @@ class IncidentView:
         """The badge's CSS class and its text."""
         if self.lead.status != "open":
             return "past", self.lead.status.capitalize()
+        if self.just_ended:
+            return "past", "Job ended"
         if not self.current:
             return "past", "Job gone" if self.job and self.job.latest else "Job restarted"
         over = self.job and (self.job.ended or self.job.verdict == "failed")
@@ -91,7 +95,8 @@ def incident_of(data: ViewData, findings: Sequence[Finding]) -> IncidentView:
     lead = findings[0]
     job = data.jobs.get((lead.job, lead.attempt))
     current = lead.status == "open" and (job is None or data.is_open_work(lead, job))
-    return IncidentView(standing(findings), job, current)
+    just_ended = not current and lead.status == "open" and job is not None and data.is_current(job)
+    return IncidentView(standing(findings), job, current, just_ended)
 
 
 def incidents_of(data: ViewData, findings: Iterable[Finding]) -> list[IncidentView]:
