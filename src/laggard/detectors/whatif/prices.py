@@ -14,7 +14,7 @@ from laggard.detectors.whatif.typical import TypicalTimes
 _STEPS_BEFORE = 16
 _MIN_LATEST_STEPS = 8
 _TREND_SIGMAS = 5.0
-_BURST_QUANTILE = 0.9
+_USUAL_QUANTILE = 0.85
 
 
 @dataclass
@@ -195,11 +195,11 @@ def _during(culprit: Slowed, steps: Ints) -> Mask:
 
 
 def _slow_steps(culprit: Slowed, steps: Ints, step_ns: Floats) -> Mask:
-    """Without the checkpoints that nobody labelled."""
+    """Without the checkpoints that nobody labelled. Long steps that are common are the fault's bursts."""
     slow = _during(culprit, steps)
     if not slow.any():
         return slow
-    usual_ns = np.quantile(step_ns[slow], _BURST_QUANTILE if culprit.in_bursts else 0.5)
+    usual_ns = np.quantile(step_ns[slow], _USUAL_QUANTILE, method="lower")
     ordinary: Mask = slow & (step_ns < LONG_STEP * usual_ns)
     return ordinary
 
