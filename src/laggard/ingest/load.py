@@ -45,12 +45,15 @@ class Logs:
 
     def annotate(self, finding: Finding) -> Finding:
         """Adds the lines behind a finding from these rows, and whether a plain restart is likely to help."""
+        if not (quotes := self._out.quotes.behind(finding)):
+            # A recording gives the same findings replayed as streamed.
+            return finding
         owner = finding.job, finding.attempt
         attempt = self._out.attempts.get(owner) if finding.kind == "rank_crash" else None
         helps = restart_helps(finding, *first_error(attempt)) if finding.status == "open" else None
         if KINDS[finding.kind].stops_job:
             helps = self._out.restart_helps.get(owner, helps)
-        return replace(finding, quotes=self._out.quotes.behind(finding), restart_helps=helps)
+        return replace(finding, quotes=quotes, restart_helps=helps)
 
 
 @contextmanager
