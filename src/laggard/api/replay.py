@@ -10,6 +10,7 @@ import polars as pl
 
 from laggard.api.results import Diagnosis
 from laggard.detectors.slow_network.cluster import place_in_fabric
+from laggard.detectors.users.loading import with_detectors
 from laggard.ingest import read_logs
 from laggard.pipeline import Pipeline, load_model
 from laggard.planner.topology import load_switches
@@ -37,6 +38,7 @@ def replay(
     config: AnyPath | None = None,
     model: AnyPath | None = None,
     fabric: AnyPath | None = None,
+    detectors: Iterable[str] = (),
 ) -> Diagnosis:
     """Diagnoses recordings and other tools' logs. The options are those of `laggard replay`.
 
@@ -52,6 +54,7 @@ def replay(
         config=config,
         model=model,
         fabric=fabric,
+        detectors=[detectors] if isinstance(detectors, str) else detectors,
         on_results=lambda results: frames.extend(results.frames),
     )
 
@@ -73,11 +76,12 @@ def diagnose(
     config: AnyPath | None = None,
     model: AnyPath | None = None,
     fabric: AnyPath | None = None,
+    detectors: Iterable[str] = (),
     on_progress: OnProgress = no_progress,
     on_results: Callable[[Results], None] | None = None,
 ) -> Report:
     """A replay that keeps no summaries in memory. With `db`, it is stored whole or not at all."""
-    settings = load_config(config)
+    settings = with_detectors(load_config(config), detectors)
     pipeline = Pipeline(settings, load_model(None if model is None else Path(model)))
     jobs: dict[tuple[str, int], JobSummary] = {}
     findings: list[Finding] = []

@@ -24,6 +24,12 @@ DEFAULT_DB = Path("laggard.duckdb")
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 ConfigOption = Annotated[Path | None, typer.Option("--config", help="TOML file of thresholds and policy.")]
 ModelOption = Annotated[Path | None, typer.Option("--model", help="A model written by `laggard train`.")]
+DetectorOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="MODULE:CLASS", help="Also run your own detector, which raises suspects; may be repeated."
+    ),
+]
 DbOption = Annotated[Path, typer.Option("--db", help="The results database.")]
 UrlOption = Annotated[str | None, typer.Option("--url", help="Ask this running server, not the database.")]
 

@@ -141,7 +141,7 @@ def label(
     config: ConfigOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Say whether a node was really at fault, for the next model. Its state stays as it is.
+    """Say whether a node was really at fault, so that the model learns. Its state stays as it is.
 
     Example: laggard node label gpu-041 --unhealthy --reason "loose heat sink"
     """

@@ -10,6 +10,7 @@ from laggard.cli.common import (
     EXIT_CANNOT_TELL,
     EXIT_WRONG,
     ConfigOption,
+    DetectorOption,
     JsonFlag,
     ModelOption,
     plain,
@@ -64,6 +65,7 @@ def replay(
     nodelist: NodelistOption = None,
     config: ConfigOption = None,
     model: ModelOption = None,
+    detector: DetectorOption = None,
     fabric: FabricOption = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -87,6 +89,7 @@ def replay(
             nodelist=nodelist,
             config=config,
             model=model,
+            detectors=detector or (),
             fabric=fabric,
             on_progress=on_progress,
         )

@@ -12,6 +12,7 @@ from laggard.cli.common import (
     DEFAULT_DB,
     ConfigOption,
     DbOption,
+    DetectorOption,
     JsonFlag,
     ModelOption,
     plain,
@@ -97,18 +98,20 @@ def worker(
     topic: TopicOption = DEFAULT_TOPIC,
     config: ConfigOption = None,
     model: ModelOption = None,
+    detector: DetectorOption = None,
 ) -> None:
     """Run one more detector process, on any machine. Workers share the jobs between them.
 
     Example: laggard worker --kafka kafka-1:9092
     """
+    from laggard.detectors.users.loading import with_detectors
     from laggard.kafka.broker import Broker
     from laggard.pipeline import load_model
     from laggard.schema.config import load_config
     from laggard.service.tasks import run_together, stop_on_signal
     from laggard.service.worker.consumer import worker_task
 
-    settings = load_config(config)
+    settings = with_detectors(load_config(config), detector or ())
     broker = Broker(kafka, topic, settings.kafka)
     start_logging()
     task = worker_task(broker, broker.topics(), settings, load_model(model))
@@ -140,6 +143,7 @@ def serve(
     ] = None,
     config: ConfigOption = None,
     model: ModelOption = None,
+    detector: DetectorOption = None,
     fabric: FabricOption = None,
 ) -> None:
     """Own the database, detect, and answer over HTTP.
@@ -148,6 +152,7 @@ def serve(
 
     Example: laggard serve --kafka 127.0.0.1:9092
     """
+    from laggard.detectors.users.loading import with_detectors
     from laggard.planner.topology import load_switches
     from laggard.schema.config import load_config
     from laggard.service.context import Service
@@ -163,7 +168,7 @@ def serve(
         raise LaggardError(f"--follow {follow}: no such folder")
     if until_idle is not None and (math.isnan(until_idle) or not (kafka or follow)):
         raise LaggardError("--until-idle needs a number of seconds, and --kafka or --follow")
-    settings, token = load_config(config), token_for(host, token_file)
+    settings, token = with_detectors(load_config(config), detector or ()), token_for(host, token_file)
     switches = load_switches(fabric)
     start_logging()
     with run.listen(host, port) as listener, Store.open(db) as store:

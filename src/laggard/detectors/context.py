@@ -72,6 +72,13 @@ class Context:
         finding.started_at = timestamp(started_ns)
         self.findings.post(key, finding, self.now_ns)
 
+    def acquitting(self, summary: str) -> str:
+        """With the word that no node is at fault, unless one is blamed or suspected of being slow."""
+        leads = (one for one in self.findings.open.values() if one.kind == "rank_slow")
+        return (
+            summary if any(one.nodes or one.suspects for one in leads) else f"{summary} No node is at fault."
+        )
+
     def action_for(self, slowdown: float | None) -> Action:
         """Guard's three levels."""
         if slowdown is not None and slowdown >= self.config.restart_slowdown:

@@ -23,6 +23,7 @@ from laggard.detectors.slow_network.transfers import SlowTransferDetector
 from laggard.detectors.slow_rank.detector import SlowRankDetector
 from laggard.detectors.stacks.monitor import StackMonitor
 from laggard.detectors.summaries import Summaries
+from laggard.detectors.users.detector import UserDetectors
 from laggard.detectors.whatif.prices import WhatIf
 from laggard.detectors.whatif.waits import CollectiveTimes
 from laggard.detectors.whole_job.data_gaps import DataGapDetector
@@ -56,6 +57,7 @@ DETECTORS: dict[str, type[JobDetector]] = {
     "Pace": StepTimeDetector,
     "FatalXids": FatalXidDetector,
     "HardwareWarnings": HardwareWarningDetector,
+    "Users": UserDetectors,
     "RunProfile": RunProfile,
     "WallTime": WallTimeDetector,
 }

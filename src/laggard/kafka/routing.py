@@ -1,10 +1,16 @@
 """Control messages, misrouted messages and dead letters."""
 
+import json
+from dataclasses import asdict
+
+from laggard.detectors.model.online import Correction
 from laggard.kafka.broker import Topics
 from laggard.kafka.sender import Sender, home_partition, room
 from laggard.kafka.telemetry import Record
+from laggard.schema.records import from_plain
 
 _END_OF_INPUT = ("control", b"conclude")
+_CORRECTION = ("control", b"correction")
 _PASSED_ON = ("control", b"passed on")
 _LABELS = ("table", "encoding", "format")
 _LABEL_BYTES = 256
@@ -18,6 +24,24 @@ def send_end_of_input(sender: Sender, topics: Topics) -> None:
 
 def is_end_of_input(record: Record) -> bool:
     return record.key is None and _END_OF_INPUT in record.headers
+
+
+def send_correction(sender: Sender, topics: Topics, correction: Correction) -> None:
+    """It travels with the telemetry, so a job that is read again gets the same model."""
+    for partition in range(topics.telemetry.partitions):
+        value = json.dumps(asdict(correction)).encode()
+        sender.send(topics.telemetry, partition, None, value, dict([_CORRECTION]))
+
+
+def correction_in(record: Record) -> Correction | None:
+    """One that cannot be read is taken for telemetry, and so ends as a dead letter."""
+    if record.key is not None or _CORRECTION not in record.headers:
+        return None
+    try:
+        correction: Correction = from_plain(Correction, json.loads(record.value or b""))
+    except (ValueError, RecursionError):
+        return None
+    return correction
 
 
 def is_misrouted(topics: Topics, record: Record) -> bool:

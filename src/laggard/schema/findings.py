@@ -23,6 +23,7 @@ Kind = Literal[
     "job_slow",
     "input_bound",
     "hardware_warning",
+    "user_alarm",
     "data_gap",
 ]
 Cause = Literal[

@@ -44,5 +44,6 @@ KINDS: dict[Kind, Meaning] = {
     "job_slow": Meaning("whole job slower", degrades=_needs_action),
     "input_bound": Meaning("waiting for data", degrades=_always),
     "hardware_warning": Meaning("hardware warning"),
+    "user_alarm": Meaning("alarm from your own detector"),
     "data_gap": Meaning("gap in the telemetry"),
 }

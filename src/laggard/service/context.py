@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from laggard.detectors.model.online import Correction
 from laggard.detectors.slow_network.cluster import place_in_fabric
 from laggard.fabric.clos import Clos
 from laggard.schema.config import Config
@@ -36,6 +37,8 @@ class Service:
     status: FeedStatus = field(default_factory=FeedStatus)
     examine: "Callable[[str | None], DoctorReport] | None" = None
     """Checks the rollout, given the nodes that should report. None where the server has no feed."""
+    learned: Correction | None = None
+    """What the labels have taught so far."""
     fabric: Clos | None = None
 
     def write(self, results: Results) -> None:

@@ -26,6 +26,19 @@ class Labelled:
     """The probability that it was given at the time."""
 
 
+@dataclass(frozen=True)
+class Correction:
+    """An adapted model, as the server passes it to the workers."""
+
+    base: str
+    name: str
+    alarm: Weights
+
+    def applied_to(self, model: Model) -> Model:
+        """A worker that was given another model than the server keeps it."""
+        return replace(model, name=self.name, alarm=self.alarm) if model.name == self.base else model
+
+
 @dataclass
 class Errors:
     false_alarms: int = 0

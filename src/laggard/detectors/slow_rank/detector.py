@@ -205,4 +205,4 @@ def _standing(context: Context, lead: Slowdown, short: float, plainly_slow: bool
     chore = _alone_at_an_end(lead) and lasted and not seen["crowd"]
     if steadily_slow and (chore or seen["input"] >= 0.5):
         return "habit"
-    return "suspect" if short <= _SUSPECT_MARGIN else None
+    return "suspect" if short <= _SUSPECT_MARGIN or (steadily_slow and lead.probability >= 0.5) else None

@@ -66,6 +66,10 @@ class Episode:
     factor: float | None = None
     cause: Cause = "unknown"
     incident: str = ""
+    companions: int = 0
+    """The most other nodes that have been slow with it at one time."""
+    companions_waiting: int = 0
+    """The same, of those that wait for data."""
 
     @classmethod
     def of(cls, context: Context, scan: Scan, lead: Slowdown, earlier: "Episode | None") -> "Episode":

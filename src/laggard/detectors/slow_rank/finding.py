@@ -40,14 +40,13 @@ def cause_of(context: Context, episode: Episode) -> Cause:
     return "unknown" if cause == "cpu" and episode.lead.standing != "fault" else cause
 
 
-def describe(context: Context, episode: Episode, culprits: Mask, together: list[Episode]) -> Finding:
-    """`together` are the other episodes that began with it."""
+def describe(context: Context, episode: Episode, culprits: Mask) -> Finding:
     layout, ranks, lead = context.layout, episode.ranks, episode.lead
     peers, waiting = _healthy_peers(context, episode, culprits), np.flatnonzero(~culprits)
     sampled = peers[:: max(1, peers.size // _SAMPLED_PEERS)]
     episode.factor = _factor(context, episode, sampled)
     stacks = context.detector(StackMonitor).slow(context, ranks, episode.first_step) or StackDifference()
-    seen = _observations(context, episode, stacks, together)
+    seen = _observations(context, episode, stacks)
     attribution = attribute(seen)
     named = episode.holds_job_up
     finding = Finding(
@@ -61,7 +60,7 @@ def describe(context: Context, episode: Episode, culprits: Mask, together: list[
         gpu_hours_lost=context.gpu_hours(episode.loss.total_ns) if named else None,
         confidence=min(0.999, lead.probability),
         action=context.action_for(episode.loss.slowdown) if attribution.points_at == "machine" else "watch",
-        summary=_summary(context, episode, peers, len(together) if episode.incident else 0),
+        summary=_summary(context, episode, peers),
         evidence=Evidence(
             facts=_facts(episode),
             peers=peers[: wording.LISTED].tolist(),
@@ -97,12 +96,10 @@ def _signs(context: Context, episode: Episode) -> dict[str, float]:
     return episode.lead.features | episode.symptoms.features() | errors
 
 
-def _observations(
-    context: Context, episode: Episode, stacks: StackDifference, together: list[Episode]
-) -> Observations:
+def _observations(context: Context, episode: Episode, stacks: StackDifference) -> Observations:
     lead, layout = episode.lead, context.layout
     counters, is_throttled = episode.symptoms.text(episode.cause), throttled(_signs(context, episode))
-    also_waiting = sum(other.cause == "input" for other in together) if episode.cause == "input" else 0
+    also_waiting = episode.companions_waiting if episode.cause == "input" else 0
     # Two nodes may each have had a slow disk from the start.
     shared = also_waiting > lead.chronic
     chance = f"The model puts the chance of a faulty machine at {lead.probability:.0%}"
@@ -123,7 +120,7 @@ def _observations(
     )
 
 
-def _summary(context: Context, episode: Episode, peers: Ints, together: int) -> str:
+def _summary(context: Context, episode: Episode, peers: Ints) -> str:
     layout, ranks, lead = context.layout, episode.ranks, episode.lead
     on_host = episode.cause in ("input", "gc") or lead.features["host_time"] or lead.standing == "habit"
     verb = "take" if on_host or lead.features["inferred"] else "compute"
@@ -134,8 +131,8 @@ def _summary(context: Context, episode: Episode, peers: Ints, together: int) -> 
     if lead.shape.intermittent:
         summary += f" on average, in bursts of {np.exp(lead.shape.height):.2f}x"
     summary += f"; {detail}." if (detail := _detail(context, episode)) else "."
-    if together:
-        summary += f" {counted(together, 'other node')} slowed with it."
+    if episode.incident:
+        summary += f" {counted(episode.companions, 'other node')} slowed with it."
     return summary if episode.holds_job_up else f"{summary} That may still be its work, or noise."
 
 

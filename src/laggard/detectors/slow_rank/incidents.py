@@ -34,7 +34,10 @@ def report(context: Context, episodes: dict[str, Episode], names: list[str]) -> 
         if len(members) >= needed and not episode.incident:
             known = (member.incident for member in members if member.incident)
             episode.incident = next(known, context.findings.id_of(members[0].key))
-        finding = describe(context, episode, culprits, [each for each in members if each is not episode])
+        waiting = sum(member.cause == "input" for member in members if member is not episode)
+        episode.companions = max(episode.companions, len(members) - 1)
+        episode.companions_waiting = max(episode.companions_waiting, waiting)
+        finding = describe(context, episode, culprits)
         context.post(episode.key, finding, episode.first_step, episode.started_ns)
 
 

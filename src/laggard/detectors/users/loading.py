@@ -2,10 +2,12 @@
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import import_module
+from pathlib import Path
 
 from laggard.detectors.window import Alarm, Detector, Window
+from laggard.schema.config import Config
 from laggard.schema.errors import LaggardError
 
 
@@ -36,3 +38,11 @@ def ask(name: str, detector: Detector, window: Window) -> list[Alarm]:
             f"detector {name} failed on job {window.job}, steps {window.first_step}-{window.last_step}:"
             f" {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
         ) from None
+
+
+def with_detectors(config: Config, names: Iterable[str]) -> Config:
+    """Adds these to the config's detectors, and refuses at once any that cannot be loaded."""
+    every = tuple(dict.fromkeys([*config.detection.detectors, *names]))
+    for name in every:
+        imported(name, str(Path.cwd()))
+    return config.model_copy(update={"detection": config.detection.model_copy(update={"detectors": every})})

@@ -139,7 +139,8 @@ class ImbalanceDetector(JobDetector):
             if finding := found[name]:
                 finding.job_slowdown = episode.loss.slowdown
                 finding.gpu_hours_lost = context.gpu_hours(episode.loss.total_ns)
-                context.post(episode.key, finding, episode.first_step, episode.started_ns)
+                finding.summary = context.acquitting(finding.summary)
+            context.post(episode.key, finding, episode.first_step, episode.started_ns)
 
     def _price(self, context: Context) -> None:
         timed = context.what_if.timed
@@ -183,7 +184,7 @@ class ImbalanceDetector(JobDetector):
             cause="workload",
             factor=factor,
             summary=f"All of {layout.role_name(rank)} ({wording.rank_list(ranks)}) has {factor:.2f}x"
-            " the work of the other stages. No node is at fault.",
+            " the work of the other stages.",
             evidence=Evidence(advice="Move layers from this stage to the others."),
         )
 
@@ -204,14 +205,15 @@ class ImbalanceDetector(JobDetector):
         factor = median(np.array([load.uneven_factor for load in loads]))
         why = "it has more tokens" if by_tokens else "which rank that is keeps changing"
         if heavy and not by_tokens:
-            why = f"{wording.rank_list(heavy)} are slow together, like one replica or one stage"
+            why = f"lately that is {wording.rank_list(heavy)}, like one replica or one stage"
         advice = "Pack or sort sequences, or balance the experts, so that ranks get equal work."
+        if not context.layout.knows_roles:
+            advice += " It may be a heavy pipeline stage: give `role` in `ranks`, or `groups`, to tell."
         return Finding(
             kind="work_imbalance",
             cause="workload" if by_tokens or heavy else "unknown",
             factor=factor,
-            summary=f"Each step's busiest rank takes {factor:.2f}x its peers' time, and {why}."
-            " No node is at fault.",
+            summary=f"Each step's busiest rank takes {factor:.2f}x its peers' time, and {why}.",
             evidence=Evidence(
                 advice=advice if by_tokens else f"Record `tokens` to see if it is the data. {advice}"
             ),
@@ -236,8 +238,8 @@ class ImbalanceDetector(JobDetector):
             kind="pauses",
             cause="gc" if is_gc else "unknown",
             summary=f"Ranks pause in turn for about {wording.duration(length_ns)}"
-            f"{' to collect garbage' if is_gc else ''}, in {len(pauses)} of the last {len(self.loads)} steps."
-            " No node is at fault.",
+            f"{' to collect garbage' if is_gc else ''},"
+            f" in {len(pauses)} of the last {len(self.loads)} steps.",
             evidence=Evidence(
                 facts=[f"The longest pause of a step fell on {wording.rank_list(ranks)}."],
                 advice="Turn automatic garbage collection off,"

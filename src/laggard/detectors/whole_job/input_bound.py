@@ -102,8 +102,9 @@ class InputBoundDetector(JobDetector):
             cause="input",
             job_slowdown=lasted / max(lasted - lost_ns[during].mean(), lasted / 100),
             gpu_hours_lost=context.gpu_hours(self.loss.total_ns),
-            summary=f"Ranks wait for data for {wording.duration(waited)} of each {wording.duration(lasted)}"
-            " step. No node is at fault.",
+            summary=context.acquitting(
+                f"Ranks wait for data for {wording.duration(waited)} of each {wording.duration(lasted)} step."
+            ),
             evidence=Evidence(
                 series=Series("wait for data", "s", steps.tolist(), seconds, [0.0] * len(seconds)),
                 advice=_ADVICE,

@@ -245,9 +245,8 @@ def _grown_parts(context: Context, shift: Shift, growth_ns: float) -> dict[str, 
 def _explained(context: Context, first_step: int, factor: float) -> bool:
     """By a finding that began with the shift, or that is large enough: a cost is only an estimate."""
     for finding in context.findings.open.values():
-        is_fault = (
-            KINDS[finding.kind].blames and not KINDS[finding.kind].stops_job and finding.action != "none"
-        )
+        meaning = KINDS[finding.kind]
+        is_fault = meaning.blames and not meaning.stops_job and meaning.degrades(finding)
         apart = abs((finding.first_step or 0) - first_step)
         large = factor - 1 <= 3 * ((finding.job_slowdown or 1) - 1)
         if (is_fault and (large or apart <= 4)) or (

@@ -41,5 +41,8 @@ class DetectionConfig(Settings):
     hang_grace_s: float = Field(default=600.0, gt=0)
     hang_grace_train_s: float = Field(default=60.0, gt=0)
 
+    # Your own, each as `module:Class`. They run beside the built-in ones, and only raise suspects.
+    detectors: tuple[str, ...] = ()
+
     # Short enough to show when a fault began on a heat map, long enough to keep the database small.
     summary_steps: int = Field(default=10, ge=1)

@@ -14,6 +14,9 @@ class ServiceConfig(Settings):
     # A job without heartbeats is quiet for a whole step, however long that takes.
     job_silence_steps: float = Field(default=5.0, gt=1)
 
+    # Sweep verdicts and operators' labels move the model for the jobs that start later.
+    learn_from_labels: bool = True
+
     # Heat and throttling last minutes, and `nvidia-smi` is too slow to run every second.
     sample_every_s: float = Field(default=5.0, gt=0)
 

@@ -8,6 +8,7 @@ from laggard.service.context import Service
 from laggard.service.doctor.collect import examine_files, examine_topic
 from laggard.service.server.folder_feed import FolderFeed
 from laggard.service.server.kafka_feed import results_task
+from laggard.service.server.learning import learning_task
 from laggard.service.tasks import Task
 from laggard.service.worker.consumer import worker_task
 
@@ -21,9 +22,11 @@ def kafka_feed(
     return [
         worker_task(broker, topics, service.config, loaded),
         results_task(broker, topics, service, until_idle_s),
+        learning_task(service, loaded),
     ]
 
 
 def folder_feed(service: Service, folder: Path, model: Path | None, until_idle_s: float | None) -> list[Task]:
     service.examine = lambda nodelist: examine_files([folder], nodelist)
-    return [FolderFeed(folder, service, load_model(model), until_idle_s).run]
+    loaded = load_model(model)
+    return [FolderFeed(folder, service, loaded, until_idle_s).run, learning_task(service, loaded)]

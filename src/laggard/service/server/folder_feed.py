@@ -80,6 +80,8 @@ class FolderFeed:
 
     def _read(self) -> bool:
         """Returns whether there was anything new."""
+        if self._service.learned:
+            self._jobs.adopt(self._service.learned)
         files = [path for path in files_under([self._folder]) if table_of(path)]
         live = read_appended(self._tailer, files, self._folder)
         self._jobs.take(live)

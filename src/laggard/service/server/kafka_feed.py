@@ -13,7 +13,7 @@ from kafka.errors import KafkaError
 from laggard.files.input_file import READ_ERRORS
 from laggard.kafka.broker import Broker, Topics, held_offsets
 from laggard.kafka.results import NewerFormatError, Received
-from laggard.kafka.routing import send_end_of_input
+from laggard.kafka.routing import send_correction, send_end_of_input
 from laggard.kafka.sender import Sender
 from laggard.kafka.telemetry import Record
 from laggard.schema.results import Results
@@ -63,12 +63,17 @@ class ResultsConsumer:
         self._consumer.assign(results)
         for part in results:
             self._consumer.seek(part, self._stored[part])
-        polled_at, ending = 0.0, False
+        polled_at, ending, sent = 0.0, False, None
         while not stop.is_set():
             if polled := self._consumer.poll(100):
                 self._store(polled)
             if time.monotonic() - polled_at < _POLL_EVERY_S:
                 continue
+            if (learned := self._service.learned) and learned != sent:
+                with closing(Sender(self._broker)) as sender:
+                    send_correction(sender, self._topics, learned)
+                    sender.flush()
+                sent = learned
             done = self._poll_offsets()
             polled_at = time.monotonic()
             if done and ending:

@@ -10,8 +10,9 @@ from typing import TypeVar
 import polars as pl
 
 from laggard.detectors.contract import worsen
+from laggard.detectors.model.online import Correction
 from laggard.ingest.live.rows import LiveRows
-from laggard.pipeline import Model, Pipeline
+from laggard.pipeline import Model, Pipeline, load_model
 from laggard.pipeline.runs import time_of
 from laggard.schema.config import Config
 from laggard.schema.errors import LaggardError
@@ -51,13 +52,15 @@ class IngestState:
     """The last attempt of each job whose state was freed. Its rows count as late until it runs again."""
     last_runs: dict[str, tuple[int, int]] = field(default_factory=dict)
     """For those jobs, the attempt of their last results and the time at which that run last moved."""
+    correction: Correction | None = None
+    """The latest that the server has learned from labels."""
 
 
 class JobPipelines:
     """Each job has a pipeline of its own, so data that breaks one cannot stop the others."""
 
     def __init__(self, config: Config, model: Model | None, checkpoint: Mapping[str, bytes]) -> None:
-        self._config, self._model = config, model
+        self._config, self._base = config, model or load_model(None)
         self._pipelines: dict[str, Pipeline] = {}
         self._quiet_s: dict[str, float] = {}
         self._unsaved: set[str] = set()
@@ -83,6 +86,22 @@ class JobPipelines:
             except _FAILURES as error:
                 episode = f"not loaded {self.ingest.input.rows}"
                 self._start_afresh(job, episode, "This job's saved state could not be loaded", error)
+
+    @property
+    def _model(self) -> Model:
+        correction = self.ingest.correction
+        return (
+            correction.applied_to(self._base)
+            if correction and self._config.service.learn_from_labels
+            else self._base
+        )
+
+    def adopt(self, correction: Correction) -> None:
+        """For the jobs and attempts that start from here on."""
+        if correction != self.ingest.correction:
+            self.ingest.correction = correction
+            for pipeline in self._pipelines.values():
+                pipeline.model = self._model
 
     def feed(self, batch: Batch) -> None:
         self.ingest.input.rows += batch.rows.height

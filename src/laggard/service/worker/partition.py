@@ -5,7 +5,7 @@ import time
 from laggard.kafka.broker import Topics
 from laggard.kafka.checkpoints import Checkpoint, CheckpointWriter
 from laggard.kafka.results import Progress, send_results
-from laggard.kafka.routing import is_end_of_input, is_misrouted, reroute, send_dead_letter
+from laggard.kafka.routing import correction_in, is_end_of_input, is_misrouted, reroute, send_dead_letter
 from laggard.kafka.sender import Sender
 from laggard.kafka.telemetry import Record, decode
 from laggard.service.worker.jobs import JobPipelines
@@ -39,6 +39,8 @@ class Partition:
             ends_input = is_end_of_input(record)
             if is_misrouted(self._topics, record):
                 reroute(self._sender, self._topics, record)
+            elif correction := correction_in(record):
+                self._jobs.adopt(correction)
             elif not ends_input:
                 pending.append(record)
             if ends_input or (self._flushes_to_repeat and self.next_offset >= self._flushes_to_repeat[0]):
