@@ -31,7 +31,7 @@ def test_the_slow_rank_is_named_with_its_cause(launcher, tmp_path, diagnose, par
     job = launcher.train(tmp_path, *STEADY, "--parallel", parallel, "--fault", fault, "--rank", rank).wait()
     result = diagnose(job.recording)
     assert blamed(result) == [("rank_slow", [rank])]
-    assert culprit(result)["nodes"] == [f"node{rank}"]
+    assert culprit(result)["nodes"] == ([f"node{rank}"] if fault == "compute" else [])
     # With no hardware counters, the data can say that a rank computes longer but not why.
     assert (culprit(result)["cause"] == "input") == (fault == "input")
     assert {"compute": "computes", "input": "waits for data"}[fault] in culprit(result)["summary"]

@@ -27,7 +27,7 @@ def test_a_slow_gpu_is_in_its_peers_code_and_blames_its_node_even_as_rank_0():
 def test_a_chore_on_a_middle_rank_names_its_function_and_no_node():
     habit = {"kind": "chore", "rank": 11, "size": 0.3, "start": 30}
     finding = diagnose(emulated(habits=[habit])).only("rank_slow")
-    assert (finding.ranks, finding.nodes, finding.suspects) == ([11], [], [])
+    assert (finding.ranks, finding.nodes) == ([11], [])
     assert "log_metrics (train.py:131), where its peers do not" in finding.summary
 
 

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.alone
 
 FRAMEWORKS = ["trainer", "accelerate", "lightning", "deepspeed"]
 # Those that save start their faulty runs from the checkpoint, so that their own step numbers are tested.
-SAVED_AT, FAULT_AT, STEPS = 8, 26, 52
+SAVED_AT, FAULT_AT, STEPS = 8, 26, 62
 # The frameworks want these to be set. The ranks meet in a file.
 ENVIRONMENT = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1, "LOCAL_WORLD_SIZE": 3, "HF_TOKEN": "a-secret"}
 
