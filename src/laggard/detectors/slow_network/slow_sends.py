@@ -92,7 +92,7 @@ class SlowSendDetector(JobDetector):
         context.post(self.key, finding, first_step, context.recent.start_of(first_step))
 
     def _resolve_if_over(self, context: Context, steps: Ints, over_ns: Floats, wire_ns: float) -> None:
-        late = (over_ns - self.usual_ns >= wire_ns / 4).any(axis=1)
+        late = np.asarray((over_ns - self.usual_ns >= wire_ns / 4).any(axis=1))
         if late[-_LATEST:].any():
             context.findings.post(self.key, replace(context.findings.open[self.key]), context.now_ns)
         else:

@@ -133,7 +133,7 @@ def _record(runs: Rated, floor: float, blame: Blame, records: dict[str, _Record]
 def _record_all_at_once(by_rail: list[tuple[Rated, float, Blame]], records: dict[str, _Record]) -> None:
     """With all rails at once, two GPUs that share a NIC show. So do flows that collide between switches.
 
-    So a node is blamed only if its other rails never collided.
+    So a node is blamed only if it has other rails, and they never collided.
     """
     for node in {node for _, _, blame in by_rail for node in blame.blamed}:
         elsewhere = [
@@ -144,7 +144,7 @@ def _record_all_at_once(by_rail: list[tuple[Rated, float, Blame]], records: dict
         ]
         for runs, _, blame in by_rail:
             own = [(share, _shortfall(one, share, node)) for one, share in runs if node in one.nodes]
-            if node in blame.blamed and not any(elsewhere):
+            if node in blame.blamed and elsewhere and not any(elsewhere):
                 records[node].faults += [(share, f"with all rails at once, {text}") for share, text in own]
 
 
