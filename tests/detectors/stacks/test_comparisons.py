@@ -65,6 +65,12 @@ def test_a_rank_that_is_a_third_of_a_step_late(own, peers, place, differs, same)
     assert place in found.sentence
 
 
+def test_a_frameworks_way_to_a_model_that_is_too_quick_to_be_sampled_sets_no_rank_apart():
+    stack = "train.py:main:200;site-packages/lightning/call.py:_call_strategy_hook:9;model.py:forward:44"
+    found = profiles.compare(Profile({stack: 100}), Profile({ALL_REDUCE: 300}), lateness=0.9)
+    assert (found.place, found.differs) == ("forward (model.py:44)", False)
+
+
 def test_an_excess_spread_over_many_lines_names_their_function():
     lines = [f"train.py:main:230;report.py:plot:{line}" for line in range(10, 30)]
     own = Profile({FORWARD: 160} | dict.fromkeys(lines, 2))

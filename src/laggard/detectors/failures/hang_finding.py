@@ -63,6 +63,8 @@ def hang_findings(
             attribution = attribute(_observations(chains, signs, stop, ranks, stacks))
             finding = _rank_hang(chains, signs, ranks, culprits[ranks[0]], inferred, attribution)
             stacks.add_to(finding)
+            if stacks.differs and not attribution.conclusive:
+                finding.evidence.advice = f"Find what it waits for in {stacks.place}."
             found.append(finding)
             conclusive |= attribution.conclusive
         return found, conclusive

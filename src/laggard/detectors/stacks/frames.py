@@ -84,6 +84,12 @@ def _frame(text: str) -> Frame:
     return Frame(file, function, line)
 
 
+def without_way_to_model(frames: Stack) -> Stack:
+    """Leaves out the library frames through which a framework calls the model, as it does on every rank."""
+    model_at = max((index for index, frame in enumerate(frames) if frame.function == "forward"), default=0)
+    return (*(frame for frame in frames[:model_at] if frame.in_script), *frames[model_at:])
+
+
 def most_telling(frames: Stack) -> Frame:
     """The innermost frame of the script's own, or else of a library other than torch and Python's."""
     own = [frame for frame in frames if frame.in_script]

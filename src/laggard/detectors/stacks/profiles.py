@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from laggard.detectors.stacks.difference import StackDifference
-from laggard.detectors.stacks.frames import Frame, Stack, frames_of, most_telling
+from laggard.detectors.stacks.frames import Frame, Stack, frames_of, most_telling, without_way_to_model
 from laggard.schema.findings import Hotspot
 
 # Hundreds of lines are tested at once.
@@ -52,7 +52,8 @@ def compare(own: Profile, peers: Profile, lateness: float) -> StackDifference:
     by_excess = sorted(own.stacks, key=lambda folded: (-_stack_excess(folded, own, peers), folded))
     path = next(filter(None, (_through(holders, frames_of(folded)) for folded in by_excess)))
     named = most_telling(path)
-    differs = any(frame.loads_data or _only_its_own(frame, own, peers) for frame in path)
+    is_loading = any(frame.loads_data for frame in path)
+    differs = is_loading or any(_only_its_own(frame, own, peers) for frame in without_way_to_model(path))
     where = f"{named.place()}, where its peers do not" if differs else named.place()
     return StackDifference(
         differs=differs,
