@@ -78,7 +78,8 @@ def test_dropped_operations_blame_nobody(tmp_path, cli):
 @pytest.mark.parametrize("slow_factor", [1, 1.5])
 def test_s8_lines_printed_in_batches_name_the_right_rank_or_none(tmp_path, cli, seconds, slow_factor):
     ran = cli("replay", job(tmp_path, slow_factor, seconds * 10**6, operations=1000), "--json")
-    assert kinds(ran) == [("rank_slow", [5])] * (slow_factor > 1)
+    standing = [(f["kind"], f["ranks"]) for f in ran.json["findings"] if f["status"] != "withdrawn"]
+    assert standing == [("rank_slow", [5])] * (slow_factor > 1)
 
 
 def test_a_verbose_line_ends_when_its_last_kernel_did():

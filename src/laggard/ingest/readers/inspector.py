@@ -120,12 +120,17 @@ def _emit(source: InputFile, rows: pl.DataFrame, owner: Owner, out: RowSink) -> 
     out.emit(source, "ranks", ranks, owner)
     out.emit(source, "groups", rows.select("group", "rank").unique().sort("group", "rank"), owner)
     # The Inspector drops records. An operation that a member did not log would count as its compute time.
+    kind = "group", "op"
+    rows = rows.with_columns(nth=pl.col("seq").rank("dense").over(kind).cast(pl.Int64))
     whole = rows.filter(pl.len().over(_OPERATION) == pl.col("rank").n_unique().over("group"))
     if whole.height < rows.height:
         out.note(
             f"{rows.height - whole.height:,} Inspector records were left out, as not every member logged "
             "the operation; a shorter NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS drops fewer."
         )
+    # Each operation that is left stands for the waits of those that were left out before it.
+    stands_for = pl.col("nth").diff().fill_null(1).over(*kind, "rank", order_by="nth")
+    whole = whole.with_columns(pl.col("blocked_ns") * stands_for)
     for part in whole.iter_slices(RUN_ROWS):
         out.emit(source, "collectives", part, owner)
 
