@@ -17,7 +17,7 @@ from laggard.recorder.steps import Steps
 
 # Samples in a step, and the shortest and longest time between two.
 THIN = 4, 0.025, 0.2
-DENSE = 32, 0.01, 0.05
+DENSE = 16, 0.01, 0.125
 # A call that holds the interpreter lock delays a sample, which then stands for those that were missed.
 MAX_WEIGHT = 10
 MAX_SAMPLES_IN_STEP = 2048
