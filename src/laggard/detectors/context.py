@@ -12,7 +12,6 @@ from laggard.detectors.model import Model
 from laggard.detectors.signals.layout import Layout
 from laggard.detectors.signals.recent_steps import RecentSteps
 from laggard.detectors.stats.arrays import Floats, Mask, no_floats
-from laggard.detectors.whatif.prices import Loss as Loss
 from laggard.detectors.whatif.prices import WhatIf
 from laggard.schema.config.detection import DetectionConfig
 from laggard.schema.findings import Action, Finding, timestamp
