@@ -85,6 +85,15 @@ def test_a_log_of_step_times_is_compared_as_a_whole(runs, tmp_path):
     assert result.changes[0].seconds == pytest.approx(result.seconds)
 
 
+def test_it_says_what_it_leaves_out(runs, tmp_path):
+    job = Job(ranks=8, steps=40)
+    job.own[[10, 30]] += 5
+    job.tables()["steps"].write_parquet(tmp_path / "steps.parquet")
+    long_steps, *parts = laggard.compare(runs / "old", tmp_path).notes[:3]
+    assert long_steps.endswith("none in the first run, 2 (12.3 s in all) in the second.")
+    assert [note.split("`")[1] for note in parts] == ["input", "communication"]
+
+
 def test_stored_jobs_a_server_and_the_report_give_the_same(runs):
     db = runs / "laggard.duckdb"
     expected = laggard.compare(runs / "old", runs / "new")
@@ -102,6 +111,8 @@ def test_stored_jobs_a_server_and_the_report_give_the_same(runs):
         (["old", "nowhere"], "nowhere: no such file, folder or stored job; those stored are new, old"),
         (["old", "new@3"], "attempt 3, has no times of training steps"),
         (["old", "new", "--threshold", "-1"], "give a share of the step"),
+        (["old", "new", "--threshold", "5"], "such as 0.05 for 5%"),
+        (["old", "new", "--job", "other"], "neither run holds it"),
     ],
 )
 def test_bad_arguments_are_named(runs, cli, arguments, says):

@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import asdict
 
+import duckdb
 import pytest
 
 import laggard
@@ -41,6 +42,16 @@ def test_every_row_is_kept(store):
         rows = [list(row.values()) for row in store.rows(f"SELECT {columns} FROM {table}")]
         assert rows, table
         assert sorted(rows, key=str) == sorted(stored["rows"], key=str), table
+
+
+def test_findings_that_each_hold_their_incidents_whole_cost_get_shares_of_it(tmp_path):
+    db = unpacked_database(tmp_path)
+    with duckdb.connect(db) as connection:
+        connection.execute(
+            "INSERT INTO findings SELECT * REPLACE (id || 'b' AS id) FROM findings WHERE kind = 'rank_hang'"
+        ).fetchall()
+    hangs = laggard.open_results(db).findings.filter(kind="rank_hang")
+    assert hangs["gpu_hours_lost"].to_list() == pytest.approx([0.214 / 2] * 2)
 
 
 def test_the_json_in_its_rows_is_read_whole(store):

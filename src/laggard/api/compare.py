@@ -35,6 +35,8 @@ def compare(
     """
     given = os.fspath(a), os.fspath(b)
     first, second = (_load_run(name, Path(db), url, job) for name in given)
+    if job is not None and job not in (first.job, second.job):
+        raise LaggardError(f"--job {job}: neither run holds it; they hold {first.job} and {second.job}")
     result = compare_runs(first, second, threshold)
     # Two recordings of one job go by the names that they were given.
     return replace(result, jobs=given) if result.jobs[0] == result.jobs[1] else result

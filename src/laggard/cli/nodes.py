@@ -64,7 +64,7 @@ def nodes(
     if since is not None and not worst:
         raise LaggardError("--since needs --worst")
     if worst:
-        _print_offenders(health.worst(db, url, since), as_json)
+        _print_offenders(health.worst(db, url, since), since, as_json)
         return
     fleet = health.overview(db, url, node)
     if exclude_list:
@@ -232,12 +232,13 @@ def _print_fleet(fleet: Overview, everything: bool) -> None:
         print(", ".join(f"{count:,} {state}" for state, count in counts) or "No node is known yet.")
 
 
-def _print_offenders(offenders: Sequence[Offender], as_json: bool) -> None:
+def _print_offenders(offenders: Sequence[Offender], since: str | None, as_json: bool) -> None:
     if as_json:
         print_json({"format": FORMAT, "nodes": [asdict(one) for one in offenders]})
         return
     if not offenders:
-        print("No stored job blames a node, and none is suspected or slow in more than one.")
+        within = "" if since is None else f" within --since {since}"
+        print(f"No stored job{within} blames a node, and none is suspected or slow in more than one.")
         return
     rows = [
         (one.node, f"{one.score:.1f}", one.record, number(one.hours), one.pace, number(one.gpu_hours_lost))

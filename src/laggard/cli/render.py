@@ -21,6 +21,7 @@ from laggard.schema.wording import (
     next_step,
     period,
     rank_list,
+    steps_done,
     time_use,
 )
 
@@ -131,9 +132,7 @@ def _print_headline(job: JobSummary) -> None:
     size = [counted(job.ranks, "rank") + (f" on {counted(job.nodes, 'node')}" if job.nodes else "")]
     size = size if job.ranks else []
     if job.steps:
-        size.append(
-            counted(job.steps, "step") + (f" of {job.step_seconds:.3g} s" if job.step_seconds else "")
-        )
+        size.append(steps_done(job))
     if job.end_reason not in (None, "finished"):
         size.append(f"ended: {job.end_reason}".replace("_", " "))
     name = _one_line(job.job) + (f" (attempt {job.attempt})" if job.attempt else "")

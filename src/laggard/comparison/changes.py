@@ -29,9 +29,10 @@ _MIN_TOKEN_CHANGE = 0.05
 
 def compare_runs(first: StoredRun, second: StoredRun, threshold: float = DEFAULT_THRESHOLD) -> RunComparison:
     """A regression is a step longer by more than the share `threshold`, with its interval above zero."""
-    if not 0 <= threshold < math.inf:
-        raise LaggardError(f"threshold {threshold}: give a share of the step, such as 0.05")
-    before, after = _seconds(first), _seconds(second)
+    if not 0 <= threshold < 1:
+        raise LaggardError(f"threshold {threshold:g}: give a share of the step below 1, such as 0.05 for 5%")
+    names = _names(first, second)
+    (before, long_before), (after, long_after) = _seconds(first), _seconds(second)
     totals = np.nansum(before, axis=1), np.nansum(after, axis=1)
     before_s, after_s = float(totals[0].mean()), float(totals[1].mean())
     interval = _interval(after_s - before_s, margin(*totals))
@@ -39,7 +40,7 @@ def compare_runs(first: StoredRun, second: StoredRun, threshold: float = DEFAULT
     typical_rank_seconds, ranks = _rank_changes(first, second)
     nodes_before, nodes_after = set(first.nodes.values()), set(second.nodes.values())
     return RunComparison(
-        jobs=(_name(first), _name(second)),
+        jobs=names,
         steps=(len(before), len(after)),
         step_seconds=(_rounded(before_s), _rounded(after_s)),
         seconds=_rounded(after_s - before_s),
@@ -53,14 +54,19 @@ def compare_runs(first: StoredRun, second: StoredRun, threshold: float = DEFAULT
         settings=_setting_changes(first, second),
         nodes_removed=sorted(nodes_before - nodes_after) if nodes_after else [],
         nodes_added=sorted(nodes_after - nodes_before) if nodes_before else [],
-        notes=_notes(first, second, split=len(changes) > 1),
+        notes=[
+            *_long_step_notes(long_before, long_after),
+            *_part_notes(before, after),
+            *_notes(first, second),
+        ],
     )
 
 
-def _seconds(run: StoredRun) -> Floats:
-    """Steps x parts."""
+def _seconds(run: StoredRun) -> tuple[Floats, Floats]:
+    """Steps x parts: the steps that count, and the rare long ones."""
     parts_ns = np.array(run.parts_ns, np.float64)
-    return parts_ns[ordinary_steps(parts_ns)] / 1e9
+    ordinary = ordinary_steps(parts_ns)
+    return parts_ns[ordinary] / 1e9, parts_ns[~ordinary] / 1e9
 
 
 def _part_changes(before: Floats, after: Floats) -> list[PartChange]:
@@ -134,11 +140,27 @@ def _setting_changes(first: StoredRun, second: StoredRun) -> list[SettingChange]
     return changes
 
 
-def _notes(first: StoredRun, second: StoredRun, split: bool) -> list[str]:
+def _long_step_notes(before: Floats, after: Floats) -> list[str]:
+    if not (before.size or after.size):
+        return []
+    first, second = (
+        f"{len(steps):,} ({np.nansum(steps):,.1f} s in all)" if steps.size else "none"
+        for steps in (before, after)
+    )
+    return [f"Rare long steps are left out as checkpoints: {first} in the first run, {second} in the second."]
+
+
+def _part_notes(before: Floats, after: Floats) -> list[str]:
+    known = np.stack([np.isfinite(steps).any(axis=0) for steps in (before, after)])
+    if not known[:, PARTS.index("compute")].all():
+        return ["The parts of the step need own times or collectives in both runs."]
+    one_sided = [PARTS[index] for index in np.flatnonzero(known[0] != known[1])]
+    return [f"Only one run records `{part}`, so it counts as `other`." for part in one_sided]
+
+
+def _notes(first: StoredRun, second: StoredRun) -> list[str]:
     """What could not be compared."""
     notes = []
-    if not split:
-        notes.append("The parts of the step need own times or collectives in both runs.")
     if not (first.samples and second.samples):
         notes.append("Functions need `stacks` in both runs; laggard.recorder writes them.")
     if not (first.settings and second.settings):
@@ -150,9 +172,15 @@ def _interval(change: float, half_width: float | None) -> tuple[float, float] | 
     return None if half_width is None else (_rounded(change - half_width), _rounded(change + half_width))
 
 
-def _name(run: StoredRun) -> str:
-    return f"{run.job}@{run.attempt}" if run.attempt else run.job
+def _names(first: StoredRun, second: StoredRun) -> tuple[str, str]:
+    """A job's name alone stands for its latest attempt."""
+    two_attempts = first.job == second.job and first.attempt != second.attempt
+    one, other = (
+        f"{run.job}@{run.attempt}" if run.attempt or two_attempts else run.job for run in (first, second)
+    )
+    return one, other
 
 
 def _rounded(seconds: float) -> float:
-    return round(float(seconds), 6)
+    # Adding zero turns -0.0 into 0.0.
+    return round(float(seconds), 6) + 0.0

@@ -62,4 +62,4 @@ class TimeAccount:
     first_step: int | None
     last_step: int | None
     unsaved: float
-    """The part of `training` since the last checkpoint. 0 where checkpoints cannot be seen."""
+    """The part of `training` since the last checkpoint. 0 where the job may have saved one unseen."""

@@ -98,6 +98,12 @@ def cost(findings: Sequence[Finding]) -> str:
     return "; ".join(parts)
 
 
+def steps_done(job: JobSummary) -> str:
+    """`45 steps of 4.6 s`. The step is the one that the job's parts add up to."""
+    seconds = job.breakdown.step_seconds if job.breakdown else job.step_seconds
+    return counted(job.steps, "step") + (f" of {seconds:.3g} s" if seconds else "")
+
+
 def step_parts(job: JobSummary) -> str:
     """`2.1 s = 1.9 compute + 0.2 input`, without the parts that are too small to matter."""
     if job.breakdown is None or job.breakdown.compute is None:

@@ -131,6 +131,47 @@ def test_the_store_joins_attempts_that_no_worker_held_together(restarted, tmp_pa
         assert store.jobs() == with_goodput(job for results in attempts for job in results.jobs)
 
 
+def two_attempts(first_phase=None, finished=False, clocks=True):
+    """Each does 20 steps from step 0, and the second begins a minute after the first."""
+    given = []
+    for attempt in (0, 1):
+        job = Job(ranks=4, steps=20, attempt=attempt)
+        job.offset_ns += ns(60 * attempt)
+        steps = job.tables()["steps"].with_columns(
+            phase=pl.when(pl.col("step") == 0).then(pl.lit(first_phase, pl.String)),
+            duration_ns=pl.col("end_ns") - pl.col("start_ns"),
+        )
+        given += job.batches({"steps": steps if clocks else steps.drop("start_ns", "end_ns")})
+        if finished:
+            ends = steps.filter(step=19).select("rank", time_ns="end_ns", event=pl.lit("finished"))
+            given += job.batches({"events": ends})
+    return with_goodput(diagnose(given).jobs.values())[-1]
+
+
+def test_a_job_that_starts_over_repeats_its_steps():
+    job = two_attempts()
+    assert job.lost_time.repeated_steps == pytest.approx(job.goodput, abs=0.01)
+    assert job.goodput == pytest.approx(22.4 / 82.4, abs=0.01)
+
+
+@pytest.mark.parametrize("sign", [{"first_phase": "warmup"}, {"finished": True}])
+def test_the_recorders_own_count_or_a_finished_attempt_shows_no_repeats(sign):
+    assert two_attempts(**sign).lost_time.repeated_steps == 0
+
+
+def test_a_restart_of_unknown_length_gives_no_goodput():
+    job = two_attempts(clocks=False)
+    assert (job.goodput, job.lost_time, job.wall_seconds) == (None, None, None)
+
+
+def test_the_terminal_gives_one_length_of_the_step(cli, tmp_path):
+    steps = Job(ranks=4, steps=60, noise=0.2).tables()["steps"]
+    steps.write_parquet(tmp_path / "steps.parquet")
+    mean_s = (steps["end_ns"] - steps["start_ns"]).mean() / 1e9
+    headline, parts = cli("replay", tmp_path).out.splitlines()[:2]
+    assert f"steps of {mean_s:.3g} s" in headline and parts.startswith(f"  Step {mean_s:.3g} s = ")
+
+
 def test_a_live_job_has_gauges(tmp_path):
     with Store.open(tmp_path / "results.duckdb") as store:
         store.write(Results([summary(diagnose(loading(1.0, steps=20)))]))

@@ -46,7 +46,7 @@ class WallTimeDetector(JobDetector):
     """In steps, but for their pauses."""
     paused: LostTime = field(default_factory=LostTime)
     saved_at_s: float | None = None
-    """`stepping_s` at the last checkpoint. None while checkpoints cannot be seen."""
+    """`stepping_s` at the last checkpoint. None while the job may have saved one unseen."""
     usual_s: list[float] = field(default_factory=list)
     held: list[HeldStep] = field(default_factory=list)
     started_s: Floats = field(default_factory=no_floats)
@@ -67,11 +67,13 @@ class WallTimeDetector(JobDetector):
             return
         seconds, phase = sample.period / 1e9, context.detector(StepPartsDetector).phase(sample.step)
         count = 1 if self.last_step is None else max(sample.step - self.last_step, 1)
+        # The recorder labels its first steps. Other sources give the job's own step numbers.
+        from_scratch = self.first_step is None and sample.step <= 1 and phase is None
         if self.first_step is None:
             self.first_step = sample.step
             self.first_start_s = None if sample.end_ns is None else sample.end_ns / 1e9 - seconds
         self.last_step, self.last_end_s = sample.step, None if sample.end_ns is None else sample.end_ns / 1e9
-        if phase == "train" and self.saved_at_s is None:
+        if (phase == "train" or from_scratch) and self.saved_at_s is None:
             self.saved_at_s = 0.0
         if phase is None and sample.step - self.first_step < _WARM_UP_STEPS:
             phase = "warmup"
