@@ -131,6 +131,22 @@ def test_the_store_joins_attempts_that_no_worker_held_together(restarted, tmp_pa
         assert store.jobs() == with_goodput(job for results in attempts for job in results.jobs)
 
 
+def test_steps_with_no_rows_take_the_time_that_the_clock_shows():
+    job = Job(ranks=4, steps=200)
+    job.own[[150, 175]] += 20
+    steps = job.tables()["steps"]
+    found = summary(diagnose(job.batches({"steps": steps.filter(pl.col("step") % 10 == 0)})))
+    assert found.wall_seconds == pytest.approx(191 * 1.12 + 40, abs=1)
+    assert found.lost_time.checkpoints * found.wall_seconds == pytest.approx(40, abs=1)
+
+
+def test_traced_steps_that_were_laid_end_to_end_stand_for_those_between_them():
+    job = Job(ranks=4, steps=20)
+    job.step *= 10
+    found = summary(diagnose(job.batches(collectives=False)))
+    assert (found.wall_seconds, found.goodput) == pytest.approx((191 * 1.12, 1), rel=0.01)
+
+
 def two_attempts(first_phase=None, finished=False, clocks=True):
     """Each does 20 steps from step 0, and the second begins a minute after the first."""
     given = []

@@ -66,19 +66,24 @@ class WallTimeDetector(JobDetector):
         if not (sample.period > 0 and context.findings.numbered):
             return
         seconds, phase = sample.period / 1e9, context.detector(StepPartsDetector).phase(sample.step)
+        end_s = None if sample.end_ns is None else sample.end_ns / 1e9
         count = 1 if self.last_step is None else max(sample.step - self.last_step, 1)
+        usual = median(np.array(self.usual_s))
+        elapsed_s = np.nan if end_s is None or self.last_end_s is None else end_s - self.last_end_s
+        # The clock shows what steps with no rows took, unless it leaves no room for them, as in a trace.
+        if count > 1 and elapsed_s - seconds > usual / 2:
+            seconds = elapsed_s / count
         # The recorder labels its first steps. Other sources give the job's own step numbers.
         from_scratch = self.first_step is None and sample.step <= 1 and phase is None
         if self.first_step is None:
             self.first_step = sample.step
-            self.first_start_s = None if sample.end_ns is None else sample.end_ns / 1e9 - seconds
-        self.last_step, self.last_end_s = sample.step, None if sample.end_ns is None else sample.end_ns / 1e9
+            self.first_start_s = None if end_s is None else end_s - seconds
+        self.last_step, self.last_end_s = sample.step, end_s
         if (phase == "train" or from_scratch) and self.saved_at_s is None:
             self.saved_at_s = 0.0
         if phase is None and sample.step - self.first_step < _WARM_UP_STEPS:
             phase = "warmup"
 
-        usual = median(np.array(self.usual_s))
         without_input = seconds - np.nan_to_num(mean(sample.input)) / 1e9
         if phase not in (None, "train") or without_input >= LONG_STEP * usual:
             self._hold(HeldStep(phase, seconds, count))
