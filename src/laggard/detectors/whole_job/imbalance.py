@@ -140,7 +140,7 @@ class ImbalanceDetector(JobDetector):
                 finding.job_slowdown = episode.loss.slowdown
                 finding.gpu_hours_lost = context.gpu_hours(episode.loss.total_ns)
                 finding.summary = context.acquitting(finding.summary)
-            context.post(episode.key, finding, episode.first_step, episode.started_ns)
+                context.post(episode.key, finding, episode.first_step, episode.started_ns)
 
     def _price(self, context: Context) -> None:
         timed = context.what_if.timed

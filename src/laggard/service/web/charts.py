@@ -24,7 +24,9 @@ def axis(title: str = "", **settings: Any) -> Figure:
 
 def step_axis(first: int, last: int) -> Figure:
     """Leaves room for the step in which a job hangs."""
-    return axis("step", range=[first - 1, last + 2], tickformat=",d", showgrid=False)
+    # Over a few steps, Plotly would put ticks between whole numbers.
+    ticks = {"dtick": 1} if last - first < 8 else {}
+    return axis("step", range=[first - 1, last + 2], tickformat=",d", showgrid=False, **ticks)
 
 
 def named_axis(names: Sequence[str], title: str = "", most_ticks: int = 64, **settings: Any) -> Figure:
