@@ -166,14 +166,20 @@ class _Records:
         """Nodes that are out of service, or that open findings blame, are unhealthy."""
         if not self._exist:
             return placement.Occupancy()
-        findings = [finding for finding in report.findings if finding.status == "open"]
-        unhealthy = {node for finding in findings for node in finding.nodes}
-        unhealthy |= {node.name for node in overview(self._source(), self.url).nodes if node.out}
-        suspects = {node for finding in findings for node in finding.suspects}
         latest = {job.job: job for job in sorted(report.jobs, key=lambda job: job.attempt)}
         running = {
             (job.job, job.attempt) for job in latest.values() if not job.ended and job.verdict != "failed"
         }
+        nodes = overview(self._source(), self.url).nodes
+        unhealthy = {node.name for node in nodes if node.out}
+        suspects = {node.name for node in nodes if node.state == "watched"}
+        tracked = {node.name for node in nodes if node.since_s}
+        for finding in report.findings:
+            if finding.status == "open":
+                # A finding stays open when its job ends. From then on a server's record of the node decides.
+                settled = set() if (finding.job, finding.attempt) in running else tracked
+                unhealthy |= set(finding.nodes) - settled
+                suspects |= set(finding.suspects) - settled
         with result_source(self._source(), self.url) as source:
             placed = source.frame("placements").select("job", "attempt", "node").unique()
         busy = {node for job, attempt, node in placed.iter_rows() if (job, attempt) in running}

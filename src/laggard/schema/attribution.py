@@ -29,6 +29,8 @@ class Observations:
     """`n1/nic0 is down`."""
     node_silent: bool = False
     """Every process on the node fell silent at once, and there are at least two."""
+    agent_silent: bool = False
+    """Those include the agent, which is no part of the job."""
     scheduler_report: str = ""
     """The scheduler's own words, where they name this node as failed."""
 
@@ -65,8 +67,9 @@ def attribute(seen: Observations) -> Attribution:
     for_job, leads = _for_the_job(seen), _leads(seen)
     against = _against_the_node(seen)
     if seen.node_silent:
-        # A checkpoint or a stalled file system can block every process on a healthy node.
-        (leads if for_job else against).append("Every process on the node fell silent at once.")
+        # A checkpoint can block all of a job's processes on a healthy node.
+        is_explained = bool(for_job) and not seen.agent_silent
+        (leads if is_explained else against).append("Every process on the node fell silent at once.")
     chores = "It is the job's first or last rank, which often logs, saves or reads for the others."
     if seen.doubt:
         reasons = [*for_job, *[chores] * seen.first_or_last, *against, *leads, f"{seen.doubt}."]

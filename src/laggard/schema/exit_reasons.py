@@ -70,23 +70,27 @@ RULES = (
     Rule("time_limit", _UNTYPED, r"due to time limit|\bDeadlineExceeded\b"),
     Rule("preempted", _UNTYPED, r"due to preemption|\bpreempted\b"),
     Rule("cancelled", _UNTYPED, r"\bcancelled\b|due to job requeue"),
-    Rule("gpu_hardware", _TORCH, r"uncorrectable|\bECC error|cudaErrorECC|double.bit ECC|NVLink error"),
+    Rule("gpu_hardware", _TORCH, r"uncorrectable (ECC|NVLink)|(ECC|NVLink)_?Uncorrectable|cudaErrorECC"),
+    Rule("gpu_hardware", _TORCH, r"\bECC error|double.bit ECC|NVLink error"),
     Rule("gpu_hardware", _TORCH, r"fallen off the bus|GPU is lost|GPU has been lost"),
     Rule("out_of_memory", r"\w*MemoryError", r""),
     Rule("out_of_memory", _ANY, r"out.of.memory|\boom.kill|cannot allocate memory|can't allocate memory"),
     Rule("out_of_memory", _TORCH, r"\bOOM\b|_ALLOC_FAILED|std::bad_alloc"),
     Rule("mismatch", _TORCH, r"Detected mismatch between collectives|op\.preamble\.length <= op\.nbytes"),
+    # A storage client's errors read like a collective's: a timeout, a connection that is reset.
+    Rule("software", r"RuntimeError", r"(?<![\w.-])(S3|GCS|HTTPS?|boto\w*|(down|up)load\w*)[\s:]"),
     Rule("collective_timeout", _TORCH, r"watchdog (caught|got stuck|timeout)|collective operation timeout"),
     Rule("collective_timeout", _TORCH, r"timed out waiting( \d+ ?ms| for clients)|wait timeout after"),
     Rule("collective_timeout", _TORCH, r"socket timeout|monitoredBarrier|timeout caused pair closure"),
     Rule("collective_timeout", _TORCH, r"timed out initializing process group|client socket has timed out"),
     Rule("collective_timeout", _TORCH, r"\b(nccl|collective|barrier)\b.{0,60}\btime(d )?out"),
+    Rule("collective_timeout", _TORCH, r"timeout waiting for key"),
     Rule("collective_timeout", r"DistStoreError", r""),
     Rule("network", _TORCH, r"NET.IB ?: got (completion|async)|\bibv_\w+ failed|IBV_WC_RETRY_EXC"),
     Rule("peer_lost", _TORCH, r"(closed|reset) by (remote )?peer|remote process exit|ncclRemoteError"),
     Rule("peer_lost", _TORCH, r"communicator was aborted|broken pipe|connection refused"),
     Rule("peer_lost", r"DistNetworkError|ChildFailedError", r""),
-    Rule("peer_lost", r"Rendezvous(Connection|Closed)Error", r""),
+    Rule("peer_lost", r"Rendezvous(Connection|Closed|State)Error", r""),
     Rule("collective_timeout", r"RendezvousTimeoutError", r""),
     Rule("software", _TORCH, r"shared memory|Duplicate GPU detected|ncclInvalid"),
     Rule(
@@ -109,6 +113,7 @@ RULES = (
 _TYPE = re.compile(r"\s*(?:\w+(?:\.|::))*(\w*(?:Error|Exception|Interrupt|Exit|Timeout))(?::|\s*$)")
 # A word with a slash in it, or a source file's name. NCCL's `NET/IB` is no path.
 _PATH = re.compile(r"(?<!\S)(?!\S{0,8}NET/)(?=\S*?(?:[/\\]|\.(?:py|cc|cpp|cu|h)\b))\S+")
+_QUOTED_PATH = re.compile(r"""(['"])[~.]{0,2}/[^'"]*\1""")
 _XID = re.compile(r"\bXid\b(?: \([^)]*\))?\W{0,3}(\d{1,5})\b")
 _BUILD_FOLDER = re.compile(r"(?<![\w./+\-])[\w./+\-]*/(?=\w+\.(?:cc|cpp|cu|h|hpp):\d)")
 _CLASSIFIED_CHARS = 4096
@@ -117,7 +122,7 @@ _BRIEF_CHARS = 300
 
 def classify(message: str) -> Reason:
     """`message` is `Type: text`, as the last line of a traceback, or text alone."""
-    text = _PATH.sub(" ", message[:_CLASSIFIED_CHARS])
+    text = _PATH.sub(" ", _QUOTED_PATH.sub(" ", message[:_CLASSIFIED_CHARS]))
     error_type = found[1] if (found := _TYPE.match(text)) else ""
     from_the_driver = re.fullmatch(_TORCH, error_type)
     if from_the_driver and any(xids.severity(int(code)) == "fatal" for code in _XID.findall(text)):

@@ -81,6 +81,11 @@ class Story:
             nics=[at | {"time_ns": ns, "link_up": up} for ns, up in zip(times, states, strict=True)]
         )
 
+    def write(self, folder):
+        for number, batch in enumerate(batch for chapter in self.chapters for batch in chapter):
+            batch.rows.write_parquet(folder / f"{batch.table}-{number}.parquet")
+        return folder
+
     def told(self):
         """The findings at the end of the input, and every revision before it, of a stream of the chapters."""
         pipeline, outcome, revisions = Pipeline(), Outcome(), []

@@ -11,12 +11,6 @@ from tests.detectors.toy import Outcome, diagnose
 WEEKS_AGO = -21 * 86400
 
 
-def write(story, folder):
-    for number, batch in enumerate(batch for chapter in story.chapters for batch in chapter):
-        batch.rows.write_parquet(folder / f"{batch.table}-{number}.parquet")
-    return folder
-
-
 @pytest.mark.parametrize("codes", [(79, 45), (79, 154), (13, 79, 43)])
 @pytest.mark.parametrize("crashes", [False, True])
 def test_m1_the_worst_xid_counts_and_not_the_last(codes, crashes):
@@ -48,7 +42,7 @@ def test_m2_a_lesser_warning_speaks_of_timing_only_where_there_is_some():
 @pytest.mark.parametrize(("finishes", "verdict", "status"), [(False, "unknown", 3), (True, "healthy", 0)])
 def test_m3_a_job_that_stops_without_a_word_is_not_healthy(cli, tmp_path, finishes, verdict, status):
     story = Story().begin()
-    ran = cli("replay", write(story.finish() if finishes else story, tmp_path), "--check", "--json")
+    ran = cli("replay", (story.finish() if finishes else story).write(tmp_path), "--check", "--json")
     assert (ran.json["jobs"][0]["verdict"], ran.status) == (verdict, status)
 
 
@@ -67,7 +61,7 @@ def test_m5_one_old_flap_is_neither():
 
 def test_m6_where_all_have_entered_and_nothing_more_is_known_the_network_is_not_blamed(cli, tmp_path):
     story = Story().begin().stand(40, []).end(dict.fromkeys(RANKS, TIMEOUT))
-    text = " ".join(cli("replay", write(story, tmp_path)).out.split())
+    text = " ".join(cli("replay", story.write(tmp_path)).out.split())
     assert "HUNG" in text and "stuck in a kernel" in text and "network" not in text.lower()
 
 
@@ -114,7 +108,7 @@ def test_errors_of_ranks_that_waited_for_a_dead_node_do_not_clear_it():
 def test_a_stall_names_its_rank_within_seconds_and_explain_gives_a_hangs_reasons(cli, tmp_path):
     story = Story().begin().stand(7, [5])
     assert Outcome(findings=story.told()[1]).only("stall").ranks == [5]
-    folder, db = write(story.stand(600, [5]), tmp_path), tmp_path / ".results.duckdb"
+    folder, db = story.stand(600, [5]).write(tmp_path), tmp_path / ".results.duckdb"
     (finding,) = cli("replay", folder, "--db", db, "--json").json["findings"]
     text = " ".join(cli("explain", finding["id"], "--db", db).out.split())
     assert "Points at The machine (n3)." in text and "nothing in the job explains that" in text
@@ -125,7 +119,7 @@ def test_the_findings_of_an_ended_job_are_no_open_work(cli, tmp_path, ends):
     story, db = Story().begin().stand(30, [5]), tmp_path / ".results.duckdb"
     cli(
         "replay",
-        write(story.end({None: "STEP 7.0 ON n1 CANCELLED"}) if ends else story, tmp_path),
+        (story.end({None: "STEP 7.0 ON n1 CANCELLED"}) if ends else story).write(tmp_path),
         "--db",
         db,
     )

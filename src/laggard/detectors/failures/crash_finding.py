@@ -51,6 +51,9 @@ class Death:
 def crash_finding(death: Death, crashes: Crashes, signs: Signs) -> Finding:
     if death.reason == "mismatch":
         return _mismatch(death)
+    if death.reason in ("software", "out_of_memory") and "CUDA error" not in death.message:
+        # A job often fails at its start, when no step can yet show that an old fault is over.
+        signs = replace(signs, undated=False)
     layout, ranks = signs.layout, death.ranks
     if not ranks and death.reason in _MAY_BE_HARDWARE:
         ranks = signs.ranks_of_faulty_node()

@@ -98,8 +98,12 @@ def _observations(
     layout = signs.layout
     on_the_node = layout.ranks_on.get(layout.nodes[ranks[0]] or "", [])
     outside = set(ranks) - chains.inside
+    seen = signs.observations("hang", ranks)
+    if seen.node_silent and stacks.groups and stacks.groups[0].count < len(ranks):
+        # A dead node's last stacks are wherever its ranks happened to be. What blocks them all is one place.
+        stacks = StackDifference()
     return replace(
-        signs.observations("hang", ranks),
+        seen,
         stack_differs=stacks.place if stacks.differs else chains.odd_calls.get(ranks[0], ""),
         same_stack=stacks.same,
         phase=phase_of(stop, ranks),

@@ -20,10 +20,14 @@ from laggard.schema.findings import Cause, timestamp
 _MINUTE_NS = 60 * 10**9
 # An Xid can precede the stop that it causes by a few steps.
 _XID_BEFORE_NS = 10 * _MINUTE_NS
+# A program's Xid ends its process at once, so an earlier one is another program's.
+_OWN_XID_BEFORE_NS = _MINUTE_NS // 2
 # A log or a dump is dated by its timeout, which is 10 or 30 minutes after the stop.
 _XID_BEFORE_TIMEOUT_NS = _XID_AFTER_NS = 60 * _MINUTE_NS
 # A node's last samples and last heartbeats are this far apart at most, if they stopped together.
 _LAST_WORDS_NS = 3 * 10**9
+# A dead node is not left waiting for a sample that comes less often than this.
+_SLOWEST_AGENT_NS = 2 * _MINUTE_NS
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class Signs:
     """Of the step that does not end."""
     connections: pl.DataFrame
     """`src_rank`, `dst_rank` and the usual `bytes` of a step."""
+    undated: bool = True
+    """Whether an Xid or a dead link of unknown age counts, if no step has finished since it was seen."""
 
     @property
     def layout(self) -> Layout:
@@ -57,11 +63,13 @@ class Signs:
         fault, xid = self.fault_of(ranks), self._worst_xid(ranks)
         severity = xids.severity(xid.xid) if xid else "none"
         xid_text = f"{xids.name(xid.xid)} on {xid.device}" if xid else ""
+        gone = list(filter(self.is_gone, self.layout.nodes_of(ranks)))
         return Observations(
             symptom=symptom,
             hardware_error=f"{fault.text} on {fault.device}" if fault and fault.cause == "gpu" else "",
             bad_link=f"{fault.device}, {fault.text}" if fault and fault.cause == "nic" else "",
-            node_silent=any(map(self.is_gone, self.layout.nodes_of(ranks))),
+            node_silent=bool(gone),
+            agent_silent=any(map(self._agent_interval_ns, gone)),
             ambiguous_error=xid_text if severity == "unlisted" else "",
             own_error=f"{xid_text}, which programs cause" if severity == "application" else "",
         )
@@ -100,7 +108,7 @@ class Signs:
 
     @cached_property
     def bad_links(self) -> dict[str, str]:
-        return self.hardware.nic_faults(self.context.step, down_only=True)
+        return self.hardware.failed_links(self.context.step, self.undated)
 
     def all_ranks_lost(self, node: str) -> bool:
         """They fell silent when the job stopped, and none of them said that it ended."""
@@ -121,10 +129,16 @@ class Signs:
         """One silent process may only be paused, so it takes two: two ranks, or a rank and the agent."""
         if not (self.stop and self.all_ranks_lost(node)) or self.agent_reports(node):
             return False
-        _, interval_ns = self.hardware.last_sample(node) or (0, 0)
-        if interval_ns:
+        if interval_ns := self._agent_interval_ns(node):
             return self.stop.length_ns > interval_ns + 2 * _LAST_WORDS_NS
         return len(self.layout.ranks_on[node]) > 1
+
+    def _agent_interval_ns(self, node: str) -> int:
+        """The time between the node's samples, or 0 if they were not coming when its ranks fell silent."""
+        sampled_ns, interval_ns = self.hardware.last_sample(node) or (0, 0)
+        _, heard_ns = self._times_on(node)
+        was_running = sampled_ns + 2 * interval_ns + _LAST_WORDS_NS >= heard_ns
+        return interval_ns if was_running and interval_ns <= _SLOWEST_AGENT_NS else 0
 
     def _worst_xid(self, ranks: list[int]) -> DeviceEvent | None:
         events = {self._xids[name].xid: self._xids[name] for name in self._gpus_among(ranks, set(self._xids))}
@@ -150,10 +164,14 @@ class Signs:
 
     def _is_from_the_stop(self, event: DeviceEvent) -> bool:
         moved_ns, heard_ns = self._times_on(event.node)
+        if event.time_ns is None and not self.undated:
+            return False
         if event.time_ns is None or timestamp(moved_ns) is None:
             return event.step >= self.context.step
         dated_by_timeout = self.stop is not None and self.stop.length_ns == 0
         before_ns = _XID_BEFORE_TIMEOUT_NS if dated_by_timeout else _XID_BEFORE_NS
+        if self.stop and self.stop.length_ns and xids.severity(event.xid) == "application":
+            before_ns = _OWN_XID_BEFORE_NS
         return moved_ns - before_ns <= event.time_ns <= heard_ns + _XID_AFTER_NS
 
     def _times_on(self, node: str) -> tuple[int, int]:

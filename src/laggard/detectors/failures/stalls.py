@@ -96,7 +96,7 @@ class Stalls:
             return
         findings, conclusive = hang_findings(chains, signs, stop, finished)
         held_by = sorted(chains.roots or chains.unheard)
-        grace_s = _grace_s(context, stop, held_by)
+        grace_s = _grace_s(context, stop, held_by, findings)
         self.hung = stop.timed_out or stop.length_ns >= grace_s * 1e9 or conclusive
         if not (self.hung and findings):
             findings = [self._stall(chains, signs, stop, held_by, None if ended else grace_s)]
@@ -194,9 +194,12 @@ def median_time(times_ns: pl.Series) -> int:
     return middle_ns
 
 
-def _grace_s(context: Context, stop: Standstill, held_by: list[int]) -> float:
+def _grace_s(context: Context, stop: Standstill, held_by: list[int], findings: list[Finding]) -> float:
     config = context.config
-    if stop.training:
+    # A label of `train` does not rule out a debugger, or a chore that the job forgot to label.
+    attributions = (finding.evidence.attribution for finding in findings)
+    may_be_the_job = any(one and one.points_at != "machine" for one in attributions)
+    if stop.training and not may_be_the_job:
         return config.hang_grace_train_s
     # A rank that is silent in its phase may be dead.
     if phase_of(stop, held_by) and not stop.silent.intersection(held_by):

@@ -160,8 +160,8 @@ class Gauges:
             self._count_repeats(device, ((new == old) | ~known)[:THROTTLE].all(axis=0) & known[POWER])
         else:
             rose[ERRORS] = new[ERRORS] - old[ERRORS] > _STRAY_ERRORS
-            at = np.flatnonzero(new[LINK_UP] < old[LINK_UP])
-            self._note(device[at], time_ns[at], np.zeros(at.size), step)
+            at = np.flatnonzero((new[LINK_UP] == 0) & (old[LINK_UP] != 0))
+            self._note(device[at], np.where(old[LINK_UP] == 1, time_ns, 0)[at], np.zeros(at.size), step)
         self.rose_at[:, device] = np.where(rose, step, self.rose_at[:, device])
         self.latest[:, device] = np.where(known, new, old)
         blended = np.where(np.isfinite(smooth), smooth + _SMOOTHING * (new - smooth), new)
@@ -174,7 +174,7 @@ class Gauges:
         new = []
         for name, time_ns, code in zip(self.names(devices), times_ns.tolist(), codes.tolist(), strict=True):
             if self.table == "nics":
-                new.append(DeviceEvent(name, step, time_ns))
+                new.append(DeviceEvent(name, step, time_ns or None))
             elif xids.severity(int(code)) != "none":
                 new.append(DeviceEvent(name, step, time_ns if timestamp(time_ns) else None, int(code)))
         self.event_rows = pruned(pl.concat([self.event_rows, as_frame(new)]))
@@ -184,6 +184,10 @@ class Gauges:
         self.repeats[device] = np.where(same, self.repeats[device] + 1, 0)
         self.unchanged_ns[device] = np.where(same, lasted_ns, 0)
         self.refresh_ns[device] = np.where(same, self.refresh_ns[device], lasted_ns)
+
+    def is_sampled(self, device: int) -> bool:
+        """A kernel log has only Xids, and is silent while nothing happens."""
+        return self.table == "nics" or bool(np.isfinite(self.latest[:XID, device]).any())
 
     def frozen(self, least_ns: float = 0) -> Ints:
         """Power never reads the same for long on a busy GPU. Where it does on most, the source rounds it."""

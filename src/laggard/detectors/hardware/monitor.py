@@ -21,6 +21,8 @@ from laggard.schema.xids import severity
 _BEFORE_THE_JOB_NS = 600 * 10**9
 # A link that has gone down this often within this time is flapping.
 _FLAPS, _FLAPPING_NS = 2, 600 * 10**9
+# A host runs ahead of its GPU, so it may finish steps after its link has gone down.
+_STEPS_AFTER_A_DROP = 2
 
 
 @dataclass
@@ -60,9 +62,9 @@ class HardwareMonitor(JobDetector):
         return ahead
 
     def last_sample(self, node: str) -> tuple[int, int] | None:
-        """The time of the node's latest sample, and the time between its samples."""
+        """The time of the node's latest sample, and the time between its samples, which is 0 for a log."""
         samples = [
-            (int(gauges.time_ns[device]), int(gauges.interval_ns[device]))
+            (int(gauges.time_ns[device]), int(gauges.interval_ns[device]) if gauges.is_sampled(device) else 0)
             for gauges in (self.gpus, self.nics)
             for device, owner in enumerate(gauges.nodes)
             if owner == node and gauges.time_ns[device] >= 0
@@ -85,13 +87,13 @@ class HardwareMonitor(JobDetector):
             return []
         return self.gpus.names(np.flatnonzero(self.gpus.rose_at[g.ECC] >= since_step))
 
-    def nic_faults(self, since_step: int, down_only: bool = False) -> dict[str, str]:
+    def nic_faults(self, since_step: int) -> dict[str, str]:
         """The NICs that are down, flapping or counting errors. A port that was never up is only spare."""
         if not self.nics.index:
             return {}
         latest = self.nics.latest
         down = (latest[g.LINK_UP] == 0) & ((self.nics.smooth[g.LINK_UP] > 0) | ~(latest[g.TX_BYTES] == 0))
-        erring = (self.nics.rose_at[g.ERRORS] >= since_step) & (not down_only)
+        erring = self.nics.rose_at[g.ERRORS] >= since_step
         if erring.sum() > max(2, np.isfinite(self.nics.sampled_at).sum() / 10):
             # A few errors everywhere are the fabric's way; only a count far above the rest points anywhere.
             erring &= latest[g.ERRORS] > 10 * (1 + np.nanmedian(latest[g.ERRORS]))
@@ -100,12 +102,27 @@ class HardwareMonitor(JobDetector):
         faults |= dict.fromkeys(self.nics.names(np.flatnonzero(down)), "link down")
         return dict(sorted(faults.items()))
 
+    def failed_links(self, last_step: int, undated: bool) -> dict[str, str]:
+        """The links that can explain why a job stopped. One that it trained without cannot.
+
+        `undated` counts a link that was down in its first sample.
+        """
+        drops = {event.device: event for event in self.nics.events}
+        harmless = {
+            name
+            for name, drop in drops.items()
+            if drop.step < last_step - _STEPS_AFTER_A_DROP or not (drop.time_ns or undated)
+        }
+        faults = self.nic_faults(last_step)
+        down = [name for name, fault in faults.items() if fault == "link down" and name not in harmless]
+        return dict.fromkeys(self._flapping(), "link flapping") | dict.fromkeys(down, "link down")
+
     def _flapping(self) -> list[str]:
         nics = self.nics
         drops = Counter(
             event.device
             for event in nics.events
-            if nics.time_ns[nics.index[event.device]] - (event.time_ns or 0) <= _FLAPPING_NS
+            if event.time_ns and nics.time_ns[nics.index[event.device]] - event.time_ns <= _FLAPPING_NS
         )
         return [name for name, count in drops.items() if count >= _FLAPS]
 

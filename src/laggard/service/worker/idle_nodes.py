@@ -18,7 +18,8 @@ class IdleNodes:
         self._config, self._model = config, model
         self._last_ns: dict[tuple[str, int | None, int], int] = {}
 
-    def findings(self, gpus: pl.DataFrame) -> list[Finding]:
+    def note(self, gpus: pl.DataFrame) -> pl.DataFrame:
+        """Returns the new fatal Xids. It needs jobs' samples too, as a gauge keeps its code when they end."""
         new = []
         coded = gpus.filter(pl.col("xid") > 0).sort("time_ns").select("node", "gpu", "xid", "time_ns")
         for node, gpu, xid, time_ns in coded.iter_rows():
@@ -26,10 +27,14 @@ class IdleNodes:
                 if time_ns - self._last_ns.get((node, gpu, xid), 0) > _SAME_XID_NS:
                     new.append((node, gpu, xid, time_ns))
                 self._last_ns[node, gpu, xid] = time_ns
-        if not new:
+        return pl.DataFrame(new, coded.schema, orient="row")
+
+    def findings(self, gpus: pl.DataFrame) -> list[Finding]:
+        new = self.note(gpus)
+        if new.is_empty():
             return []
         pipeline = Pipeline(self._config, self._model)
-        pipeline.feed(Batch.of("gpus", pl.DataFrame(new, coded.schema, orient="row")))
+        pipeline.feed(Batch.of("gpus", new))
         findings = pipeline.finish().findings
         for finding in findings:
             finding.model = IDLE_NODE_MODEL

@@ -110,6 +110,8 @@ class JobPipelines:
                 self._reopen(job, batch.table, rows)
             if job is not None and attempt > self.ingest.ended.get(job, -1):
                 self._feed_job(job, attempt, Batch(batch.table, self._since_last_run(job, batch.table, rows)))
+                if batch.table == "gpus":
+                    self._idle_nodes.note(rows)
             elif batch.table == "gpus":
                 self._results.findings += self._idle_nodes.findings(rows)
             elif batch.table not in SAMPLE_TABLES:
