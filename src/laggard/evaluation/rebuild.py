@@ -24,7 +24,7 @@ from laggard.schema.config import Config
 from laggard.schema.progress import no_progress
 
 # Under the target of 0.1%, since a threshold that is chosen on a few false alarms is uncertain.
-_MODEL_FPR = 0.0006
+_MODEL_FPR = 0.0008
 _BASELINE_FPR = 0.002
 _BASELINE_JOBS = 120
 _BLOCK_STEPS = (10, 20, 40)

@@ -35,6 +35,8 @@ _AGAINST_FAULT = (
     *("end_rank", "replica_far", "replica_shaped", "input_elsewhere"),
     *("precedents", "precedent_share", "handover", "rival_16", "rival_32"),
 )
+# Every training job without roles has a heavy stage, so trees would doubt any fault in such a job.
+_ONLY_IN_PATTERNS = ("knows_roles",)
 _HARMLESS_FEATURES = (
     *("z", "excess", "height", "own_z", "scatter_z", "lately_z", "bounded_z", "length", "span", "duty"),
     *("current_run", "current_span", "chronic", "replica_shaped", "end_rank", "crowd", "input", "precedents"),
@@ -71,7 +73,7 @@ def fit(examples: pl.DataFrame, base: Model, left_out: Sequence[str] = ()) -> Mo
     place = pl.int_range(pl.len()).over("run", "node", "label")
     kept = examples.drop_nulls("label").filter((place < _FIRST_CANDIDATES) | (place % _THINNING == 0))
     rows = _with_harder_cases(kept)
-    names = [name for name in rows.columns if name not in (*ABOUT, *left_out)]
+    names = [name for name in rows.columns if name not in (*ABOUT, *_ONLY_IN_PATTERNS, *left_out)]
     boosted = HistGradientBoostingClassifier(
         max_iter=_TREES,
         max_leaf_nodes=12,

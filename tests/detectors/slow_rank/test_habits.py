@@ -70,6 +70,14 @@ def test_s3_long_documents_in_turn_are_uneven_work(tp):
     assert outcome.only("work_imbalance").cause == "workload"
 
 
+@pytest.mark.parametrize("tp", [1, 2, 4])
+def test_s3_turns_that_pass_through_one_node_do_not_add_up_to_a_slow_node(tp):
+    job = Job(ranks=64, tp=tp, per_node=8, steps=130, noise=0.03)
+    for turn, start in enumerate(range(40, 130, 15)):
+        job.own[start : start + 15, job.rank // tp == turn] *= 1.25
+    assert diagnose(job.batches(collectives=False)).nodes == set()
+
+
 @pytest.mark.parametrize("counters", [True, False])
 def test_s4_half_of_the_nodes_throttle_as_one_incident(counters):
     job = Job(ranks=32, per_node=2)
@@ -102,6 +110,20 @@ def test_s7_a_heavy_last_stage_with_no_roles_advises_no_restart(ranks, stages):
     outcome = diagnose(batches({"steps": job.tables(collectives=False)["steps"]}))
     assert {one.action for one in outcome.findings} <= {"none", "watch"}
     assert any("`role`" in one.evidence.advice for one in outcome.findings)
+
+
+@pytest.mark.parametrize("start", [0, 21])
+def test_s7_without_roles_one_slow_rank_in_the_middle_is_still_named(start):
+    job = Job(ranks=4, per_node=1, steps=50)
+    job.own[start:, 1] *= 1.5
+    tables = job.tables(collectives=False)
+    assert diagnose(batches({name: tables[name] for name in ("ranks", "steps")})).nodes == {"n1"}
+
+
+def test_most_but_not_all_of_a_node_may_be_slow():
+    job = Job(ranks=32, per_node=8, steps=70)
+    job.own[40:, 8:14] *= 1.06
+    assert diagnose(job).only("rank_slow").ranks == list(range(8, 14))
 
 
 def test_weak_evidence_gives_a_suspect_which_is_blamed_or_withdrawn_later():

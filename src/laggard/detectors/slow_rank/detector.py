@@ -17,6 +17,7 @@ from laggard.detectors.slow_rank.incidents import report
 from laggard.detectors.slow_rank.patterns import patterns
 from laggard.detectors.slow_rank.proposer import Proposer
 from laggard.detectors.slow_rank.scan import PEERS, REPLICA
+from laggard.detectors.slow_rank.workload_rules import one_replica_on_several_hosts, slow_in_turn
 from laggard.detectors.stacks.monitor import StackMonitor
 from laggard.detectors.stats.arrays import Floats, Mask
 from laggard.detectors.stats.shape import Shape
@@ -107,12 +108,16 @@ class SlowRankDetector(JobDetector):
         log_odds, if_harmless = context.model.log_odds(features), context.model.if_harmless(features)
         short = logit(context.model.threshold) - log_odds
         plainly_slow = if_harmless["noise"] <= 1 - _SURE
-        changed = []
+        changed, whole_replica = [], one_replica_on_several_hosts(features)
         for index in np.flatnonzero((short <= _STORED_MARGIN) | plainly_slow).tolist():
+            if slow_in_turn(context, self.proposer.scan, found, features, index):
+                continue
             lead = _slowdown(found, features, expit(log_odds), index)
             if short[index] <= _STORED_MARGIN:
                 self._keep_score(context, lead)
-            standing = _standing(context, lead, short[index], plainly_slow[index])
+            standing = (
+                None if whole_replica[index] else _standing(context, lead, short[index], plainly_slow[index])
+            )
             if standing and (name := self._open(context, lead, standing)):
                 changed.append(name)
             if standing is None and if_harmless["workload"][index] >= _SURE:
@@ -195,9 +200,6 @@ def _alone_at_an_end(lead: Slowdown) -> bool:
 def _standing(context: Context, lead: Slowdown, short: float, plainly_slow: bool) -> Standing | None:
     """`short` is how far the log odds of a fault are under the threshold."""
     seen = lead.features
-    # However long it lasts, exactly one replica that is slow on several hosts points at none of them.
-    if seen["replica_shaped"] * seen["replica_far"] > 0.5 and seen["crowd"] < 0.1 and not seen["throttled"]:
-        return None
     if short <= 0:
         return "fault"
     steadily_slow = plainly_slow and seen["duty"] >= _SURE

@@ -251,7 +251,6 @@ def _timers(context: Context, found: Candidates, others: Ints) -> Features:
         shares = np.clip(zeroed((means - usual[:, None]) / lost_ns[:, None]), 0, 1)
         features[name] = _mean_where(shares, others == ranks[:, None])
         if name == "input":
-            features["input_known"] = np.isfinite(usual).astype(float)
             features["input_elsewhere"] = np.sqrt(_mean_where(shares >= 0.3, ~on_host))
     return features
 

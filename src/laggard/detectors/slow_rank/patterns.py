@@ -22,8 +22,10 @@ def patterns(features: Mapping[str, Floats]) -> dict[str, Floats]:
     replica_shaped = _ramp(np.minimum.reduce([*inside, 1 - features["neighbours"]]), 0.2, 0.6)
     host_wide = _ramp(features["over_host"], 0.8, 0.4)
     alone_at_an_end = features["end_rank"] * _ramp(features["whole_node"], 0.7, 0.3)
-    may_be_input = np.maximum(_ramp(features["input"], 0.2, 0.6), 1 - features["input_known"])
-    in_a_block = features["beside"].clip(0, 1) * host_wide
+    may_be_input = np.maximum.reduce(
+        [_ramp(features["input"], 0.2, 0.6), features["inferred"], features["host_time"]]
+    )
+    in_a_block = np.maximum(features["beside"].clip(0, 1), features["touches_end"]) * host_wide
 
     habits = {
         "like_documents": replica_shaped * moderate * _ramp(np.minimum(span, 1.3 * slow_span), 30, 21),

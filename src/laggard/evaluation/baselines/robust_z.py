@@ -1,8 +1,8 @@
-"""What a statistician would write first, and the strongest of the baselines."""
+"""What a statistician would write first."""
 
 import numpy as np
 
-from laggard.detectors.stats.arrays import Floats, column_medians, grown, spread
+from laggard.detectors.stats.arrays import Floats, column_medians, grown, no_floats, spread
 from laggard.evaluation.baselines.base import Baseline, Block, Tuning
 
 # Healthy GPUs differ by this much, and drift by this much, however quiet the job is.
@@ -11,7 +11,7 @@ _PAST_BLOCKS = 32
 
 
 class RobustZ(Baseline):
-    """The modified z-score (Iglewicz and Hoaglin, 1993) of own time, against the peers or the rank's past."""
+    """Own time over the peers' or the rank's past, in median absolute deviations, in two blocks running."""
 
     defaults = Tuning(threshold=3.5, steps=10, per_stage=True)
     per_token = True
@@ -19,6 +19,7 @@ class RobustZ(Baseline):
     def __init__(self, tuning: Tuning | None = None) -> None:
         super().__init__(tuning)
         self._past: list[Floats] = []
+        self._z = no_floats()
 
     def score(self, block: Block) -> Floats:
         excess = np.log(block.own_ns / block.typical(block.own_ns))
@@ -29,4 +30,5 @@ class RobustZ(Baseline):
             )
             z = np.fmax(z, change / np.fmax(spread(change), _LEAST_CHANGE_SIGMA))
         self._past = [*self._past[1 - _PAST_BLOCKS :], excess]
-        return z
+        before, self._z = grown(self._z, z.size, 0), z
+        return np.minimum(z, before)
