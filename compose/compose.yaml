@@ -61,6 +61,8 @@ services:
     <<: *laggard
     command: [worker, --kafka, "kafka:29092"]
 
+  # Stands in for the agents, which run on the GPU nodes: see examples/laggard-agent.service and .yaml.
+  # An agent asks NCCL's RAS during a stall only if it is started with `--ras localhost:28028`.
   emulator:
     <<: *laggard
     command: [simulate, "${SCENARIO:-demo}", --kafka, "kafka:29092", --speed, "${SPEED:-5}", --unique-jobs]

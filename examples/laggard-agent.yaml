@@ -16,6 +16,10 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists}
         - {key: laggard/quarantined, operator: Exists} # A drained node still reports its counters.
       automountServiceAccountToken: false
+      # To ask NCCL's RAS during a stall, uncomment these two lines, and --ras below. RAS listens on the
+      # training pod's loopback, so those pods need hostNetwork too.
+      # hostNetwork: true
+      # dnsPolicy: ClusterFirstWithHostNet
       initContainers:
         - name: open-folder # The kubelet makes it writable by root alone.
           image: laggard:0.1.0
@@ -26,8 +30,12 @@ spec:
       containers:
         - name: agent
           image: laggard:0.1.0
-          # dcgm-exporter must publish its port on the host.
-          args: [agent, --kafka, "kafka:9092", --dir, /recordings, --dcgm, "http://$(HOST_IP):9400/metrics"]
+          args:
+            - agent
+            - --kafka=kafka:9092
+            - --dir=/recordings
+            - --dcgm=http://$(HOST_IP):9400/metrics # dcgm-exporter must publish its port on the host.
+            # - --ras=localhost:28028
           env:
             - {name: POLARS_MAX_THREADS, value: "1"}
             - name: LAGGARD_NODE

@@ -62,6 +62,15 @@ def test_the_nodes_under_a_slow_leaf_are_not_blamed():
     assert "all 5 swept nodes under leaf1a are slow" in not_passed(rows, leaves=leaves)["n3"][1]
 
 
+def test_a_listing_whose_leaf_is_several_switches_does_not_get_their_nodes_blamed():
+    nodes = [f"n{number}" for number in range(12)]
+    one_block = {node: ["block1"] for node in nodes}
+    found = not_passed(in_pairs(nodes, lambda node, rail: rail == 1 and node in nodes[3:8]), leaves=one_block)
+    assert {verdict for verdict, _ in found.values()} == {"inconclusive"}
+    found = not_passed(in_pairs(nodes, lambda node, rail: (node, rail) == ("n3", 1)), leaves=one_block)
+    assert {node: verdict for node, (verdict, _) in found.items()} == {"n3": "fail"}
+
+
 def test_with_all_rails_at_once_a_shared_nic_fails_and_collisions_do_not():
     nodes = ["a", "b", "c", "d"]
     alone = in_pairs(nodes, lambda *_: False)

@@ -143,6 +143,7 @@ SUBNET = ibnetdiscover(cables())
     [
         (SUBNET[: SUBNET.rindex("\nCa")], r"listing, line \d+: port \d leads to .* cut short"),
         (SUBNET[: SUBNET.index("[2]") + 9], "listing, line 9: not a whole line"),
+        (SUBNET.replace("[2]", "[x]", 1), "listing, line 9: not a whole line"),
         (SUBNET.replace("4xNDR", "4xZDR"), "listing, line 8: the speed ZDR is not one of"),
         (SUBNET.replace("gpu2 ", "gpu1 "), r"line \d+: two adapters are described as 'gpu1 mlx5_0'"),
         (SUBNET.replace('"gpu', '"Mellanox '), "listing: no adapter .* rdma-ndd"),
@@ -159,7 +160,7 @@ SUBNET = ibnetdiscover(cables())
         ("BlockName=a Nodes=n1, n2", "line 1: 'n2' is not one of Slurm's keys"),
         ("topology: one", "line 1: expected a list"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_bad_listing_is_refused_with_its_file_line_and_cause(write, text, said):
     with pytest.raises(LaggardError, match=said):

@@ -39,11 +39,14 @@ def test_the_stack_is_on_loopback_is_checked_and_holds_no_secret(docker_compose)
 
 
 def test_the_agent_examples_use_options_that_exist():
-    unit = (ROOT / "examples/laggard-agent.service").read_text().split("ExecStart=")[1].splitlines()[0]
-    daemon = yaml.safe_load((ROOT / "examples/laggard-agent.yaml").read_text())
+    service = (ROOT / "examples/laggard-agent.service").read_text()
+    options = re.search(r"AGENT_OPTIONS=(\S+ \S+)", service)[1]
+    unit = service.split("ExecStart=")[1].splitlines()[0].replace("$AGENT_OPTIONS", options)
+    daemon = yaml.safe_load((ROOT / "examples/laggard-agent.yaml").read_text().replace("# - --", "- --"))
     agent = typer.main.get_command(build_app()).commands["agent"]
     for name, *args in (shlex.split(unit)[1:], daemon["spec"]["template"]["spec"]["containers"][0]["args"]):
-        assert agent.make_context(name, args).params["folder"]
+        given = agent.make_context(name, args).params
+        assert given["folder"] and given["ras"] == "localhost:28028"
 
 
 def test_the_stacks_commands_feed_prometheus_its_alerts_and_the_dashboard(docker_compose, prometheus, site):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from laggard.api.results import Diagnosis
-from laggard.detectors.slow_network.cluster import place_in_fabric
+from laggard.detectors.slow_network.cluster import mismatch_notes, place_in_fabric
 from laggard.detectors.users.loading import with_detectors
 from laggard.ingest import read_logs
 from laggard.pipeline import Pipeline, load_model
@@ -103,6 +103,7 @@ def diagnose(
                 on_results(results)
         if switches and exchanges:
             rows = pl.concat(exchanges).unique(RESULT_TABLES["exchanges"].key, keep="last")
+            logs.report.notes += mismatch_notes(rows, switches)
             placed = place_in_fabric(findings, list(jobs.values()), rows, switches)
             findings = latest_revisions(findings + placed)
             if writer:

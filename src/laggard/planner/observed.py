@@ -7,6 +7,7 @@ import polars as pl
 
 from laggard.fabric import Fabric
 from laggard.fabric.arrays import Ints, padded
+from laggard.fabric.clos import Clos
 from laggard.planner.demand import Demand, demand_from_rows
 from laggard.schema.errors import LaggardError
 from laggard.schema.findings import Finding, JobSummary
@@ -68,3 +69,5 @@ def apply_link_findings(fabric: Fabric, findings: Sequence[Finding], notes: list
             state = f"taken as {share:.0%} of its speed" if share else "left out"
             part = f"Every port of {name}" if switches else f"Link {name}"
             notes.append(f"{part} is {state} (finding {finding.id[:8]}).")
+            if isinstance(fabric, Clos) and name in fabric.leaves:
+                notes.append(f"No path avoids {name} for the nodes below it; `laggard place` does.")

@@ -178,7 +178,9 @@ def _to_leave_out(findings: Sequence[Finding]) -> str:
         return listed(nodes)
     if attribution and attribution.points_at == "job":
         return ""
-    if attribution and lead.suspects:
+    # A slow network calls for a restart only where its suspects are few.
+    narrowed = lead.kind == "network_slow" and lead.action != "watch"
+    if (attribution or narrowed) and lead.suspects:
         return listed(sorted({name for finding in findings for name in finding.suspects}))
     ranks = [rank for finding in findings for rank in finding.ranks]
     # The logs may not say which nodes run the ranks.

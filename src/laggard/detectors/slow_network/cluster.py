@@ -11,10 +11,12 @@ import numpy as np
 import polars as pl
 
 from laggard.detectors.slow_network.episode import advice_for, with_note
-from laggard.detectors.slow_network.location import MOST_LEFT_OUT, Location, locate
+from laggard.detectors.slow_network.location import FEW, MOST_LEFT_OUT, Location, locate
 from laggard.detectors.slow_network.tomography import Tomography
 from laggard.fabric.clos import Clos
+from laggard.fabric.rails import natural_order
 from laggard.schema.findings import Finding, JobSummary
+from laggard.schema.wording import listed
 
 # By this many of its steps after a fault began, a job that felt it has said so.
 _STEPS_TO_NOTICE = 16
@@ -44,6 +46,17 @@ def place_in_fabric(
         if location.note and (placed := _placed(finding, location)) != finding:
             changed.append(placed)
     return changed
+
+
+def mismatch_notes(exchanges: pl.DataFrame, fabric: Clos) -> list[str]:
+    """A file of another cluster, or with other spellings of the hosts, would otherwise go unnoticed."""
+    missing = natural_order({*exchanges["src"], *exchanges["dst"]} - fabric.node_numbers.keys())
+    if not missing:
+        return []
+    return [
+        f"The fabric lacks {listed(missing, FEW)}, so no switch above them can be named. "
+        f"Its nodes are {listed(fabric.nodes, FEW)}."
+    ]
 
 
 def _seconds(timestamp: str | None) -> float:
@@ -89,6 +102,8 @@ def _placed(finding: Finding, location: Location) -> Finding:
         action="watch" if finding.action != "none" and not narrowed else finding.action,
         summary=with_note(finding.summary, location.note),
         evidence=replace(
-            finding.evidence, facts=facts, advice=advice_for(cause, bool(location.links), location.devices)
+            finding.evidence,
+            facts=facts,
+            advice=advice_for(cause, bool(location.links), location.suspects, location.devices),
         ),
     )

@@ -26,10 +26,8 @@ _SWITCH_ADVICE = (
     "Check the switch's log, temperature and port counters. `laggard plan` routes around a spine, and "
     "`laggard place` keeps a restart away from a leaf."
 )
-_SUSPECTS_ADVICE = (
-    "Test the suspects in pairs with `laggard sweep`. NIC counters or a profiler plugin's transfers would "
-    "narrow it down."
-)
+_SUSPECTS_ADVICE = "Test the suspects in pairs with `laggard sweep`, and check their NICs' error counters."
+_FABRIC_ADVICE = "Check the rates and error counters of the ports between switches."
 # Delays on the wire are all on one side, so their means have a longer tail than the threshold allows for.
 _MIN_MARGIN = 1.3
 _BURST_SIGMAS, _BURST_SHARE = 3.0, 0.05
@@ -136,7 +134,7 @@ class NetworkEpisode:
                 facts=["This is time on the wire: waiting for late ranks is not in it.", *place.facts],
                 series=Series("time per byte over normal", "x", steps.tolist(), ratios, [1.0] * len(steps)),
                 matrix=place.matrix,
-                advice=advice_for(cause, bool(place.ranks or place.links), place.devices),
+                advice=advice_for(cause, bool(place.ranks or place.links), suspects, place.devices),
             ),
         )
         if place.ranks:
@@ -190,10 +188,12 @@ def with_note(summary: str, note: str) -> str:
     return f"{subject}{joint}{rest.partition(';')[0]}{note and '; '}{note}."
 
 
-def advice_for(cause: Cause, blames: bool, devices: Sequence[str] = ()) -> str:
+def advice_for(cause: Cause, blames: bool, suspects: Sequence[str], devices: Sequence[str] = ()) -> str:
     if cause == "link" and blames and devices:
         return _SWITCH_ADVICE
-    return _ADVICE.get(cause, _SUSPECTS_ADVICE) if blames or cause == "congestion" else _SUSPECTS_ADVICE
+    if cause in _ADVICE and (blames or cause == "congestion"):
+        return _ADVICE[cause]
+    return _SUSPECTS_ADVICE if suspects else _FABRIC_ADVICE
 
 
 def _comes_in_bursts(excess: Floats, noise: float) -> bool:

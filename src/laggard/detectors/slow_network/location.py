@@ -77,6 +77,8 @@ def _describe(seen: Tomography, explanation: Explanation) -> Location:
     nodes = np.union1d(seen.nic_node[nics], parts.get("node", none))
     if likeliest == "leaf" and not one_part:  # A sweep of the nodes below them tells the leaves apart.
         nodes = np.union1d(nodes, seen.nic_node[np.isin(seen.nic_leaves, parts["leaf"]).any(axis=1)])
+    if "leaf_rail" in parts and likeliest in ("leaf_rail", "cable", "uplink"):
+        nodes = np.union1d(nodes, seen.nic_node[np.isin(seen.nic_leaf_rail, parts["leaf_rail"])])
     location = Location(
         suspects=[seen.nodes[node] for node in nodes],
         devices=_nic_names(seen, nics) if nics.size <= 2 * FEW else [],
@@ -111,6 +113,10 @@ def _phrase(seen: Tomography, kind: PartKind, numbers: Ints) -> str:
         return "something that many nodes share"
     if kind == "spine":
         return "a switch above the leaves"
+    if kind == "leaf_rail":
+        below = np.flatnonzero(np.isin(seen.nic_leaf_rail, numbers))
+        names = [seen.fabric.leaves[leaf] for leaf in np.unique(seen.nic_leaves[below, 0])]
+        return f"a switch{_on_rails(seen, below)} in {_one_of(names, 'leaves')}"
     leaves = _one_of([seen.fabric.leaves[leaf] for leaf in numbers], "leaves")
     below = np.flatnonzero(np.isin(seen.nic_leaves, numbers).any(axis=1))
     return f"an uplink of {leaves}" if kind == "uplink" else leaves + _on_rails(seen, below)

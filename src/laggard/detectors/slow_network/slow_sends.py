@@ -86,7 +86,7 @@ class SlowSendDetector(JobDetector):
                     "No group's collectives have slowed, so this costs the job little so far.",
                     *found.facts,
                 ],
-                advice=advice_for(found.cause, blames=False),
+                advice=advice_for(found.cause, blames=False, suspects=found.suspects),
             ),
         )
         context.post(self.key, finding, first_step, context.recent.start_of(first_step))

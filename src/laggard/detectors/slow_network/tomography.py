@@ -20,7 +20,7 @@ from laggard.fabric.clos import Clos
 from laggard.fabric.rails import RailMap
 from laggard.schema.errors import LaggardError
 
-PartKind = Literal["nic", "node", "leaf", "uplink", "spine", "cable", "rail", "shared"]
+PartKind = Literal["nic", "node", "leaf", "leaf_rail", "uplink", "spine", "cable", "rail", "shared"]
 
 # An exchange that is held back elsewhere does not feel a slow part.
 _FELT = 0.93
@@ -35,7 +35,7 @@ class Explanation:
     """One fault: the parts that the data cannot separate, and the exchanges that it explains."""
 
     parts: dict[PartKind, Ints]
-    """By kind, the likeliest first. The numbers index `Tomography`'s NICs, nodes and rails, or the leaves."""
+    """By kind, the likeliest first. They index the leaves, or `Tomography`'s own numbers for that kind."""
     explains: Mask
 
 
@@ -83,6 +83,12 @@ class Tomography:
         self._ends, self._of_end = np.concatenate([self._src, self._dst]), np.tile(self.exchange, 2)
         self.nic_leaves = self._leaves()
         """By NIC and port, the leaf or -1."""
+        listed = (self.nic_leaves >= 0).any(axis=1)
+        nics_on_node = np.bincount(self.nic_node)[self.nic_node]
+        # Slurm's topology gives a node one leaf, which may stand for a switch on each rail.
+        self._folded = listed & (nics_on_node > (fabric.nics_per_node if fabric else 0))
+        self._undescribed = ~listed | self._folded
+        self.nic_leaf_rail = self.nic_leaves[:, 0] * len(self.rails) + self.nic_rail
 
     def _leaves(self) -> Ints:
         if self.fabric is None:
@@ -130,11 +136,13 @@ class Tomography:
         yield _Family.of("node", _WHOLE_NODE, self.nic_node[self._ends], self._of_end)
 
     def _in_fabric(self) -> Iterator[_Family]:
-        if self.fabric is None:
+        if (unseen := self._undescribed[self._ends]).any():
             # A fabric has about as many cables between switches as it has NICs.
-            rail = self.nic_rail[self._ends]
-            cables = np.bincount(self.nic_rail)
-            yield _Family.of("cable", _UNSEEN + np.log(cables), rail, self._of_end, 1 / cables[rail])
+            rail, cables = self.nic_rail[self._ends[unseen]], np.bincount(self.nic_rail)
+            yield _Family.of("cable", _UNSEEN + np.log(cables), rail, self._of_end[unseen], 1 / cables[rail])
+        if (folded := self._folded[self._ends]).any():
+            yield _Family.of("leaf_rail", 0.0, self.nic_leaf_rail[self._ends[folded]], self._of_end[folded])
+        if self.fabric is None:
             return
         fabric, ports = self.fabric, self.nic_leaves.shape[1]
         end, port = np.nonzero(self.nic_leaves[self._ends] >= 0)
@@ -153,7 +161,7 @@ class Tomography:
     def _unknown(self, weight: Floats) -> Iterator[_Family]:
         """Switches that no fabric file describes. The share of exchanges that one slows is fitted."""
         wide: list[tuple[PartKind, float, Ints]] = [("shared", _ANYTHING_SHARED, np.zeros_like(self._ends))]
-        if (self.nic_leaves < 0).all(axis=1).any() and len(self.rails) > 1:
+        if self._undescribed.any() and len(self.rails) > 1:
             wide.append(("rail", _SOME_OF_A_RAIL, self.nic_rail[self._ends]))
         for kind, prior, part in wide:
             every = _Family.of(kind, prior, part, self._of_end)

@@ -101,7 +101,7 @@ def _parse(path: Path, text: str, default_gbps: float) -> Devices:
         elif (match := _PORT.match(line)) and current:
             gbps = _gbps(line, place) or default_gbps
             current.ports.append(_Port(place, int(match[1]), match[2], int(match[3]), gbps))
-        elif re.match(r"\[\d|(Switch|Ca|Rt)\s", line):
+        elif re.match(r"\[|(Switch|Ca|Rt)\s", line):
             raise LaggardError(f"{place}: not a whole line of a switch, an adapter or one of their ports")
     _check_cables(devices)
     return devices

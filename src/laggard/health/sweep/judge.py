@@ -86,13 +86,15 @@ def judge(readings: SweepReadings, rules: Sweeps, fleet: Sequence[Measurement] =
             (one, one.value / norm if norm and not one.error else 0)
         )
     all_at_once = []
+    # Slurm's topology gives a node one leaf, however many switches its NICs are on.
+    exact = any(len(rails) > 1 for rails in readings.leaves.values())
     for (test, setup, device), runs in rated.items():
         floor = 1 / (1 + _tolerance(runs[0][0], rules))
         outcomes = [(one.nodes, share >= floor) for one, share in runs]
         if test == "collective" and setup.endswith(ALL_RAILS):
-            all_at_once.append((runs, floor, on_one_rail(outcomes, _leaves(readings, device))))
+            all_at_once.append((runs, floor, on_one_rail(outcomes, _leaves(readings, device), exact)))
         elif test == "collective" and device:
-            _record(runs, floor, on_one_rail(outcomes, _leaves(readings, device)), records)
+            _record(runs, floor, on_one_rail(outcomes, _leaves(readings, device), exact), records)
         else:
             _record(runs, floor, by_partners(outcomes), records)
     _record_all_at_once(all_at_once, records)

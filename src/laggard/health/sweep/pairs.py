@@ -30,8 +30,11 @@ def by_partners(runs: Sequence[Run]) -> Blame:
     return Blame(fast, {node for node in sole if len({nodes for nodes in slow if node in nodes}) > 1})
 
 
-def on_one_rail(runs: Sequence[Run], leaf_of: Mapping[str, str]) -> Blame:
-    """A slow leaf makes each node below it slow with every partner, as a bad NIC would."""
+def on_one_rail(runs: Sequence[Run], leaf_of: Mapping[str, str], exact: bool) -> Blame:
+    """A slow leaf makes each node below it slow with every partner, as a bad NIC would.
+
+    Unless the leaves are `exact`, one may stand for several switches, so a fast node does not clear it.
+    """
     blame = by_partners(runs)
     never_fast = {node for nodes, _ in runs for node in nodes} - blame.fast
     sound_leaves = {leaf_of[node] for node in blame.fast if node in leaf_of}
@@ -39,17 +42,17 @@ def on_one_rail(runs: Sequence[Run], leaf_of: Mapping[str, str]) -> Blame:
     paired = any(len(nodes) > 1 and never_fast.issuperset(nodes) for nodes, _ in runs)
     neighbours = paired and len(never_fast | blame.fast) > BLOCK
     for node in never_fast:
-        if (leaf := leaf_of.get(node)) is None:
-            if blame.fast and (len(never_fast) >= _MANY or neighbours):
-                blame.shared[node] = (
-                    f"{len(never_fast)} nodes are slow on this rail, so look for a switch that they share"
-                )
-        elif leaf not in sound_leaves:
+        leaf = leaf_of.get(node)
+        if leaf is not None and leaf not in sound_leaves:
             below = sum(leaf_of.get(other) == leaf for other in never_fast)
             blame.shared[node] = (
                 f"all {counted(below, 'swept node')} under {leaf} are slow, so that switch is at fault"
                 if below >= _MANY
                 else f"it may be {leaf}: sweep more nodes under that switch"
+            )
+        elif (leaf is None or not exact) and blame.fast and (len(never_fast) >= _MANY or neighbours):
+            blame.shared[node] = (
+                f"{len(never_fast)} nodes are slow on this rail, so look for a switch that they share"
             )
     blame.blamed -= blame.shared.keys()
     return blame
