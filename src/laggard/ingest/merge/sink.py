@@ -49,6 +49,8 @@ class RowSink:
         self.quotes = Quotes()
         self.restart_helps: dict[Owner, bool] = {}
         """Where a user's rule says so."""
+        self.yearless_end_ns: int | None = None
+        """When a job ended whose output gives no year, as `yearless_ns` reads it."""
         self.attempts: dict[tuple[str | None, int], AttemptRows] = {}
         self.seen_ranks: dict[Owner, set[int]] = {}
         self.recorded: dict[Path, set[Owner]] = {}

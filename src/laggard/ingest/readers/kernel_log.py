@@ -8,7 +8,7 @@ from laggard.ingest.merge.quotes import Quote
 from laggard.ingest.merge.sink import RowSink
 from laggard.ingest.readers.common.first_error import first_error
 from laggard.ingest.readers.common.node_names import known_spelling, node_in_path, pci_slot
-from laggard.ingest.readers.common.timestamps import dated_ns, syslog_ns
+from laggard.ingest.readers.common.timestamps import dated_ns, in_year_near, syslog_ns
 from laggard.schema import xids
 from laggard.schema.wording import counted
 
@@ -49,12 +49,14 @@ def read_kernel_logs(sources: list[InputFile], out: RowSink) -> None:
     nodes, job_ns = out.nodes(), out.latest_ns()
     jobs = [attempt for attempt in out.attempts.values() if attempt.job is not None]
     reason, message = first_error(max(jobs, key=lambda attempt: attempt.attempt, default=None))
-    has_own_error = reason in ("software", "out_of_memory") and "cuda" not in message.lower()
+    has_own_error = reason == "out_of_memory" or (reason == "software" and "cuda" not in message.lower())
 
     def read_log(source: InputFile) -> None:
         found, last_line = _scan(source, nodes, out)
-        # An error with no date does not outweigh one of the program's own.
-        current = [error for error in found if not has_own_error or _date(error.prefix, job_ns)]
+        # An error that cannot be compared with the job's end does not outweigh one of the program's own.
+        is_job_dated = job_ns > _HISTORY_NS or out.yearless_end_ns is not None
+        current = [e for e in found if not has_own_error or (is_job_dated and _date(e.prefix, job_ns))]
+        current = _latest_burst(current) if jobs else current
         dated = [(error, _time_of(error.prefix, last_line, job_ns, out)) for error in current]
         errors = [replace(error, time_ns=time_ns) for error, time_ns in dated if time_ns is not None]
         if old := len(found) - len(errors):
@@ -100,13 +102,26 @@ def _date(text: str, job_ns: int) -> int | None:
     return dated_ns(text[:200]) or syslog_ns(text, job_ns)
 
 
+def _latest_burst(errors: list[_DriverError]) -> list[_DriverError]:
+    """Of the errors with no date, only those within an hour of the last can all be at the job's end."""
+    uptimes = [None if _date(error.prefix, 0) else _UPTIME.search(error.prefix) for error in errors]
+    last_s = {error.node: int(uptime[1]) for error, uptime in zip(errors, uptimes, strict=True) if uptime}
+    return [
+        error
+        for error, uptime in zip(errors, uptimes, strict=True)
+        if not uptime or (last_s[error.node] - int(uptime[1])) * 10**9 <= _HOUR_NS
+    ]
+
+
 def _time_of(prefix: str, last_line: str, job_ns: int, out: RowSink) -> int | None:
     """On the job's clock, or None for an error that is history."""
     if time_ns := _date(prefix, job_ns):
-        if job_ns:
+        if job_ns > _HISTORY_NS:
             time_ns = _in_zone_of_job(time_ns, job_ns)
-        end_ns = job_ns or _date(last_line, job_ns) or 0
-        return time_ns if end_ns - time_ns <= _HISTORY_NS else None
+            return time_ns if job_ns - time_ns <= _HISTORY_NS else None
+        last_ns = _date(last_line, job_ns) or time_ns
+        end_ns = (out.yearless_end_ns and in_year_near(out.yearless_end_ns, last_ns)) or last_ns
+        return time_ns if abs(end_ns - time_ns) <= _HISTORY_NS else None
     out.note("A GPU error has no date; save the kernel log with `journalctl -k -o short-iso`.")
     uptime, last_uptime = _UPTIME.search(prefix), _UPTIME.search(last_line)
     age_ns = (int(last_uptime[1]) - int(uptime[1])) * 10**9 if uptime and last_uptime else 0

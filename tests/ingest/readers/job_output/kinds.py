@@ -80,8 +80,30 @@ STUCK = (
 TP = "PG ID 2 PG GUID 41(TENSOR_MODEL_PARALLEL_GROUP)"
 XID = "NVRM: Xid (PCI:0000:7d:00): {}, pid=706, name=python, text\n"
 
+HANDLED = traceback("OSError: truncated image", function="load_sample")
+LOSSES = "loss: 2.5\nloss: 2.4\n"
+OLD_XID = "2025-06-02T06:24:50+0000 elm1 kernel: " + XID.format(79)
+
 # fmt: off
 CASES = {
+    # Exceptions that a handler printed
+    "a handled exception before the crash": crash(START + HANDLED + traceback(OOM) + summary((6, 1)), 6, end_reason="out_of_memory"),
+    "a handled exception before a signal": crash(START + HANDLED + summary((6, -11)), 6, says="SIGSEGV"),
+    "a handled exception before a CUDA error": crash(HANDLED + GPU_FAILED, 6, says="launch failure"),
+    "a handled exception of a rank that then waits": hang(
+        START + prefixed("[1,2]<stderr>:", HANDLED) + watchdogs(all_but(6)), 6, nodes=["elm1"]),
+    "a handled exception before the time limit": no_failure(LOSSES + HANDLED + cancelled("TIME LIMIT"), "time_limit"),
+    "a handler that prints and exits": crash(
+        START + HANDLED + traceback(PEER_GONE, 1) + summary((1, 1)) + summary((6, 1)), 6, says="truncated"),
+    "a finalizer's exception with no last line": no_failure(
+        LOSSES + traceback("OSError: [Errno 16] busy", function="_run_finalizers"), None),
+    "a timeout in torchrun's exit barrier": no_failure(
+        "Local worker group finished (WorkerState.SUCCEEDED).\nError waiting on exit barrier.\n"
+        + traceback("RuntimeError: Socket Timeout"), "finished"),
+    "a checkpoint error that every rank repeats": crash(
+        traceback("torch.distributed.checkpoint.api.CheckpointException: ranks:dict_keys([6])")
+        + traceback("OSError: no space").replace("last):", "last): (RANK 6)"), says="no space"),
+
     # The launcher's verdict
     "time limit": no_failure(steps(1, 5) + cancelled("TIME LIMIT") + cancelled("TIME LIMIT", "JOB 55"), "time_limit"),
     "preemption": no_failure(steps(1, 5) + cancelled("PREEMPTION") + traceback(PEER_GONE, 3), "preempted"),
@@ -96,6 +118,17 @@ CASES = {
     "node failure": crash(
         START + traceback(PEER_GONE, 1) + "srun: error: Node failure on elm2\n" + cancelled("NODE FAILURE, SEE LOG")
         + traceback("OSError: gone", 3), nodes=["elm2"], end_reason="node_failure", restart_helps=True),
+    "srun cannot reach a node": crash(
+        "srun: error: Task launch for StepId=55.0 failed on node elm2: Communication connection failure\n" + cancelled(),
+        suspect="elm2"),
+    "a step cancelled for a task's failure": crash(
+        START + cancelled("TASK FAILURE") + srun("elm1", 6, "Segmentation fault"), 6),
+    "SIGTERM from nobody": no_failure(START + summary((6, -15)), "cancelled"),
+    "DeepSpeed's success": no_failure("[INFO] [launch.py:348:main] Process 706 exits successfully.\n", "finished"),
+    "Ray loses a node": crash(
+        "(raylet) The node with node id: 1f and address: 10.1.0.2 and node name: n has been marked dead because the "
+        "detector has missed too many heartbeats from it.\n", suspect="10.1.0.2"),
+    "a rank in Ray's prefix": crash(prefixed("(Policy[rank=6] pid=706, ip=10.1.0.1) ", traceback("KeyError: 1")), 6),
     "two nodes fail": crash("srun: error: Node failure on elm[1-2]\n", nodes=["elm1", "elm2"], end_reason="node_failure"),
     "node failure with no name": crash(START + cancelled("NODE FAILURE", "JOB 55"), end_reason="node_failure"),
     "host memory under torchrun": crash(
@@ -241,6 +274,16 @@ CASES = {
     "ranks killed before they printed": hang(START + watchdogs(all_but(5, 6)) + summary((4, -6), closed=(5, 6))),
     "one node's output": hang(START + watchdogs(range(4)), says="ranks 4-15"),
     "a silent node": hang(START + watchdogs(all_but(4, 5, 6, 7)), 4, 5, 6, 7, nodes=["elm1"]),
+    "a node that was stopped before it printed": hang(
+        START + watchdogs(all_but(4, 5, 6, 7)) + summary((0, -6), closed=(4, 5, 6, 7))),
+    "ranks that never joined": hang(
+        watchdog(0) + " - To our best knowledge, ranks [2] are the lagging ranks that caused this timeout.\n", 2),
+    "a wait for rank 0 in PyTorch 1": hang(
+        traceback(WAITS_FOR_ID.format(1, "Socket Timeout").replace("retrieving", "retreiving")), 0),
+    "connections that fail after a hang": hang(
+        START + watchdogs(all_but(6)) + summary((0, -6)) + completion_error(9, 0), 6, nodes=["elm1"]),
+    "connections that fail after the first": crash(
+        START + "".join(completion_error(rank, 1) for rank in (0, 8, 12)) + completion_error(13, 0), suspect="elm1"),
     "a job of unknown size": hang(watchdogs(range(3))),
     "lines that Ray hid": hang(watchdog(0) + watchdog(2).replace("out.\n", "out. [repeated 2x across cluster]\n")),
     "all ranks time out": hang(nccl_start(8) + watchdogs(range(8)), kind="network_hang"),
@@ -248,6 +291,18 @@ CASES = {
     # Hardware
     "ECC": crash(START + traceback(ECC, 6) + summary((6, 1)), 6, nodes=["elm1"], restart_helps=False),
     "ECC with no rank": crash(traceback(ECC), says="ECC", restart_helps=None),
+    "ECC with no rank, and reports from two nodes": crash(
+        START + traceback(ECC) + summary((1, -6), time="06:24:58") + summary((6, 1)), says="ECC"),
+    "ECC with no rank, and only a peer's report": crash(
+        START + traceback(ECC) + traceback(PEER_GONE) + summary((1, 1)), says="ECC"),
+    "an old Xid beside a job with no year": hang(START + watchdogs(range(16)), kind="network_hang", kernel=OLD_XID),
+    "a new Xid beside a job with no year": hang(
+        START + watchdogs(range(16)), 6, nodes=["elm1"], kernel=OLD_XID.replace("06-02", "06-26")),
+    "an Xid beside a bug with no date": crash(START + traceback("KeyError: 'x'", 6), 6, kernel=OLD_XID),
+    "too little memory beside an Xid with no date": crash(
+        START + traceback(OOM, 6), 6, end_reason="out_of_memory", kernel="[81.000001] " + XID.format(48)),
+    "an Xid hours before the last in dmesg": crash(
+        GPU_FAILED, 6, kernel="[81.000001] " + XID.format(48) + "[70000.000001] " + XID.format(43)),
     "ECC with only a host": crash(prefixed("elm1: ", traceback(ECC)), nodes=["elm1"]),
     "ECC after the rank's timeout": crash(START + watchdogs(range(16)) + traceback(ECC, 6), 6, nodes=["elm1"]),
     "an NVLink error on several nodes": crash(

@@ -35,7 +35,7 @@ def nccl_start(size=16, per_node=4, first_pid=700):
     return "".join(lines)
 
 
-def traceback(error, rank=None, function="main"):
+def traceback(error, rank=None, function="<module>"):
     text = (
         "Traceback (most recent call last):\n"
         f'  File "/home/ecc/train.py", line 6, in {function}\n'

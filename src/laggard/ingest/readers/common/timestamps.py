@@ -11,7 +11,7 @@ _DATED = re.compile(
 )
 _CTIME = re.compile(r"[A-Z][a-z]{2} +\d{1,2} \d\d:\d\d:\d\d 2[01]\d\d")
 _SYSLOG = re.compile(r"^[A-Z][a-z]{2} +\d{1,2} \d\d:\d\d:\d\d")
-_YEARLESS = re.compile(r"(?<!\d)(\d\d)[-/]?(\d\d)[ T](\d\d:\d\d:\d\d(?:[.,]\d+)?)")
+_YEARLESS = re.compile(r"(?<!\d)(\d\d?)[-/]?(\d\d)[ T](\d\d:\d\d:\d\d(?:[.,]\d+)?)")
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -42,7 +42,12 @@ def syslog_ns(text: str, near_ns: int) -> int | None:
 def yearless_ns(text: str) -> int | None:
     """A time like glog's `0312 03:24:17.104`, in an arbitrary leap year. Only differences mean anything."""
     found = _YEARLESS.search(text)
-    return dated_ns(f"2000-{found[1]}-{found[2]} {found[3]}") if found else None
+    return dated_ns(f"2000-{found[1]:0>2}-{found[2]} {found[3]}") if found else None
+
+
+def in_year_near(time_ns: int, near_ns: int) -> int | None:
+    """A time from `yearless_ns`, in the year that puts it nearest to `near_ns`."""
+    return syslog_ns(f"{_EPOCH + timedelta(seconds=time_ns // 10**9):%b %d %H:%M:%S}", near_ns)
 
 
 def note_zone(out: RowSink) -> None:

@@ -9,7 +9,7 @@ from laggard.files.input_file import InputFile
 from laggard.ingest.merge.sink import Owner, RowSink
 from laggard.ingest.readers import Claim, Reader
 from laggard.ingest.readers.common.node_names import pci_slot
-from laggard.ingest.readers.common.timestamps import note_zone
+from laggard.ingest.readers.common.timestamps import note_zone, yearless_ns
 from laggard.ingest.readers.job_output.ending import Ending
 from laggard.ingest.readers.job_output.first_cause import conclude
 from laggard.ingest.readers.job_output.placement import RankPlaces
@@ -70,6 +70,9 @@ def _emit_attempt(source: InputFile, log: AttemptLog, owner: Owner, out: RowSink
     )
     if dated:
         note_zone(out)
+    else:
+        yearless = (yearless_ns(said.quote.text) for said in (*log.watchdog, *log.errors, *log.exits))
+        out.yearless_end_ns = next(filter(None, yearless), None)
     time_ns = max(min(dated, default=0), out.latest_ns(owner))
     _emit_positions(source, ending, time_ns, owner, out)
     if ending.events:
@@ -80,8 +83,12 @@ def _emit_attempt(source: InputFile, log: AttemptLog, owner: Owner, out: RowSink
         out.restart_helps[owner] = ending.restart_helps
     for note in ending.notes:
         out.note(note)
-    if not (ending.events or has_steps or out.has_timings(owner) or out.has_progress(owner)) and log.members:
-        out.note(f"The job's output shows no end and no steps. Looked for: {LOOKED_FOR}. {TURN_ON}")
+    if ending.events or has_steps or out.has_timings(owner) or out.has_progress(owner):
+        return
+    if log.members or log.shows_training:
+        out.note(f"The job's output shows no end and no step times. Looked for: {LOOKED_FOR}. {TURN_ON}")
+    if log.shows_training and not out.has_rows(owner[0]):
+        out.emit(source, "events", {"event": ["started"], "time_ns": time_ns}, owner)
 
 
 def _emit_steps(source: InputFile, log: AttemptLog, owner: Owner, out: RowSink) -> bool:

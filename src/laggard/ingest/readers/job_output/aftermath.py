@@ -7,16 +7,17 @@ from typing import TypeVar
 from laggard.ingest.readers.job_output.records import AttemptLog, ErrorLine, Exit, Notice, Said
 from laggard.schema.exit_reasons import ECHOES
 
-_SENT_SIGNALS = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, 128 + signal.SIGTERM, 128 + signal.SIGINT)
+_OF_THE_PROGRAM = ("software", "out_of_memory")
 
 Line = TypeVar("Line", bound=Said)
 
 
 def possible_causes(log: AttemptLog) -> AttemptLog:
-    log = replace(log, exits=[each for each in log.exits if each.code not in _SENT_SIGNALS])
+    log = replace(log, exits=[each for each in log.exits if not each.was_told_to_stop])
     log = _before_cancellation(log)
     log = _without_cleanup(log)
     log = _without_survived(log)
+    log = _without_handled(log)
     has_timeout = any(line.group is None for line in log.watchdog) or any(
         error.reason == "collective_timeout" for error in log.errors
     )
@@ -52,6 +53,8 @@ def _without_cleanup(log: AttemptLog) -> AttemptLog:
 
     def is_cleanup(error: ErrorLine) -> bool:
         is_deadly = error.is_fatal or bool(log.exits)
+        if error.in_cleanup and error.is_caught and not is_deadly:
+            return True
         return error.after_finish and (error.in_cleanup or error.reason in ECHOES or not is_deadly)
 
     errors = [error for error in log.errors if not is_cleanup(error)]
@@ -88,3 +91,47 @@ def _without_survived(log: AttemptLog) -> AttemptLog:
         # Buffered standard output makes an error look as if training went on after it.
         standing = log.errors[-1:]
     return replace(log, errors=standing)
+
+
+def _without_handled(log: AttemptLog) -> AttemptLog:
+    """A handler may print an exception and exit, so a caught one goes only if the end has another cause."""
+    caught = [
+        error
+        for error in log.errors
+        if error.is_caught and not (error.is_fatal or error.by_user_rule) and error.reason in _OF_THE_PROGRAM
+    ]
+    if not caught:
+        return log
+    uncaught = [error for error in log.errors if error.is_fatal or not error.is_caught]
+    own = [error for error in uncaught if error.reason not in ECHOES]
+    exits = [each for each in log.innermost_exits if each.is_first]
+    with_error = {error.speaker.rank for error in uncaught} - {None}
+    unexplained = [
+        each
+        for each in exits
+        if each.code > 0
+        and each.speaker.rank not in with_error
+        and not any(_may_be_one_process(error, each) for error in own)
+    ]
+    # A watchdog aborts its own process, whatever it waited for.
+    signalled = [
+        each for each in exits if each.code < 0 and (each.code != -signal.SIGABRT or log.link_errors)
+    ]
+    last_timeouts = {line.speaker.rank: line for line in log.watchdog if line.timed_out}
+
+    def is_handled(error: ErrorLine) -> bool:
+        rank = error.speaker.rank
+        if rank is not None and rank in last_timeouts and error.precedes(last_timeouts[rank]):
+            return True
+        if any(_may_be_one_process(error, each) for each in unexplained):
+            return False
+        has_later_error = any(error.precedes(later) for later in own)
+        another_died = any(rank is None or rank != each.speaker.rank for each in signalled)
+        return has_later_error or another_died or bool(log.stops and not exits)
+
+    handled = set(filter(is_handled, caught))
+    return replace(log, errors=[error for error in log.errors if error not in handled])
+
+
+def _may_be_one_process(error: ErrorLine, ended: Exit) -> bool:
+    return replace(ended.speaker, pid=None).may_be(error.speaker)

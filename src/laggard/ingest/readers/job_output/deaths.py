@@ -32,11 +32,7 @@ class Deaths:
         self._own = [error for error in log.errors if error.reason not in ECHOES and not self._is_late(error)]
         self._with_error = {self._rank(error) for error in log.errors} - {None}
         bystanders = self._first_echo.keys() - {self._rank(error) for error in self._own} - {None}
-
-        # Where torchrun reports on ranks, srun and the shell report only on torchrun.
-        summary = [each for each in log.exits if each.launcher == "torchrun"]
-        summary.sort(key=lambda each: each.time_ns or 0)
-        exits = summary or [each for each in log.exits if each.speaker.local_rank is not None] or log.exits
+        exits = log.innermost_exits
         self._firsts = [each for each in exits if each.is_first and self._rank(each) not in bystanders]
 
     def _rank(self, said: Said) -> int | None:
@@ -107,7 +103,15 @@ class Deaths:
         is_unordered = None in self._first_echo or any(each.launcher == "srun" for each in fitting)
         if not fitting or (is_unordered and len({each.speaker for each in fitting}) > 1):
             return None
+        # This error condemns a node, so the report must not be that of a peer on another one.
+        if error.reason == "gpu_hardware" and not error.speaker.host:
+            has_victims = None in self._first_echo and not self._is_whole_job_on_one_node(fitting[0])
+            if has_victims or len({each.speaker.host for each in fitting}) > 1:
+                return None
         return fitting[0]
+
+    def _is_whole_job_on_one_node(self, report: Exit) -> bool:
+        return report.launcher != "srun" and self._placement.may_be_one_node
 
     def mismatch(self) -> Ending | None:
         """The rank that notices that calls differ need not be the odd one."""

@@ -9,13 +9,14 @@ from laggard.ingest.readers.job_output.ending import Ending, Event
 from laggard.ingest.readers.job_output.hangs import hang
 from laggard.ingest.readers.job_output.links import link_failure
 from laggard.ingest.readers.job_output.placement import RankPlaces
-from laggard.ingest.readers.job_output.records import AttemptLog, Notice
+from laggard.ingest.readers.job_output.records import AttemptLog, Exit, Notice
 from laggard.schema.errors import LaggardError
 from laggard.schema.exit_reasons import ORDERED_STOPS
 
 
 def conclude(log: AttemptLog, placement: RankPlaces) -> Ending:
     """The causes are tried from the surest to the vaguest."""
+    stopped = [each for each in log.exits if each.was_told_to_stop]
     log = possible_causes(log)
     deaths = Deaths(log, placement)
     return (
@@ -33,6 +34,7 @@ def conclude(log: AttemptLog, placement: RankPlaces) -> Ending:
         or _ordered_stop(log)
         or deaths.unexplained()
         or _finish(log)
+        or _signalled(stopped)
     )
 
 
@@ -66,8 +68,15 @@ def _ordered_stop(log: AttemptLog) -> Ending | None:
     return None
 
 
-def _finish(log: AttemptLog) -> Ending:
+def _finish(log: AttemptLog) -> Ending | None:
     if not log.finishes:
-        return Ending()
+        return None
     last = log.finishes[-1].quote
     return Ending([Event("finished", last.text.strip())], [last])
+
+
+def _signalled(stopped: list[Exit]) -> Ending:
+    """The launcher saw SIGTERM or the like end a process, and nothing says who sent it."""
+    if not stopped:
+        return Ending()
+    return Ending([Event("finished", stopped[0].describe(), "cancelled")], [stopped[0].quote])

@@ -125,7 +125,7 @@ def _shows_waiting(error: ErrorLine) -> bool:
 def _silence_tells(silent: set[int], heard: set[int], log: AttemptLog, placement: RankPlaces) -> bool:
     """The first rank to abort gets the others killed, often before they print.
 
-    So only one silent rank stands out, or whole nodes that are a small part of the job.
+    So only one silent rank stands out, or whole nodes that are a small part of the job and were not stopped.
     """
     if log.deduplicated:
         return False
@@ -134,6 +134,8 @@ def _silence_tells(silent: set[int], heard: set[int], log: AttemptLog, placement
     if len(silent) > _MOST_SILENT * len(silent | heard):
         return False
     hosts = {placement.places[rank][0] for rank in silent if rank in placement.places}
+    if hosts & placement.stopped_hosts():
+        return False
     if hosts:
         return not any(rank in heard for rank, (host, _) in placement.places.items() if host in hosts)
     is_block = max(silent) - min(silent) + 1 == len(silent) and min(silent) % len(silent) == 0

@@ -72,6 +72,12 @@ class RankPlaces:
         count = len(self._log.killed_pids.union(each.speaker.pid for each in entries))
         return count if count > max(self.named, default=0) else None
 
+    def stopped_hosts(self) -> set[str | None]:
+        """The nodes on which a launcher told the ranks to stop."""
+        log = self._log
+        told = {self.host_of(each.speaker) for each in log.exits if each.was_told_to_stop}
+        return told | {host for host, pid in self._rank_of_process if pid in log.killed_pids}
+
     def name_of(self, host: str) -> str:
         """NCCL's name for a host or an address, where a line gives it."""
         host = self._log.host_at_address.get(host, host)

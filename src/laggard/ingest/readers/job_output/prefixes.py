@@ -16,7 +16,7 @@ _HOST_NAME = r"(?=[\w.\-]*\d)[a-z0-9][\w.\-]*"
 
 # In each table the first pattern that matches decides, and its last match counts.
 _RANKS = (
-    r"\[rank:? ?(\d{1,7})\]",  # PyTorch and Lightning
+    r"\[rank[:=]? ?(\d{1,7})\]",  # PyTorch, Lightning and NeMo RL
     r"\[RANK (\d{1,7})\]",  # Accelerate
     r"\[\d+,(\d{1,7})\]<std\w+>",  # mpirun --tag-output
     r"\(\w+ [^()]*\b(?:world_)?rank=(\d{1,7})[^()]*\)",  # Ray
@@ -30,7 +30,7 @@ _HOSTS = (
 )
 _TASKS = (r"(?:^|[\])|]|: |/\d+ ) *(\d{1,7})(?=: )",)  # srun --label
 _LOCAL_RANKS = (r"\[(?!rank)[A-Za-z_\-]+(\d{1,3})\]:", r"\[[\w.\-]+:(\d{1,3})\]:")  # torchrun --tee
-_PIDS = (r"[\w.\-]:(\d{1,9}):\d+ \[\d+\]", r"\(\w+ pid=(\d{1,9})")
+_PIDS = (r"[\w.\-]:(\d{1,9}):\d+ \[\d+\]", r"\(\S+ pid=(\d{1,9})")
 _REPLICAS = (r"(?:^|\s)[\w.\-]+/(\d{1,7}) ",)  # NeMo-Run and TorchX
 
 _BRACKETED = re.compile(r"\[[^\]]*\]|\([^)]*\)|<\w+>|^\s*\S+(?:: |/\d+ | +\| )")

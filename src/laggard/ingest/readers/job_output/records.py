@@ -29,6 +29,8 @@ class ErrorLine(Said):
     reason: Reason
     is_fatal: bool = False
     """The line itself shows that the process died. Programs also print errors that they survive."""
+    is_caught: bool = False
+    """Its traceback begins below the program's entry point, so a handler printed it."""
     in_cleanup: bool = False
     after_finish: bool = False
     progress_before: int = 0
@@ -57,6 +59,11 @@ class Exit(Said):
     def was_killed(self) -> bool:
         """A shell reports a signal as 128 and its number."""
         return self.code in (-signal.SIGKILL, 128 + signal.SIGKILL)
+
+    @property
+    def was_told_to_stop(self) -> bool:
+        sent = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+        return -self.code in sent or self.code - 128 in sent[:2]
 
     def describe(self) -> str:
         name = next((each.name for each in signal.Signals if each in (-self.code, self.code - 128)), None)
@@ -131,7 +138,16 @@ class AttemptLog:
     stated_sizes: set[int] = field(default_factory=set)
     deduplicated: bool = False
     """Ray has dropped lines that several ranks printed."""
+    shows_training: bool = False
+    """It has a loss or a step, if only one that gives no time."""
     steps: StepLog = field(default_factory=StepLog)
+
+    @property
+    def innermost_exits(self) -> list[Exit]:
+        """Where torchrun reports on ranks, srun and the shell report only on torchrun."""
+        summary = [each for each in self.exits if each.launcher == "torchrun"]
+        summary.sort(key=lambda each: each.time_ns or 0)
+        return summary or [each for each in self.exits if each.speaker.local_rank is not None] or self.exits
 
     @property
     def is_empty(self) -> bool:
@@ -144,7 +160,7 @@ class AttemptLog:
             self.awaits,
             self.link_errors,
         )
-        return not (any(said) or self.finishes or self.members or self.host_at_address or self.steps.series)
+        return not (any(said) or self.finishes or self.members or self.host_at_address or self.shows_training)
 
     def extend(self, other: "AttemptLog") -> None:
         for name in (each.name for each in fields(self)):

@@ -12,7 +12,7 @@ Meaning = Literal[
     "chained",
     "harmless_traceback",
     "cleanup_frame",
-    # A process dies with `message`. A `detail` is a later line of such a message.
+    # A process dies with `message`, perhaps on `node`. A `detail` is a later line of such a message.
     "fatal",
     "detail",
     # A process ended: `code` or `signal`, and any of `rank`, `local_rank`, `tasks`, `node`, `pid`.
@@ -75,8 +75,10 @@ RULES = (
     _rule("harmless_traceback", "Exception in thread"),
     _rule("harmless_traceback", "Error in atexit"),
     _rule("harmless_traceback", "--- Logging error ---"),
+    _rule("harmless_traceback", "Error waiting on exit barrier"),
     _rule("traceback", "Traceback (most recent call last)",
-          r"(?P<inner>Original )?(?P<recorded>traceback : )?Traceback \(most recent call last\)"),
+          r"(?P<inner>Original |(?=Traceback.{25} \(RANK ))?(?P<recorded>traceback : )?"
+          r"Traceback \(most recent call last\)"),
     _rule("chained", "During handling of the above exception"),
     _rule("chained", "The above exception was the direct cause"),
     _rule("cleanup_frame", 'File "',
@@ -109,8 +111,9 @@ RULES = (
           "collective_timeout"),
     _rule("awaits", "but didn't join collective",
           rf"\[(?P<awaited>{_RANKS})\] finished collective #\d+, but didn't join collective #\d+"),
-    _rule("awaits", "retrieving ncclUniqueId",
-          rf"\[(?P<group_rank>{_N})\] is setting up NCCL communicator and retrieving ncclUniqueId from "
+    _rule("awaits", "are the lagging ranks", rf"ranks \[(?P<awaited>{_RANKS})\] are the lagging ranks"),
+    _rule("awaits", "ving ncclUniqueId",
+          rf"\[(?P<group_rank>{_N})\] is setting up NCCL communicator and retr[ei]+ving ncclUniqueId from "
           r"\[(?P<awaited>0)\].{0,80}?key '\d+',.{0,60}?(?i:time(?:d )?out)"),
     _rule("awaits", "failed to pass monitoredBarrier",
           rf"(?:\[Rank (?P<group_rank>{_N})\]: )?"
@@ -165,11 +168,15 @@ RULES = (
     # Slurm
     _rule("stop", "Node failure on", r"srun: error: (?P<message>Node failure on (?P<node>[\w.\-\[\],]+))"),
     _rule("stop", " CANCELLED AT ",
-          r"\*\*\* (?P<message>(?:JOB|STEP) (?P<job>\d{1,12})\S* (?:ON \S+ )?CANCELLED AT [^*]*)"),
+          r"\*\*\* (?P<message>(?:JOB|STEP) (?P<job>\d{1,12})\S* (?:ON \S+ )?CANCELLED AT "
+          r"(?!\S+ DUE TO TASK FAILURE)[^*]*)"),
     _rule("stop", "DUE TO NODE FAILURE",
           r"\*\*\* (?P<message>(?:JOB|STEP) (?P<job>\d{1,12})\S* ON \S+ "
           r"(?:FAILED|TERMINATED) [^*]*NODE FAIL\w+)"),
     _rule("stop", "Job step aborted", r"srun: (?P<message>Job step aborted)", "cancelled"),
+    _rule("fatal", "Task launch for",
+          rf"(?P<message>Task launch for \S+ failed on node (?P<node>{_HOST}): .*(?:onnection|timed out).*)",
+          "network"),
     _rule("oom_kill", "Detected ", r"(?P<message>Detected \d+ oom.kill event)"),
     _rule("oom_kill", "Exceeded job memory limit", r"(?P<message>Exceeded job memory limit)"),
     _rule("exit", "srun: error: ", rf"{_SRUN}Exited with exit code {_CODE}"),
@@ -199,6 +206,9 @@ RULES = (
           r"(?P<signal>Segmentation|Aborted|Bus|Illegal|Floating)[a-z ]* \(core dumped"),
     _rule("oom_kill", "OOMKilled", r"(?P<message>OOMKilled)(?!\W+false)"),
     _rule("oom_kill", "Killed process ", rf"(?P<message>[Oo]ut of memory: Killed process {_PID})"),
+    _rule("fatal", "has been marked dead",
+          rf"(?P<message>address: (?P<node>{_HOST}) .{{0,200}}has been marked dead.{{0,60}}missed too many \w+)",
+          "network"),
     _rule("deduplicated", "x across cluster]"),
 
     # Training frameworks
@@ -213,6 +223,8 @@ RULES = (
     _rule("finished", "`Trainer.fit` stopped"),
     _rule("finished", '"run_stop"', r'"key": "run_stop".*"status": "success"'),
     _rule("finished", "worker group successfully finished"),
+    _rule("finished", "Local worker group finished", r"Local worker group finished \(\S*SUCCEEDED\)"),
+    _rule("finished", "exits successfully", rf"Process {_PID} exits successfully"),
 )
 # fmt: on
 

@@ -77,6 +77,7 @@ class _Scanner:
             error.survived = self._progress - error.progress_before >= _PROGRESS_TO_SURVIVE
         links = self._log.link_errors
         links[:] = [each for each in links if self._progress - each.progress_before < _PROGRESS_TO_SURVIVE]
+        self._log.shows_training = self._progress > 0
         self._log.steps.batch_size = self._step_parser.batch_size
 
     def _next_attempt(self) -> None:
@@ -129,8 +130,12 @@ class _Scanner:
             self._log.finishes.clear()
 
     def _error(self, match: LineMatch, message: str, is_fatal: bool) -> ErrorLine:
+        rank, speaker = match.rank("rank"), match.speaker
+        host = match.groups.get("node", speaker.host)
         return ErrorLine(
-            **match.said,
+            speaker=replace(speaker, rank=speaker.rank if rank is None else rank, host=host),
+            quote=match.quote,
+            time_ns=match.said["time_ns"],
             message=message,
             reason=match.reason or _classify(message),
             is_fatal=is_fatal,
@@ -157,9 +162,6 @@ class _Scanner:
             self._on_stop(match)
             return
         error = self._error(match, message, is_fatal=False)
-        rank = match.rank("rank")
-        host = match.groups.get("node", error.speaker.host)
-        error.speaker = replace(error.speaker, rank=error.speaker.rank if rank is None else rank, host=host)
         error.by_user_rule, error.restart_helps = True, rule.restart_helps
         self._log.errors.append(error)
 

@@ -47,7 +47,7 @@ class StepCounts:
         """The line, with a bar's steps counted from its first epoch."""
         count = self._counts.setdefault(_key(speaker, line), _Count(line))
         if line.step < count.last.step and _ends_epoch(count.last):
-            count.earlier_epochs += count.last.total or 0
+            count.earlier_epochs += count.last.total or count.last.step
             count.earlier_ns += count.last.clock_ns or 0
         count.before_last, count.last = count.last.step, line
         if line.format == TQDM:

@@ -29,16 +29,18 @@ _FORMATS = tuple((name, mark, re.compile(pattern)) for name, mark, pattern in (
     (MLLOG, ":::MLLOG", rf'{_MLLOG}.*"key": "(?:tracked_stats|train_loss)".*{_MLLOG_STEP}'),
 ))
 # fmt: on
-STEP_MARKS = (*(mark for _, mark, _ in _FORMATS), "it/s", "s/it")
+_RATES = ("it/s", "s/it", "step/s", "s/step", "batch/s", "s/batch")
+STEP_MARKS = (*(mark for _, mark, _ in _FORMATS), *_RATES)
 
 _MEGATRON_TIME = re.compile(r"elapsedtimeperiteration\((?P<unit>m?s)\):(?P<time>\d{1,9}(\.\d{1,12})?|nan)\|")
 _WRAPPED_LINES = 4
 _BATCH_SIZE = re.compile(r'"key": "global_batch_size", "value": (\d{1,9})')
 _BAR = re.compile(
-    rf"(?<![\d.]){_STEP}/(?P<total>\d{{1,12}}) \[(?P<elapsed>\d{{1,4}}(?::\d\d){{1,2}})<[^,\]]*, *"
-    r"(?P<rate>\d{1,6}\.\d{1,6})(?P<unit>it/s|s/it)"
+    rf"(?<![\d.]){_STEP}(?:/(?P<total>\d{{1,12}})|/\?|it|step|batch) "
+    r"\[(?P<elapsed>\d{1,4}(?::\d\d){1,2})(?:<[^,\]]*)?, *"
+    rf"(?P<rate>\d{{1,6}}\.\d{{1,6}})(?P<unit>{'|'.join(_RATES)})"
 )
-_BAR_TITLE = re.compile(r"([A-Za-z][^\[\]|]{0,80}): +(?:\d+%)?\|")
+_BAR_TITLE = re.compile(r"([A-Za-z][^\[\]|]{0,80}): +(?:(?:\d+%)?\||$)")
 _NOT_TRAINING = re.compile(
     r"(?i)load|fetch|map|filter|token|eval|valid|test|sanity|predict|generat|sav|pars|resolv|process|captur"
 )
@@ -81,7 +83,7 @@ class StepParser:
                 self._wrapped, self._prefix, self._record, self._lines_left = step, prefix, "", _WRAPPED_LINES
         if self._wrapped and self._lines_left:
             return self._unwrap(self._wrapped, line)
-        return _bar_line(quote) if "it" in line else None
+        return _bar_line(quote) if "/s" in line or "s/" in line else None
 
     def _unwrap(self, step: StepLine, line: str) -> tuple[StepLine, str] | None:
         # A terminal wraps a line anywhere, and may drop the space there.
@@ -117,9 +119,10 @@ def _bar_line(quote: Quote) -> tuple[StepLine, str] | None:
     seconds = sum(int(part) * 60**power for power, part in enumerate(reversed(bar["elapsed"].split(":"))))
     # Lightning's rate is the mean of the whole epoch, so only its clock shows a change.
     is_mean = bool(_EPOCH.search(title)) and "v_num" in quote.text
-    duration_ns = None if is_mean else round(1e9 * (rate if bar["unit"] == "s/it" else 1 / rate))
+    duration_ns = None if is_mean else round(1e9 * (rate if bar["unit"].startswith("s/") else 1 / rate))
     shown = replace(quote, text=bar[0] + "]")
-    step = StepLine(TQDM, int(bar["step"]), shown, int(bar["total"]), duration_ns, clock_ns=seconds * 10**9)
+    total = int(bar["total"]) if bar["total"] else None
+    step = StepLine(TQDM, int(bar["step"]), shown, total, duration_ns, clock_ns=seconds * 10**9)
     return step, before
 
 

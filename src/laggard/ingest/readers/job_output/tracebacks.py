@@ -22,7 +22,9 @@ _SOUNDS_WRONG = re.compile(
     r"\.|Iteration|Exit|Timeout|Not[A-Z]|No[A-Z]|Fail|Denied|Exceeded|Expired|Un[a-z]{5}|Invalid|Bad|Missing"
 )
 _SOURCE_CODE = re.compile(r"\b(?:raise|except|return|import|as|in|from) $|[│#] ")
-_FRAME = re.compile(r'File "[^"]*", line \d')
+_FRAME = re.compile(r'File "[^"]*", line \d+(?:, in (?P<function>\S+))?')
+# Where the traceback of an exception that nothing caught begins: a script, `-m`, or a child process.
+_ENTRY_POINTS = (None, "<module>", "_run_module_as_main", "_bootstrap", "_wrap")
 # These only report that a child process failed.
 _WRAPPERS = re.compile(
     r"(ChildFailed|CalledProcess|ActorDied|RayActor|ActorUnavailable|WorkerCrashed|RayTask|TrainingFailed"
@@ -41,6 +43,7 @@ class _Open:
     is_harmless: bool = False
     in_cleanup: bool = False
     after_frame: bool = False
+    is_caught: bool = False
     outer: ErrorLine | None = None
     """The exception that wraps this one."""
     root: ErrorLine | None = None
@@ -90,6 +93,8 @@ class Tracebacks:
     def find_exception(self, line: str) -> re.Match[str] | None:
         if frame := _FRAME.search(line):
             if waiting := self._open.get(_stream(speaker_of(line[: frame.start()]))):
+                if not waiting[-1].after_frame:
+                    waiting[-1].is_caught = frame["function"] not in _ENTRY_POINTS
                 waiting[-1].after_frame = True
             return None
         for pattern in (_USUAL_NAME, _OTHER_NAME) if self._open else (_USUAL_NAME,):
@@ -128,9 +133,10 @@ class Tracebacks:
         if earlier := opened.root or opened.outer:
             _join(earlier, error, is_root=earlier is opened.outer)
             earlier.is_fatal |= opened.is_uncaught
+            earlier.is_caught &= opened.is_caught
             return None
         error.is_fatal |= opened.is_uncaught
-        error.in_cleanup = opened.in_cleanup
+        error.is_caught, error.in_cleanup = opened.is_caught, opened.in_cleanup
         if opened.rank is not None:
             error.speaker = replace(error.speaker, rank=opened.rank)
         self._latest[speaker] = error
