@@ -94,7 +94,7 @@ def test_the_members_before_the_damage_are_kept(tmp_path):
 @pytest.mark.parametrize("suffix", [".zip", ".tar.zst"])
 @pytest.mark.parametrize(
     ("files", "cause"),
-    [({"big": bytes(1 << 22)}, "300 times"), (dict.fromkeys("abc", b""), "more than 2 files")],
+    [({"big": bytes(1 << 22)}, "300 times"), (dict.fromkeys("abc", b"KeyError: 1\n"), "more than 2 files")],
 )
 def test_an_archive_past_a_limit_is_refused_with_the_limit(tmp_path, monkeypatch, suffix, files, cause):
     monkeypatch.setattr(limits, "UNPACKED_FREE_BYTES", 1 << 20)

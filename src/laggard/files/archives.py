@@ -6,6 +6,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from tempfile import NamedTemporaryFile
 from typing import IO
@@ -24,20 +25,31 @@ def has_archive_content(file: InputFile) -> bool:
 
 def members(archive: InputFile, scratch: Path) -> Iterator[tuple[PurePosixPath, Path]]:
     """Each regular member's name and its copy. Copies have random names, so none can leave `scratch`."""
-    bytes_left = max(limits.UNPACKED_FREE_BYTES, limits.UNPACKED_RATIO * archive.size)
-    entries = _zip_entries(archive) if archive.head.startswith(b"PK") else _tar_entries(archive)
+    entries = _zip_entries if archive.head.startswith(b"PK") else _tar_entries
     try:
-        for count, (name, size, stream) in enumerate(entries, 1):
-            if count > limits.ARCHIVE_MEMBERS:
-                raise LaggardError(f"it holds more than {limits.ARCHIVE_MEMBERS:,} files")
-            if (bytes_left := bytes_left - size) < 0:
-                raise LaggardError(f"it unpacks to over {limits.UNPACKED_RATIO} times its size")
+        _check_limits(archive, (size for _, size, _ in entries(archive)))
+        for name, _, stream in entries(archive):
             parts = [part for part in PurePosixPath(name).parts if part.strip("/.")]
             yield PurePosixPath(*parts), copy_stream(stream, scratch)
     except _DAMAGE as error:
         raise LaggardError(f"the archive is cut short or damaged ({error})") from error
     except RuntimeError as error:
         raise LaggardError("the archive is encrypted, or compressed by a method that is not known") from error
+
+
+def _check_limits(archive: InputFile, sizes: Iterator[int]) -> None:
+    """Before anything is copied. Damage is reported later, after the members that precede it."""
+    most_bytes = max(limits.UNPACKED_FREE_BYTES, limits.UNPACKED_RATIO * archive.size)
+    count = total = 0
+    with suppress(*_DAMAGE, RuntimeError, LaggardError):
+        for size in sizes:
+            count, total = count + 1, total + size
+            if count > limits.ARCHIVE_MEMBERS or total > most_bytes:
+                break
+    if count > limits.ARCHIVE_MEMBERS:
+        raise LaggardError(f"it holds more than {limits.ARCHIVE_MEMBERS:,} files")
+    if total > most_bytes:
+        raise LaggardError(f"it unpacks to over {limits.UNPACKED_RATIO} times its size")
 
 
 def copy_stream(stream: IO[bytes], scratch: Path) -> Path:

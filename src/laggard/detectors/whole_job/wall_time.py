@@ -150,7 +150,11 @@ class WallTimeDetector(JobDetector):
         if started_s is not None and ended_s is not None:
             lost.restarts += (ended_s if self.first_start_s is None else self.first_start_s) - started_s
         if ended_s is not None and self.last_end_s is not None:
-            if job.verdict in ("hung", "failed"):
+            # A log may have lost most of its step lines. A recording, which has a start, has not.
+            may_lack_steps = not self.started_s.size and ended_s - self.last_end_s > now.stepping_s
+            if may_lack_steps and job.verdict != "hung":
+                ended_s = self.last_end_s
+            elif job.verdict in ("hung", "failed"):
                 lost.hangs += ended_s - self.last_end_s
             elif job.ended or any(one.kind == "stall" for one in context.findings.open.values()):
                 lost.other += ended_s - self.last_end_s

@@ -110,3 +110,25 @@ def test_each_frameworks_lines_show_steps_going_from_4_to_6_seconds(tmp_path, cl
     assert (finding["kind"], job["step_seconds"]) == ("job_slow", 6.0)
     assert finding["job_slowdown"] == pytest.approx(1.5, abs=0.01)
     assert 135 <= finding["first_step"] <= 145 and len(finding["quotes"]) == 2
+
+
+@pytest.mark.parametrize(
+    "drawn",
+    [
+        "{}/90 [00:{:02}<01:00,  2.00s/step]",
+        "{}it [00:{:02},  2.00s/it]",
+        "{}/? [00:{:02}<00:00,  0.50batch/s]",
+    ],
+)
+def test_a_bar_may_have_another_unit_or_no_total(tmp_path, drawn):
+    (tmp_path / "job.out").write_text("".join("\r" + drawn.format(step, 2 * step) for step in range(1, 6)))
+    assert read(tmp_path)[0]["steps"]["duration_ns"].to_list() == [2 * 10**9] * 5
+
+
+def test_step_lines_that_stop_long_before_a_crash_are_no_hang(tmp_path, cli):
+    lines = [iteration(step, prefix=f"[{stamp(1.5 * step)}]") for step in range(1, 31)]
+    died = f"slurmstepd: error: *** JOB 5 ON a CANCELLED AT {stamp(5000, '%FT%T')} DUE TO NODE FAILURE ***\n"
+    (tmp_path / "job.out").write_text("".join(lines) + died)
+    (job,) = cli("replay", tmp_path, "--json").json["jobs"]
+    assert job["verdict"] == "failed"
+    assert job["goodput"] > 0.9

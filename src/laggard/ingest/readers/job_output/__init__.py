@@ -85,9 +85,9 @@ def _emit_attempt(source: InputFile, log: AttemptLog, owner: Owner, out: RowSink
         out.note(note)
     if ending.events or has_steps or out.has_timings(owner) or out.has_progress(owner):
         return
-    if log.members or log.shows_training:
+    if log.members or log.has_traceback:
         out.note(f"The job's output shows no end and no step times. Looked for: {LOOKED_FOR}. {TURN_ON}")
-    if log.shows_training and not out.has_rows(owner[0]):
+    if log.has_traceback and not out.has_rows(owner[0]):
         out.emit(source, "events", {"event": ["started"], "time_ns": time_ns}, owner)
 
 

@@ -138,8 +138,8 @@ class AttemptLog:
     stated_sizes: set[int] = field(default_factory=set)
     deduplicated: bool = False
     """Ray has dropped lines that several ranks printed."""
-    shows_training: bool = False
-    """It has a loss or a step, if only one that gives no time."""
+    has_traceback: bool = False
+    """Even a harmless one shows that a job ran."""
     steps: StepLog = field(default_factory=StepLog)
 
     @property
@@ -160,7 +160,8 @@ class AttemptLog:
             self.awaits,
             self.link_errors,
         )
-        return not (any(said) or self.finishes or self.members or self.host_at_address or self.shows_training)
+        has_run = self.has_traceback or self.finishes or self.members or self.host_at_address
+        return not (any(said) or has_run or self.steps.series)
 
     def extend(self, other: "AttemptLog") -> None:
         for name in (each.name for each in fields(self)):

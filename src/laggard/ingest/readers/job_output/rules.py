@@ -207,8 +207,8 @@ RULES = (
     _rule("oom_kill", "OOMKilled", r"(?P<message>OOMKilled)(?!\W+false)"),
     _rule("oom_kill", "Killed process ", rf"(?P<message>[Oo]ut of memory: Killed process {_PID})"),
     _rule("fatal", "has been marked dead",
-          rf"(?P<message>address: (?P<node>{_HOST}) .{{0,200}}has been marked dead.{{0,60}}missed too many \w+)",
-          "network"),
+          rf"(?P<message>address: (?P<node>{_HOST}) .{{0,200}}has been marked dead"
+          r".{0,60}missed too many heartbeats)", "network"),
     _rule("deduplicated", "x across cluster]"),
 
     # Training frameworks

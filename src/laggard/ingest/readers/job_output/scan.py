@@ -77,7 +77,6 @@ class _Scanner:
             error.survived = self._progress - error.progress_before >= _PROGRESS_TO_SURVIVE
         links = self._log.link_errors
         links[:] = [each for each in links if self._progress - each.progress_before < _PROGRESS_TO_SURVIVE]
-        self._log.shows_training = self._progress > 0
         self._log.steps.batch_size = self._step_parser.batch_size
 
     def _next_attempt(self) -> None:
@@ -166,6 +165,7 @@ class _Scanner:
         self._log.errors.append(error)
 
     def _on_traceback(self, match: LineMatch) -> None:
+        self._log.has_traceback = True
         rank = self._summaries.current_rank(match.speaker) if "recorded" in match.groups else None
         self._tracebacks.begin(match.speaker, match.prefix, "inner" in match.groups, rank)
 
