@@ -151,7 +151,8 @@ class WallTimeDetector(JobDetector):
             lost.restarts += (ended_s if self.first_start_s is None else self.first_start_s) - started_s
         if ended_s is not None and self.last_end_s is not None:
             # A log may have lost most of its step lines. A recording, which has a start, has not.
-            may_lack_steps = not self.started_s.size and ended_s - self.last_end_s > now.stepping_s
+            has_start = np.isfinite(self.started_s).any()
+            may_lack_steps = not has_start and ended_s - self.last_end_s > now.stepping_s
             if may_lack_steps and job.verdict != "hung":
                 ended_s = self.last_end_s
             elif job.verdict in ("hung", "failed"):
