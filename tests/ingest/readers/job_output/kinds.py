@@ -276,6 +276,7 @@ CASES = {
     "a silent node": hang(START + watchdogs(all_but(4, 5, 6, 7)), 4, 5, 6, 7, nodes=["elm1"]),
     "a node that was stopped before it printed": hang(
         START + watchdogs(all_but(4, 5, 6, 7)) + summary((0, -6), closed=(4, 5, 6, 7))),
+    "a wait for a key in PyTorch 1": hang(traceback(WAITS_FOR_ID.format(1, "Timeout waiting for key: 0")), 0),
     "ranks that never joined": hang(
         watchdog(0) + " - To our best knowledge, ranks [2] are the lagging ranks that caused this timeout.\n", 2),
     "a wait for rank 0 in PyTorch 1": hang(

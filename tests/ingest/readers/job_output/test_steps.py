@@ -132,3 +132,8 @@ def test_step_lines_that_stop_long_before_a_crash_are_no_hang(tmp_path, cli):
     (job,) = cli("replay", tmp_path, "--json").json["jobs"]
     assert job["verdict"] == "failed"
     assert job["goodput"] > 0.9
+
+
+def test_a_log_that_is_named_like_a_table_is_read(tmp_path):
+    (tmp_path / "export.csv").write_text(iteration(5) + iteration(6))
+    assert read(tmp_path)[0]["steps"]["step"].to_list() == [5, 6]

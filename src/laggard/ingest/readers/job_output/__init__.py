@@ -24,11 +24,14 @@ from laggard.ingest.readers.ras.rows import read_reports
 
 _UNKNOWN_GROUP = "unnamed"
 _TABLE_SUFFIXES = {".parquet", ".jsonl", ".csv"}
+_ONLY_IN_LOGS = ("Traceback (most recent", "Watchdog caught", "NCCL INFO", "NVRM: ", "time per iteration")
 
 
 def _recognises(source: InputFile) -> bool:
-    """Any text, since its last line may be the only one that matters."""
-    return bool(source.head_text) and not _TABLE_SUFFIXES.intersection(source.path.suffixes)
+    """Any text, since its last line may be the only one that matters. A log may be exported as a table."""
+    if _TABLE_SUFFIXES.intersection(source.path.suffixes):
+        return any(mark in source.head_text for mark in _ONLY_IN_LOGS)
+    return bool(source.head_text)
 
 
 def _read(sources: list[InputFile], out: RowSink) -> None:
