@@ -101,7 +101,8 @@ def clearing(slurm):
 
 
 @pytest.fixture
-def cluster(slurm, tmp_path):
+def cluster(slurm, tmp_path, monkeypatch):
+    monkeypatch.setattr("laggard.service.server.folder_feed._POLL_S", 0.1)  # Each chapter waits for a poll.
     (tmp_path / "recording").mkdir()
     with clearing(slurm), Site("unused", tmp_path) as site:
         site.config = Config.model_validate({"policy": POLICY})
