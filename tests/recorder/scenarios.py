@@ -1,5 +1,6 @@
 """Small training scripts, run on each rank by PyTorch's Python as `scenarios.py NAME [ARGS...]`."""
 
+import contextlib
 import ctypes
 import faulthandler
 import gc
@@ -333,6 +334,30 @@ def waits_for_a_signal(handler):
     if RANK == 1 or handler != "none":
         time.sleep(60)
     dist.barrier()
+
+
+def uses_faulthandler_and_pipes():
+    """Lightning ends a fit by setting every signal to what Python says it was."""
+    reading, writing = os.pipe()
+    os.set_inheritable(writing, True)
+    recorder.start()
+    join()
+    plain_steps(3)
+    os.close(writing)
+    os.set_blocking(reading, False)
+    assert os.read(reading, 1) == b"", "no other process holds the pipe open"
+    with contextlib.suppress(ChildProcessError):
+        raise AssertionError(f"the rank has a child: {os.waitpid(-1, os.WNOHANG)}")
+
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    faulthandler.register(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR2, lambda *_: print("handled SIGUSR2"))
+    faulthandler.register(signal.SIGUSR2, chain=True)
+    signal.signal(signal.SIGTERM, lambda *_: print("handled SIGTERM"))
+    faulthandler.unregister(signal.SIGTERM)
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
+        signal.raise_signal(number)
+    plain_steps(1)
 
 
 def slow_among_many_collectives(first_slow_step):

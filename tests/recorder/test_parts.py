@@ -82,6 +82,42 @@ def test_sampling_spends_most_of_its_budget_and_no_more_despite_one_long_step(op
     assert overhead <= OVERHEAD_BUDGET and (sampler.every == 1 or overhead > OVERHEAD_BUDGET / 2)
 
 
+def timed_steps(seconds, alert_at=None):
+    """Of a job with 3,000 collectives, whose steps take this long when they are not timed."""
+    sampler, timed = StepSampler(None), []
+    for step, duration_s in enumerate(seconds):
+        is_timed_now = sampler.times(step)
+        sampler.note_step(int((duration_s + 0.18 * is_timed_now) * 1e9), is_timed_now)
+        if is_timed_now:
+            sampler.note_timed_step(3000, 60_000)
+            timed.append(step)
+        if step == alert_at:
+            sampler.alert()
+    return timed
+
+
+def test_brief_slowdowns_cost_few_timed_steps_and_leave_enough_for_a_lasting_one():
+    blips = ([2] * 95 + [3] * 5) * 10 + [2] * 50
+    timed = timed_steps(blips + [3] * 40)
+    assert sum(step < len(blips) for step in timed) < len(blips) / 32 + 10 * 6
+    assert sum(step >= len(blips) for step in timed) >= 15
+
+
+def test_a_brief_slowdown_does_not_end_an_alert_that_it_did_not_start():
+    timed = timed_steps([2] * 20 + [3] * 6 + [2] * 40, alert_at=18)
+    assert sum(step > 18 for step in timed) >= 19
+
+
+def test_the_end_of_a_lasting_slowdown_is_timed_densely_too():
+    timed = timed_steps([2] * 20 + [3] * 100 + [2] * 50)
+    assert sum(step >= 120 for step in timed) >= 19
+
+
+def test_a_pace_that_never_settles_adds_under_a_third_to_the_timed_steps():
+    timed = timed_steps(([2] * 30 + [2.2] * 30) * 500)
+    assert sum(step >= 1000 for step in timed) < 29_000 / 32 * 4 / 3 + 20
+
+
 class SetClock:
     now = 0
 

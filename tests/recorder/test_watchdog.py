@@ -70,6 +70,13 @@ def test_the_scripts_own_handler_decides(scenario, handler):
     assert [row["event"] for row in job.rows("events", rank=0)] == ["started", "finished"]
 
 
+def test_the_script_keeps_faulthandler_its_pipes_and_its_children_to_itself(scenario):
+    job = scenario("uses_faulthandler_and_pipes")
+    log = job.wait().log(0)
+    assert log.count("Current thread") == 2 and "handled SIGUSR2\nhandled SIGTERM" in log
+    assert [row["event"] for row in job.rows("events", rank=0)] == ["started", "finished"]
+
+
 def test_ctrl_c_is_recorded(scenario):
     job = signalled(scenario, "after", signal.SIGINT).wait([0], check=False).kill()
     assert job.rows("events", rank=0)[-1]["message"] == "Signal: SIGINT"

@@ -13,12 +13,14 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+import threading
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from laggard.recorder.errors import guarded
+from laggard.recorder.patches import Function, Patch
 from laggard.recorder.watchdog_process import handled_signals
 
 _ENDING_SIGNALS = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
@@ -57,6 +59,24 @@ class Watchdog:
         for name in endings:
             # With `chain`, the signal then does what it would have done.
             faulthandler.register(getattr(signal, name), self._writing[name], all_threads=False, chain=True)
+        self._registered = {dump_signal, *(getattr(signal, name) for name in endings)}
+        self._unregister = faulthandler.unregister
+        for target in ("faulthandler:register", "faulthandler:unregister"):
+            Patch(target, self._hand_over, "leave faulthandler to the script", hidden=False).apply(
+                ExitStack()
+            )
+
+    def _hand_over(self, original: Function, /, signum: int, *args: Any, **kwargs: Any) -> Any:
+        """faulthandler has one slot for each signal, and installs no handler for a slot that is in use."""
+        # Only the main thread may put a handler back.
+        if signum in self._registered and threading.current_thread() is threading.main_thread():
+            self._registered.remove(signum)
+            handler = signal.getsignal(signum)
+            self._unregister(signum)
+            # That also took away any handler that the script has installed over ours.
+            if handler not in (None, signal.SIG_DFL):
+                signal.signal(signum, handler)
+        return original(signum, *args, **kwargs)
 
     def tell(self, rank: dict[str, Any] | None) -> None:
         """Says that Python still runs, and where to write. None asks the watchdog to write nothing."""
