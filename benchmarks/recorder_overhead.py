@@ -46,7 +46,7 @@ def run_collectives():
 
 
 def sleep_that_fills_a_step():
-    return max(0, STEP_S - min(timeit.repeat(run_collectives, number=1, repeat=5)))
+    return STEP_S - min(timeit.repeat(run_collectives, timer=time.process_time, number=1, repeat=5))
 
 
 def run_steps(count, sleep_s):
@@ -103,11 +103,14 @@ def report(pairs):
     print_share(f"added CPU time, weighted to one timed step in {BLOCK_STEPS}", routine)
 
 
-def measure(folder, pairs):
-    # On one core, the time to hand an operation to gloo's thread varies least.
-    core = {max(os.sched_getaffinity(0))}
+def keep_to_one_core(rank):
+    """There, the time to hand an operation to gloo's thread varies least."""
+    cores = sorted(os.sched_getaffinity(0), reverse=True)
     for thread in Path("/proc/self/task").iterdir():
-        os.sched_setaffinity(int(thread.name), core)
+        os.sched_setaffinity(int(thread.name), {cores[rank % len(cores)]})
+
+
+def measure(folder, pairs):
     sleep_s = sleep_that_fills_a_step()
     measured = []
     for pair in range(pairs):
@@ -124,6 +127,7 @@ def measure(folder, pairs):
 def join(rank, size, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+    keep_to_one_core(rank)
 
 
 def run_rank(rank, folder, pairs):

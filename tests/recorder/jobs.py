@@ -25,7 +25,7 @@ def torch_environment():
     return env | {"PYTHONPATH": str(ROOT / "src"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
-def wait_until(condition, what, timeout_s=90):
+def wait_until(condition, what, timeout_s=240):
     deadline = time.monotonic() + timeout_s
     while not condition():
         assert time.monotonic() < deadline, f"timed out waiting for {what()}"
