@@ -32,6 +32,8 @@ class FailureDetector(JobDetector):
     crash_revision: int = 0
     """A crash can be withdrawn and found again, and its revision must still rise."""
     _input_ended: bool = field(default=False, init=False)
+    _last_check: tuple[Signs, pl.DataFrame] | None = field(default=None, init=False)
+    """The signs and each rank's last step, if the latest check found no first death."""
     _mismatches: dict[int, str] = field(default_factory=dict, init=False)
 
     def summarise(self, context: Context, job: JobSummary) -> None:
@@ -45,6 +47,9 @@ class FailureDetector(JobDetector):
 
     def finish(self, context: Context) -> None:
         self._input_ended = True
+        # An echo is reported only when no row can still come that shows its cause.
+        if self._last_check and not self.stalls.keys and (echo := self._first_echo()):
+            self._report_crash(echo, *self._last_check)
 
     def read(self, context: Context, closed: ClosedSteps) -> None:
         window = closed.window
@@ -97,20 +102,19 @@ class FailureDetector(JobDetector):
         self.end_reason = crashes.end_reason() if self.ended else None
         ranks = self.beats.by_rank(last_steps)
         stop = self._standstill(context, ranks, last_steps)
-        self.now_ns = stop.now_ns if stop else None
+        self.now_ns, self._last_check = stop.now_ns if stop else None, None
         if stop or crashes.waiting.height or crashes.ends["reason"].count():
             signs = self._signs(context, open_step, stop, _last_seen(ranks, last_steps, crashes.ends))
             if death := self._first_death(signs, last_steps):
                 self._report_crash(death, signs, last_steps)
                 self.stalls.clear(context)
                 return
+            self._last_check = signs, last_steps
         self._withdraw_crash(context)
         if crashes.waiting.height:
             self.stalls.report_stated(crashes.waiting, signs)
         elif stop:
             self.stalls.report(self.beats, stop, signs, crashes.ranks_that("finished"), self.ended)
-            if not self.stalls.keys and (echo := self._first_echo()):
-                self._report_crash(echo, signs, last_steps)
         else:
             self.stalls.clear(context)
 
@@ -151,7 +155,7 @@ class FailureDetector(JobDetector):
             echo = "its siblings got SIGTERM" if terminated.height else "the others lost their connections"
             return Death(vanished, "killed", time_ns, echo, inferred=True)
         if stop is None:
-            return self._first_echo()
+            return None
         if signalled_early and len(layout.by_place(terminated["rank"])) == 1 and not self.ended:
             return Death.of(terminated)
         return _silent_death(signs, stop)
