@@ -82,42 +82,6 @@ def test_sampling_spends_most_of_its_budget_and_no_more_despite_one_long_step(op
     assert overhead <= OVERHEAD_BUDGET and (sampler.every == 1 or overhead > OVERHEAD_BUDGET / 2)
 
 
-def timed_steps(seconds, alert_at=None):
-    """Of a job with 3,000 collectives, whose steps take this long when they are not timed."""
-    sampler, timed = StepSampler(None), []
-    for step, duration_s in enumerate(seconds):
-        is_timed_now = sampler.times(step)
-        sampler.note_step(int((duration_s + 0.18 * is_timed_now) * 1e9), is_timed_now)
-        if is_timed_now:
-            sampler.note_timed_step(3000, 60_000)
-            timed.append(step)
-        if step == alert_at:
-            sampler.alert()
-    return timed
-
-
-def test_brief_slowdowns_cost_few_timed_steps_and_leave_enough_for_a_lasting_one():
-    blips = ([2] * 95 + [3] * 5) * 10 + [2] * 50
-    timed = timed_steps(blips + [3] * 40)
-    assert sum(step < len(blips) for step in timed) < len(blips) / 32 + 10 * 6
-    assert sum(step >= len(blips) for step in timed) >= 15
-
-
-def test_a_brief_slowdown_does_not_end_an_alert_that_it_did_not_start():
-    timed = timed_steps([2] * 20 + [3] * 6 + [2] * 40, alert_at=18)
-    assert sum(step > 18 for step in timed) >= 19
-
-
-def test_the_end_of_a_lasting_slowdown_is_timed_densely_too():
-    timed = timed_steps([2] * 20 + [3] * 100 + [2] * 50)
-    assert sum(step >= 120 for step in timed) >= 19
-
-
-def test_a_pace_that_never_settles_adds_under_a_third_to_the_timed_steps():
-    timed = timed_steps(([2] * 30 + [2.2] * 30) * 500)
-    assert sum(step >= 1000 for step in timed) < 29_000 / 32 * 4 / 3 + 20
-
-
 class SetClock:
     now = 0
 
@@ -152,7 +116,7 @@ def test_overlapping_activities_count_each_moment_once(spans):
     }
 
 
-def alerts_and_timed_steps(durations_ns):
+def alerts_and_timed_steps(durations_ns, alert_at=None):
     """For 3,000 collectives in a step, where timing one adds 9% to it."""
     sampler, alerts, timed = StepSampler(None), [], []
     for step, duration_ns in enumerate(durations_ns):
@@ -161,6 +125,8 @@ def alerts_and_timed_steps(durations_ns):
         if is_timed_step:
             sampler.note_timed_step(3000, 60_000)
             timed.append(step)
+        if step == alert_at:
+            sampler.alert()
         if sampler.is_alert and not was_alert:
             alerts.append(step)
     return alerts, timed
@@ -176,6 +142,23 @@ def test_ranks_that_see_steps_lengthen_time_the_same_steps_soon_after(onset):
         assert len(alerts) == 1 and onset <= alerts[0] <= onset + 4
         timed.append({step for step in steps if onset <= step < onset + 30})
     assert len(set.intersection(*timed)) >= 12
+
+
+def test_brief_slowdowns_cost_few_timed_steps_and_leave_enough_for_a_lasting_one():
+    blips = ([2e9] * 95 + [3e9] * 5) * 10 + [2e9] * 50
+    _, timed = alerts_and_timed_steps(blips + [3e9] * 40)
+    assert sum(step < len(blips) for step in timed) < len(blips) / 32 + 10 * 6
+    assert sum(step >= len(blips) for step in timed) >= 15
+
+
+def test_a_brief_slowdown_does_not_end_an_alert_that_it_did_not_start():
+    _, timed = alerts_and_timed_steps([2e9] * 20 + [3e9] * 6 + [2e9] * 40, alert_at=18)
+    assert sum(step > 18 for step in timed) >= 19
+
+
+def test_the_end_of_a_lasting_slowdown_is_timed_densely_too():
+    _, timed = alerts_and_timed_steps([2e9] * 20 + [3e9] * 100 + [2e9] * 50)
+    assert sum(step >= 120 for step in timed) >= 19
 
 
 def test_a_pace_that_never_settles_stays_within_the_promised_overhead():
