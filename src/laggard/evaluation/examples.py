@@ -38,7 +38,7 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _Sighting:
     rank: int
     step: int
     excess: float
@@ -47,7 +47,7 @@ class _Seen:
 
 
 @dataclass
-class _Collector(JobDetector):
+class _CandidateLog(JobDetector):
     """Blames nobody, so that a fault gives examples for as long as it lasts."""
 
     proposer: Proposer = field(default_factory=Proposer)
@@ -69,11 +69,11 @@ def examples_from(cases: Sequence[Case], config: Config, on_progress: OnProgress
 
 
 def examples_of(case: Case, config: Config) -> Examples:
-    runs: dict[tuple[str, int], tuple[StepBuffer, DetectorRunner, _Collector]] = {}
+    runs: dict[tuple[str, int], tuple[StepBuffer, DetectorRunner, _CandidateLog]] = {}
     for buffer, window in windows_of(case, config):
         key = buffer.job, buffer.attempt
         if key not in runs:
-            runs[key] = buffer, DetectorRunner(FindingLog(*key)), _Collector()
+            runs[key] = buffer, DetectorRunner(FindingLog(*key)), _CandidateLog()
             runs[key][1].detectors = [HardwareMonitor(), runs[key][2]]
         runner = runs[key][1]
         runner.findings.numbered = buffer.numbered
@@ -99,7 +99,7 @@ def _labelled(
         0.1 * np.exp(columns["excess"]), 5 * np.exp(columns["z"]), 16 * np.exp(columns["span"]), strict=True
     )
     seen = [
-        _Seen(rank, step, *size)
+        _Sighting(rank, step, *size)
         for rank, step, size in zip(ranks.tolist(), steps.tolist(), sizes, strict=True)
     ]
     nodes = [buffer.layout().place(one.rank) for one in seen]
@@ -116,7 +116,7 @@ def _labelled(
     )
 
 
-def _label(seen: _Seen, fault: Truth | None, truths: list[Truth]) -> str | None:
+def _label(seen: _Sighting, fault: Truth | None, truths: list[Truth]) -> str | None:
     if fault and seen.step >= (fault.first_step or 0):
         return "fault" if _shows(seen, fault) else None
     if seen.excess < _PLAIN_EXCESS or seen.z < _PLAIN_Z:
@@ -125,13 +125,13 @@ def _label(seen: _Seen, fault: Truth | None, truths: list[Truth]) -> str | None:
     return "workload" if any(_covers(truth, seen) for truth in habits) else "burst"
 
 
-def _shows(seen: _Seen, fault: Truth) -> bool:
+def _shows(seen: _Sighting, fault: Truth) -> bool:
     """A faulty node has the job's habits too. They are what is seen if it is too large or too old."""
     too_large = fault.factor is not None and seen.excess > 1.4 * np.log(fault.factor) + 0.01
     too_old = seen.span > 3 * (seen.step - (fault.first_step or 0) + 1)
     return fault.kind == "rank_slow" and _covers(fault, seen) and not (too_large or too_old)
 
 
-def _covers(truth: Truth, seen: _Seen) -> bool:
+def _covers(truth: Truth, seen: _Sighting) -> bool:
     over = truth.last_step is not None and seen.step > truth.last_step
     return seen.step >= (truth.first_step or 0) and not over and (seen.rank in truth.ranks or not truth.ranks)
