@@ -7,7 +7,7 @@ import laggard
 def labelled(tmp_path_factory):
     """A recording of 12 nodes. One GPU of node3 is half as fast from step 40."""
     scenario = {
-        "steps": 90,
+        "steps": 124,
         "cluster": {"nodes": 12},
         "jobs": [{"name": "llm", "tp": 2, "pp": 1, "parameters_b": 7}],
         "faults": [{"kind": "heat", "node": 3, "gpu": 1, "factor": 2, "start": 40}],

@@ -85,7 +85,7 @@ def _scan_slow_ranks(detector: Saved) -> None:
 
 def _lead_episode(fields: dict[str, Any], trackers: dict[str, Saved]) -> None:
     """Format 1 followed every slow rank of a node. Of those that are still slow, the slowest leads."""
-    watches = {}
+    watches: dict[int, tuple[str, Saved]] = {}
     for entry in fields.pop("active"):
         rank, view = entry.split("/")
         watches.setdefault(int(rank), (view, trackers[view].fields["watched"][int(rank)]))

@@ -43,6 +43,13 @@ def test_a_chore_hides_no_fault_on_its_node():
     assert found == [([0], []), ([2], ["n0"])]
 
 
+def test_a_job_may_have_no_rank_left_that_is_well():
+    job = Job(ranks=2, per_node=1, steps=90)
+    job.own[:, 0] *= 1.15
+    job.own[50:, 1] *= 2.5
+    assert diagnose(job).nodes == {"n1"}
+
+
 def test_s2_a_hiccup_of_storage_is_one_incident_that_blames_no_node():
     job = Job(ranks=32, per_node=2, steps=90)
     waited = np.full(job.own.shape, 0.01)

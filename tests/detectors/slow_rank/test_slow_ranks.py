@@ -107,6 +107,12 @@ def test_a_lasting_fault_is_not_learned_as_normal():
     assert (finding.status, finding.factor) == ("open", pytest.approx(1.1, abs=0.01))
 
 
+def test_a_fault_that_is_blamed_in_its_first_burst_is_still_said_to_come_in_bursts():
+    job = Job(ranks=16, tp=2, steps=90)
+    job.own[(job.step >= 30) & (job.step % 15 < 6), 5] *= 3
+    assert "on average, in bursts of" in diagnose(job).only("rank_slow").summary
+
+
 def test_a_relapse_is_a_second_episode():
     job = Job(steps=200)
     job.own[30:60, 3] *= 1.2

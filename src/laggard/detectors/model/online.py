@@ -1,6 +1,6 @@
 """Adapts a model to one cluster's labels with River, and scores that by progressive validation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,6 +8,8 @@ import numpy as np
 from laggard.detectors.model import BIAS, Model, Weights, expit, logit
 
 _LEARNING_RATE = 0.5
+# The bias moves every kind of slowdown, so it learns more slowly than the other weights.
+_BIAS_INPUT = 0.5
 # What tells one kind of slowdown from another, each from about 0 to 1. The strength of the evidence is left
 # to the trees, so that labels against one habit do not make every fault look weaker.
 _KINDS = (
@@ -81,13 +83,17 @@ def adapt(base: Model, examples: Sequence[Labelled]) -> Adapted:
     learner = linear_model.LogisticRegression(optim.SGD(_LEARNING_RATE), intercept_lr=0)
     adapted = Adapted(base, len(examples))
     for example in examples:
-        kind = {BIAS: 0.5} | {name: example.features.get(name, 0.0) for name in _KINDS}
+        kind: dict[Hashable, float] = {name: example.features.get(name, 0.0) for name in _KINDS}
+        kind[BIAS] = _BIAS_INPUT
         learner.intercept = offset = _base_log_odds(base, example)
         learned = sum(learner.weights.get(name, 0.0) * value for name, value in kind.items())
         adapted.before.add(offset, example.faulty, base.threshold)
         adapted.after.add(offset + learned, example.faulty, base.threshold)
         learner.learn_one(kind, example.faulty)
-    moved = {str(name): weight / 2 if name == BIAS else weight for name, weight in learner.weights.items()}
+    moved = {
+        str(name): weight * _BIAS_INPUT if name == BIAS else weight
+        for name, weight in learner.weights.items()
+    }
     adapted.model = replace(base, alarm=_added(base.alarm, moved))
     return adapted
 

@@ -96,6 +96,7 @@ class SlowRankDetector(JobDetector):
         for episode in self.episodes.values():
             if episode.lead.standing == "fault":
                 episode.gather_ranks(context, self.proposer.scan)
+                episode.notice_bursts(self.proposer.scan)
         report(context, self.episodes, list(self.episodes))
         self.heavy = {rank: at for rank, at in self.heavy.items() if at > self.compared_steps - _HEAVY_STEPS}
         scores, self.scores = self.scores, {}

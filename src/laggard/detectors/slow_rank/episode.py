@@ -1,6 +1,6 @@
 """One node's episode of slowness."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -21,6 +21,8 @@ Standing = Literal["suspect", "habit", "fault"]
 
 _ESTIMATE_STEPS = 32
 _JOINING_SIGMAS = 4.0
+# Under this height, noise alone breaks a steady slowdown into runs.
+_BURST_SIGMAS = 6.0
 
 
 @dataclass
@@ -109,6 +111,18 @@ class Episode:
         history = scan.views[self.lead.view].history
         slow = self.lead.slow_ranks(context, history, context.config.min_slow_steps)
         self.ranks = sorted({*self.ranks, *slow})
+
+    def notice_bursts(self, scan: Scan) -> None:
+        """A fault that was blamed in its first burst may turn out to come and go."""
+        history, lead = scan.views[self.lead.view].history, self.lead
+        steps = history.latest_steps()[::-1]
+        series = history.series(lead.rank)[(steps >= self.first_step) & (steps <= self.watch.last_slow_step)]
+        slow = series[np.isfinite(series)] - self.watch.base > lead.shape.height / 2
+        returns = np.count_nonzero(slow[1:] & ~slow[:-1])
+        if returns >= 2 and slow.mean() < 0.8 and lead.shape.height > _BURST_SIGMAS * history.noise:
+            lead.shape = replace(lead.shape, intermittent=True)
+            bursting = Watch.begin(history, lead.shape, self.watch.base, lead.chronic)
+            self.watch = replace(bursting, last_slow_step=self.watch.last_slow_step, calm=self.watch.calm)
 
     def sample_counters(self, context: Context, since_step: int) -> None:
         gauges, lost_share = context.detector(HardwareMonitor).gpus, -np.expm1(-self.lead.shape.height)

@@ -143,7 +143,8 @@ def _ranks_beside(context: Context, ranks: Ints) -> Ints:
     """For each, the ranks a host's worth before and after it, which share its stage if it is in one."""
     layout = context.layout
     stride = layout.size // (layout.host.max() + 1)
-    return np.clip(ranks[:, None] + [-stride, stride], 0, layout.size - 1)
+    beside: Ints = np.clip(ranks[:, None] + [-stride, stride], 0, layout.size - 1)
+    return beside
 
 
 def _rises(history: History, found: Candidates, ranks: Ints) -> tuple[Floats, Floats]:
@@ -161,6 +162,9 @@ def _spread(context: Context, scan: Scan, found: Candidates, others: Ints) -> Fe
     """Who else is slow: its host, its replica, or many hosts; and who was slow like this before."""
     layout, ranks, excess = context.layout, found.ranks, found.excess
     rises, table = _rises(scan.peers, found, others)
+    # A stage on one host can only be seen to slow against the other stages.
+    if (alone := found.by_replica & (layout.peers.hosts[ranks] == 1)).any():
+        rises[alone] = _rises(scan.views[REPLICA].history, found, others)[0][alone]
     itself, known = others == ranks[:, None], np.isfinite(rises)
     on_host = layout.host[others] == layout.host[ranks, None]
     in_replica = layout.replica.pool[others] == layout.replica.pool[ranks, None]
@@ -179,7 +183,7 @@ def _spread(context: Context, scan: Scan, found: Candidates, others: Ints) -> Fe
     scatter = MAD_TO_SIGMA * column_medians(np.where(elsewhere, np.abs(rises), np.nan).T)
     mates = known & on_host & ~itself
     over_mates = (own - _mean_where(rises, mates)) * mates.any(axis=1)
-    over_replica = np.zeros(ranks.size)
+    over_replica: Floats = np.zeros(ranks.size)
     if REPLICA in scan.views:
         over_replica = _rises(scan.views[REPLICA].history, found, ranks)[0].diagonal()
     crowd = alike & ~on_host

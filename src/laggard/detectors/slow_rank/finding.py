@@ -78,11 +78,12 @@ def describe(context: Context, episode: Episode, culprits: Mask) -> Finding:
 
 
 def _healthy_peers(context: Context, episode: Episode, culprits: Mask) -> Ints:
-    """The lead's peers, or all the others where it has none."""
-    others = ~culprits & context.recent.reporting(culprits.size)
+    """The lead's healthy peers. Failing those, any healthy ranks, and failing those, any others."""
+    others = context.recent.reporting(culprits.size).copy()
     others[episode.ranks] = False
-    peers = context.layout.peers.of(episode.lead.rank) & others
-    return np.flatnonzero(peers if peers.any() else others)
+    healthy = others & ~culprits
+    peers = context.layout.peers.of(episode.lead.rank) & healthy
+    return np.flatnonzero(next((chosen for chosen in (peers, healthy) if chosen.any()), others))
 
 
 def _gpu_error(context: Context, episode: Episode) -> str:

@@ -141,7 +141,7 @@ class Scan:
         strong = best >= _STRONG_MARGIN
         self.proposed_since = np.where(strong, np.where(since > 0, since, now), 0)
         due = (strong & (now - self.proposed_since < _NEW_STEPS)) | (now % _REST_STEPS == 0)
-        ranks = np.flatnonzero((best >= _MIN_MARGIN) & ~np.isin(host, host[blamed]))
+        ranks: Ints = np.flatnonzero((best >= _MIN_MARGIN) & ~np.isin(host, host[blamed]))
         if not due[ranks].any():
             return no_ints()
         ranks = ranks[np.argsort(-preferences(margins[:, ranks]).max(axis=0), kind="stable")]
@@ -158,7 +158,8 @@ def preferences(margins: Floats) -> Floats:
     """The margins as they compete to describe a host. A hundredth of the rank's others breaks ties."""
     is_level = np.arange(len(margins))[:, None] % 3 == LEVEL
     worth: Floats = np.where(is_level, np.minimum(margins, 1) * _LEVEL_WORTH, margins)
-    return worth + (margins + margins.sum(axis=0)) / 100
+    worth += (margins + margins.sum(axis=0)) / 100
+    return worth
 
 
 def _host_means(values: Floats, host: Ints) -> Floats:

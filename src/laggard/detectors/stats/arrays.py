@@ -71,6 +71,8 @@ def column_means(table: Floats) -> Floats:
 
 
 def column_medians(table: Floats) -> Floats:
+    if not len(table):
+        return np.full(table.shape[1], np.nan)
     count = np.isfinite(table).sum(axis=0)
     ordered, columns = np.sort(table, axis=0), np.arange(table.shape[1])
     middle: Floats = (ordered[np.maximum(count - 1, 0) // 2, columns] + ordered[count // 2, columns]) / 2

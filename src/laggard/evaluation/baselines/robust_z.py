@@ -31,4 +31,5 @@ class RobustZ(Baseline):
             z = np.fmax(z, change / np.fmax(spread(change), _LEAST_CHANGE_SIGMA))
         self._past = [*self._past[1 - _PAST_BLOCKS :], excess]
         before, self._z = grown(self._z, z.size, 0), z
-        return np.minimum(z, before)
+        sustained: Floats = np.minimum(z, before)
+        return sustained
