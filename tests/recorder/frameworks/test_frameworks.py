@@ -15,6 +15,8 @@ pytestmark = [pytest.mark.alone, pytest.mark.timeout(900)]
 FRAMEWORKS = ["trainer", "accelerate", "lightning", "deepspeed"]
 # Those that save start their faulty runs from the checkpoint, so that their own step numbers are tested.
 SAVED_AT, FAULT_AT, STEPS = 8, 26, 62
+# A fault adds this much to a step. On a busy machine, a rank's own time varies by up to 100 ms.
+WORK_MS = 140
 # The frameworks want these to be set. The ranks meet in a file.
 ENVIRONMENT = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1, "LOCAL_WORLD_SIZE": 3, "HF_TOKEN": "a-secret"}
 
@@ -68,7 +70,7 @@ def run_all(launcher, name, folder):
     jobs["kill"].wait([0, 2], check=False)
     hang = jobs["hang"].until(lambda: jobs["hang"].rows("progress", rank=0, step=FAULT_AT))
     for fault in ("healthy", "slow", "loader", "logs"):
-        jobs[fault] = resumed(fault, "--work-ms", 70, *["--fault", fault] * (fault != "healthy")).wait()
+        jobs[fault] = resumed(fault, "--work-ms", WORK_MS, *["--fault", fault] * (fault != "healthy")).wait()
     hang.until(lambda: len(hang.rows("progress", rank=0, step=FAULT_AT)) > 8)
     # Someone cancels the job. Lightning's handler cannot run in the ranks that are blocked.
     for pid in hang.pids:
@@ -163,8 +165,9 @@ def test_a_hang_in_the_script_names_its_rank_and_line_and_no_node(jobs_of, diagn
 
 
 @every_job
-def test_a_killed_rank_is_named_and_no_node(jobs_of, diagnose, name):
-    result = diagnose(jobs_of(name)["kill"].recording)
+def test_a_killed_rank_is_named_and_no_node(jobs_of, cli, name):
+    # With the defaults: under the impatient settings, the pause before the kill can count as a stall.
+    result = cli("replay", jobs_of(name)["kill"].recording, "--json").json
     finding = the_finding(result)
     assert (finding["kind"], finding["ranks"], finding["nodes"]) == ("rank_crash", [1], [])
     assert (finding["first_step"], result["jobs"][0]["verdict"]) == (FAULT_AT, "failed")
