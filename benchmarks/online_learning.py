@@ -24,7 +24,7 @@ def blamed(examples, model):
 def main(examples):
     base = model = load_model(None)
     jobs, labels = examples.partition_by("run", maintain_order=True), []
-    while len(labels) < LABELS:
+    while jobs and len(labels) < LABELS:
         swept = blamed(jobs.pop(0), model).drop("log_odds", "faulty")
         labels = (labels + as_labels(swept, base))[:LABELS]
         adapted = adapt(base, labels)

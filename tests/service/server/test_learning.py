@@ -42,7 +42,7 @@ def test_a_folders_later_jobs_use_what_was_learned_also_after_the_scores_expire(
     findings = offline.end_of_input(follow=folder).findings.filter(kind="rank_slow")
     assert (first["model"], first["nodes"]) == ("default-2", ["node2"])
     assert dict(findings.select("job", "model").rows()) == {"first": "default-2", "second": learned.name}
-    assert learned.alarm["input"] < 0
+    assert learned.alarm["moderate chronic input on a rank"] < learned.alarm["bias"] < 0
 
 
 @pytest.mark.parametrize("learns", [True, False])

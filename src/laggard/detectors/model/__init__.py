@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
+from laggard.detectors.model.kinds import kinds_of
 from laggard.detectors.model.trees import Forest, forest_of
 from laggard.detectors.stats.arrays import Floats
 from laggard.schema.errors import LaggardError
@@ -52,7 +53,7 @@ class Model:
 
     name: str
     alarm: Weights
-    """Linear terms of the log odds of a fault, on top of the trees': what labels have taught."""
+    """What labels have taught, added to the trees' log odds: weights of features, and of `kinds_of`."""
     threshold: float
     """The probability of a fault from which a node is blamed."""
     causes: dict[Cause, Weights]
@@ -67,7 +68,7 @@ class Model:
     def log_odds(self, features: Mapping[str, Floats]) -> Floats:
         """Of a fault, for each candidate."""
         odds: Floats = self.forest.sums(features, len(features["margin"])) + dot(self.alarm, features)
-        return odds
+        return odds + [self.alarm.get(kind, 0.0) for kind in kinds_of(features)] if self.alarm else odds
 
     def if_harmless(self, features: Mapping[str, Floats]) -> dict[Harmless, Floats]:
         """Each other class's probability, given no fault, by multinomial logistic regression."""

@@ -6,16 +6,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from laggard.detectors.model import BIAS, Model, Weights, expit, logit
+from laggard.detectors.model.kinds import kinds_of
+from laggard.detectors.stats.arrays import Floats
 
 _LEARNING_RATE = 0.5
-# The bias moves every kind of slowdown, so it learns more slowly than the other weights.
-_BIAS_INPUT = 0.5
-# What tells one kind of slowdown from another, each from about 0 to 1. The strength of the evidence is left
-# to the trees, so that labels against one habit do not make every fault look weaker.
-_KINDS = (
-    *("chronic", "intermittent", "whole_node", "replica_shaped", "end_rank", "crowd"),
-    *("input", "gc", "throttled", "idle", "power", "moderate"),
-)
+# The bias moves every kind of slowdown, as a change of threshold would, so it learns more slowly.
+_BIAS_INPUT = 0.2
 
 
 @dataclass(frozen=True)
@@ -72,7 +68,8 @@ class Adapted:
         return (
             f"on {self.labels} labels, each predicted before it was learned, false alarms went from"
             f" {self.before.false_alarms} to {self.after.false_alarms}, and misses from {self.before.misses}"
-            f" to {self.after.misses}"
+            f" to {self.after.misses}; the log loss went from {self.before.log_loss:.1f}"
+            f" to {self.after.log_loss:.1f}"
         )
 
 
@@ -83,9 +80,9 @@ def adapt(base: Model, examples: Sequence[Labelled]) -> Adapted:
     learner = linear_model.LogisticRegression(optim.SGD(_LEARNING_RATE), intercept_lr=0)
     adapted = Adapted(base, len(examples))
     for example in examples:
-        kind: dict[Hashable, float] = {name: example.features.get(name, 0.0) for name in _KINDS}
-        kind[BIAS] = _BIAS_INPUT
-        learner.intercept = offset = _base_log_odds(base, example)
+        features = {name: np.array([value]) for name, value in example.features.items()}
+        kind: dict[Hashable, float] = {kinds_of(features)[0]: 1, BIAS: _BIAS_INPUT}
+        learner.intercept = offset = _base_log_odds(base, features, example.score)
         learned = sum(learner.weights.get(name, 0.0) * value for name, value in kind.items())
         adapted.before.add(offset, example.faulty, base.threshold)
         adapted.after.add(offset + learned, example.faulty, base.threshold)
@@ -98,11 +95,11 @@ def adapt(base: Model, examples: Sequence[Labelled]) -> Adapted:
     return adapted
 
 
-def _base_log_odds(base: Model, example: Labelled) -> float:
+def _base_log_odds(base: Model, features: Mapping[str, Floats], score: float) -> float:
     """A candidate that an earlier release stored lacks the features that the trees need."""
-    if base.forest.features.keys() <= example.features.keys():
-        return float(base.log_odds({name: np.array([value]) for name, value in example.features.items()})[0])
-    return logit(float(np.clip(example.score, expit(-7), expit(7))))
+    if base.forest.features.keys() <= features.keys():
+        return float(base.log_odds(features)[0])
+    return logit(float(np.clip(score, expit(-7), expit(7))))
 
 
 def _added(weights: Weights, more: Weights) -> Weights:
