@@ -141,7 +141,7 @@ class Scan:
         strong = best >= _STRONG_MARGIN
         self.proposed_since = np.where(strong, np.where(since > 0, since, now), 0)
         due = (strong & (now - self.proposed_since < _NEW_STEPS)) | (now % _REST_STEPS == 0)
-        ranks: Ints = np.flatnonzero((best >= _MIN_MARGIN) & ~np.isin(host, host[blamed]))
+        ranks = np.flatnonzero((best >= _MIN_MARGIN) & ~np.isin(host, host[blamed]))
         if not due[ranks].any():
             return no_ints()
         ranks = ranks[np.argsort(-preferences(margins[:, ranks]).max(axis=0), kind="stable")]
@@ -149,9 +149,9 @@ class Scan:
         ranks = ranks[np.sort(np.unique(2 * host[ranks] + at_an_end, return_index=True)[1])]
         ranks = ranks[due[ranks]]
         # Of too many, those that have waited longest go first, so that a heavy stage hides no fault.
-        ranks = ranks[np.argsort(self.proposed_at[ranks], kind="stable")[:_MOST_CANDIDATES]]
-        self.proposed_at[ranks] = now
-        return ranks
+        chosen: Ints = ranks[np.argsort(self.proposed_at[ranks], kind="stable")[:_MOST_CANDIDATES]]
+        self.proposed_at[chosen] = now
+        return chosen
 
 
 def preferences(margins: Floats) -> Floats:
