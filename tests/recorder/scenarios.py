@@ -362,11 +362,12 @@ def uses_faulthandler_and_pipes():
 
 def slow_among_many_collectives(first_slow_step):
     """One step in 32 is timed, as with 3,000 collectives in 2 s. Rank 1 turns 1.5x slower."""
-    HostClock.cost_per_operation_ns = 300_000
+    HostClock.cost_per_operation_ns = 1_500_000
     recorder.start()
     join()
     for step in range(int(first_slow_step) + 40):
-        time.sleep(0.15 if RANK == 1 and step >= int(first_slow_step) else 0.1)
+        # Long enough for the slowdown to stand out from a busy machine's noise.
+        time.sleep(0.6 if RANK == 1 and step >= int(first_slow_step) else 0.4)
         plain_steps(1, operations=34)
 
 
