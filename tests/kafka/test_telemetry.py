@@ -151,7 +151,7 @@ def test_kcat_can_produce_json_lines(kcat, site, run):
     """With kcat's own hash and a codec that the Python client lacks, as a user might run it."""
     site.configure(kafka={"partitions": 3})
     site.broker.telemetry_topic()
-    for table in ("ranks", "groups", "gpus", "nics", "transfers", "collectives", "steps", "events"):
+    for table in ("ranks", "groups", "gpus", "nics", "stacks", "transfers", "collectives", "steps", "events"):
         rows = pl.concat(batch.rows for batch in run.batches if batch.table == table).filter(job="hot")
         files = [site.folder / f"{table}-{n}.jsonl" for n in range(0, rows.height, 2000)]
         for file, part in zip(files, rows.iter_slices(2000), strict=True):
