@@ -85,7 +85,7 @@ def test_the_overview_leads_to_the_evidence_and_a_job_called_script_is_text(page
     expect(page.get_by_role("row", name="SM clock")).to_be_visible()
     expect(page.locator(".party.blamed").first).to_contain_text("node2")
 
-    arrive(page, page.get_by_role("link", name="Open the job"), JOB, charts=2)
+    arrive(page, page.get_by_role("link", name="Open the job"), JOB, charts=3)
     expect(page.locator(".annotation-text", has_text="node2")).to_be_visible()
     heat_map = page.get_by_role("img", name="Heat map")
     expect(heat_map.locator(".ytick")).to_have_text(["node0", "node1", "▸ node2", "node3"])
