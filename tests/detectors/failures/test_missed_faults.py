@@ -46,6 +46,13 @@ def test_m3_a_job_that_stops_without_a_word_is_not_healthy(cli, tmp_path, finish
     assert (ran.json["jobs"][0]["verdict"], ran.status) == (verdict, status)
 
 
+def test_a_rank_that_is_killed_during_a_stall_has_crashed():
+    lost = dict.fromkeys(set(RANKS) - {5}, "RuntimeError: Connection closed by peer")
+    stalled = Story().begin().stand(30, [5])
+    assert stalled.told()[0].kinds == {"stall"}
+    assert stalled.end(lost).told()[0].only("rank_crash").ranks == [5]
+
+
 def test_m5_a_flapping_link_is_a_warning_and_evidence_in_a_hang():
     flaps = [True, False, True] * 4
     warning = Story().begin().link(5, flaps, 10).train(1).finish().told()[0].only("hardware_warning")

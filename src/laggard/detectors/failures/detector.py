@@ -151,7 +151,13 @@ class FailureDetector(JobDetector):
         terminated = crashes.with_reason("terminated").drop_nulls("rank")
         # Signals to a job that had long stood still only ended what was already wrong.
         signalled_early = stop is None or _ended_early(terminated, signs.last_seen, stop)
-        if signalled_early and (vanished := crashes.vanished(signs.last_seen, layout, stop is not None)):
+        # Peers that lose a rank in a stall, before it counts as a hang, saw it die.
+        cut_off = terminated.is_empty() and stop is not None and _is_brief(stop, signs.context)
+        others_wait = stop is not None and not cut_off
+        vanished = (
+            crashes.vanished(signs.last_seen, layout, others_wait) if signalled_early or cut_off else []
+        )
+        if vanished:
             echo = "its siblings got SIGTERM" if terminated.height else "the others lost their connections"
             return Death(vanished, "killed", time_ns, echo, inferred=True)
         if stop is None:
@@ -210,6 +216,12 @@ def _silent_death(signs: Signs, stop: Standstill) -> Death | None:
         if len(ranks) > 1 and signs.all_ranks_lost(node) and signs.agent_reports(node):
             return Death(ranks, "killed", stop.now_ns, "the node's agent still reports", inferred=True)
     return None
+
+
+def _is_brief(stop: Standstill, context: Context) -> bool:
+    config = context.config
+    grace_s = config.hang_grace_train_s if stop.training else config.hang_grace_s
+    return not stop.timed_out and stop.length_ns < grace_s * 1e9
 
 
 def _last_seen(beating: pl.DataFrame, last_steps: pl.DataFrame, ends: pl.DataFrame) -> pl.DataFrame:
