@@ -99,7 +99,9 @@ def sweep_suspects(trial, with_fabric):
         schedule = pair_rounds(
             [action.node, *action.others], {node: rails[0] for node, rails in leaves.items()}
         )
-        rows = pl.concat(trial.emulation.exchange_by_rail(pairs, action.seconds) for pairs in schedule)
+        rows = pl.concat(
+            trial.emulation.sweep([], pairs, action.seconds, True).node_pairs for pairs in schedule
+        )
         # An all-reduce is as slow as its slower direction.
         rows = rows.group_by("gpu", nodes=pl.concat_list("src", "dst").list.sort()).agg(pl.col("gbps").min())
         measured = [

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 
 import polars as pl
 
-from laggard.health.schedulers.base import Scheduler, SchedulerError
+from laggard.health.schedulers.base import DirectScheduler, SchedulerError
 from laggard.schema.config.policy import PolicyConfig
 from laggard.schema.findings import Finding, JobSummary, timestamp
 from laggard.schema.node_health import Machine, Measurement, Order
@@ -19,7 +19,7 @@ NODES = [f"n{number}" for number in range(64)]
 FOR_EVER = [sys.executable, "-S", "-c", "import time; time.sleep(300)"]
 
 
-class Cluster(Scheduler):
+class Cluster(DirectScheduler):
     """Only the writes are a stand-in: whether to write is decided by the real base class."""
 
     def __init__(self):

@@ -7,13 +7,13 @@ from laggard.sim import FaultSpec
 from tests.sim.helper import emulation, tables
 
 SAVING = {"checkpoint_every": 10, "checkpoint_s": 1, "timeout_s": 20}
+WITH_SPARE = [f"node{number}" for number in (0, 1, 8, 3, 4, 5, 6, 7)]
 
 
 def test_a_replaced_node_takes_its_fault_out_of_the_next_attempt():
     running = emulation({"kind": "heat", "node": 2, "factor": 2, "start": 5}, spares=1, steps=40, job=SAVING)
     before = tables(running.advance(80))
-    assert running.replace("node2") == "node8" == running.nodes_of("train")[2]
-    running.restart("train", delay_s=300)
+    running.restart("train", 300, WITH_SPARE)
     after = tables(running.batches())
     resumed = after["steps"].filter(attempt=1)
     assert 10 < before["steps"]["step"].max() < 19 and resumed["step"].min() == 10
@@ -23,8 +23,8 @@ def test_a_replaced_node_takes_its_fault_out_of_the_next_attempt():
     )
     assert after["ranks"].filter(rank=16)["node"].item() == "node8"
     assert [(truth.attempt, truth.node) for truth in running.truth()] == [(0, "node2")]
-    with pytest.raises(LaggardError, match="no spare is left to replace node3"):
-        running.replace("node3")
+    with pytest.raises(LaggardError, match="job 'train' has finished"):
+        running.restart("train")
 
 
 @pytest.mark.parametrize(
@@ -42,9 +42,7 @@ def test_hardware_hangs_stay_with_the_node_and_bugs_with_the_rank(fault, replace
     )
     tables(running.batches())
     assert running.jobs["train"].state == "crashed"
-    if replaced:
-        running.replace("node2")
-    running.restart("train")
+    running.restart("train", nodes=WITH_SPARE if replaced else None)
     tables(running.batches())
     assert [truth.node for truth in running.truth()] == hung_nodes
     assert running.jobs["train"].state == ("finished" if len(hung_nodes) == 1 else "crashed")

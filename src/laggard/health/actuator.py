@@ -1,11 +1,10 @@
 """Carries out one action, idempotently."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 
 from laggard.health.commands import Commands, Finished, fill
-from laggard.health.schedulers.base import Scheduler, SchedulerError
-from laggard.health.schedulers.slurm import Slurm
+from laggard.health.schedulers.base import NO_COMMAND, Scheduler, SchedulerError
 from laggard.health.sweep.parse import parse_measurements
 from laggard.schema.config.policy import PolicyConfig
 from laggard.schema.errors import LaggardError
@@ -16,19 +15,14 @@ from laggard.schema.node_health import Action, Outcome, SweepReadings, SweepVerd
 class Actuator:
     policy: PolicyConfig
     scheduler: Scheduler | None
-    commands: Commands
+    commands: Commands | None
     judge: Callable[[SweepReadings], Sequence[SweepVerdict]]
 
     def carry_out(self, action: Action) -> Outcome | None:
-        """None while a command is still running."""
+        """None while it is under way."""
         try:
-            if action.kind in ("drain", "resume"):
-                return self._set_service(action)
-            command = self._command_for(action)
-            if not command and action.kind == "restart" and isinstance(self.scheduler, Slurm):
-                return self.scheduler.requeue(action.job, action.others, action.evidence_s)
-            if not command:
-                return Outcome("failed", "its command is no longer in the configuration")
+            if not (self.commands and (command := self._command_for(action))):
+                return self._ask_scheduler(action)
             finished = self.commands.run(action.id, fill(command, _placeholders(action)))
             return None if finished is None else self._outcome_of(action, finished)
         except (SchedulerError, OSError) as error:
@@ -36,17 +30,27 @@ class Actuator:
         except LaggardError as error:
             return Outcome("failed", str(error))
 
-    def _set_service(self, action: Action) -> Outcome:
+    def cancel_all_but(self, action_ids: Collection[str]) -> None:
+        if self.commands:
+            self.commands.stop_all_but(action_ids)
+        if self.scheduler:
+            self.scheduler.cancel_all_but(action_ids)
+
+    def _ask_scheduler(self, action: Action) -> Outcome | None:
         if self.scheduler is None:
-            return Outcome("done", "no scheduler is set, so only the exclude list and webhooks show it")
-        if action.kind == "drain":
-            return self.scheduler.drain(action.node, action.reason, action.overrule)
-        return self.scheduler.resume(action.node)
+            unsent = Outcome("done", "no scheduler is set, so only the exclude list and webhooks show it")
+            return unsent if action.kind in ("drain", "resume") else NO_COMMAND
+        outcome = self.scheduler.carry_out(action)
+        if outcome and outcome.measurements:
+            return replace(outcome, verdicts=tuple(self.judge(SweepReadings(list(outcome.measurements)))))
+        return outcome
 
     def _command_for(self, action: Action) -> Sequence[str]:
         if action.kind == "repair":
             return next((one.command for one in self.policy.repairs if one.name == action.repair), ())
-        return self.policy.sweep.command if action.kind == "sweep" else self.policy.restart.command
+        return {"sweep": self.policy.sweep.command, "restart": self.policy.restart.command}.get(
+            action.kind, ()
+        )
 
     def _outcome_of(self, action: Action, finished: Finished) -> Outcome:
         if action.kind != "sweep":

@@ -147,7 +147,7 @@ def _repair(draft: Draft, node: Node) -> None:
     else:
         repair = ladder[node.repairs]
         draft.change(node.name, repairs=node.repairs + 1)
-        if repair.command:
+        if repair.command or draft.policy.emulated:
             deadline_s = draft.now_s + repair.timeout_s
             draft.add_action("repair", node.reason, node=node.name, repair=repair.name, deadline_s=deadline_s)
             draft.log("repair", f"repair {node.repairs + 1} of {len(ladder)}: {repair.name}", node.name)
@@ -158,7 +158,7 @@ def _repair(draft: Draft, node: Node) -> None:
 def _sweep(draft: Draft, node: Node, seen: Observation) -> None:
     rules = draft.policy.sweep
     running = [action for action in draft.pending.values() if action.kind == "sweep"]
-    if not rules.command:
+    if not (rules.command or draft.policy.emulated):
         _wait(draft, node, "`laggard sweep` or `node release`: policy.sweep.command is not set")
         return
     if len(running) >= rules.at_once:

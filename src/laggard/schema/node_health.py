@@ -121,6 +121,8 @@ class Outcome:
     """`theirs`: someone else has drained the node, so nothing was written."""
     detail: str = ""
     verdicts: tuple[SweepVerdict, ...] = ()
+    measurements: tuple[Measurement, ...] = ()
+    """Of a sweep that the scheduler ran itself, for us to judge."""
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ _DEFAULT_START = 0.4
 
 class Emulation:
     def __init__(self, scenario: Scenario, epoch_ns: int = EPOCH_NS) -> None:
-        self.scenario = scenario
+        self.scenario, self.epoch_ns = scenario, epoch_ns
         self.now_s = 0.0
         """Emulated seconds since the start. Every row that exists by now has been yielded."""
         try:
@@ -46,13 +46,11 @@ class Emulation:
         self._placer = Placer(hardware, network)
         self._sweeps = stream(scenario.seed, "sweeps")
         self.nodes: list[str] = hardware.node_names.to_list()
-        *shares, idle = np.split(np.arange(hardware.node_count), np.cumsum(scenario.job_nodes()))
+        *shares, _ = np.split(np.arange(hardware.node_count), np.cumsum(scenario.job_nodes()))
         self.jobs = {
             spec.name: EmulatedJob(self._shared, spec, nodes)
             for spec, nodes in zip(scenario.jobs, shares, strict=True)
         }
-        self.spares: list[str] = [self.nodes[node] for node in idle]
-        """`replace` takes from the front. Append a node to return it to the pool."""
         for job in self.jobs.values():
             job.check()
         self._add_scheduled_faults()
@@ -67,13 +65,18 @@ class Emulation:
             except LaggardError as error:
                 raise LaggardError(f"faults.{number}: {error}") from None
 
+    @property
+    def quiet(self) -> bool:
+        """No job runs, and all telemetry has been yielded."""
+        return not (self._active() or self._shared.outbox.last_due_s)
+
     def batches(self, every_s: float | None = None) -> Iterator[Batch]:
         """All telemetry to the end of the jobs, in large batches, or in one per table for every `every_s`.
 
         While a batch is being handled, `now_s` is the time at which its last row exists.
         """
         outbox = self._shared.outbox
-        while self._active() or outbox.last_due_s:
+        while not self.quiet:
             if every_s:
                 yield from self.advance(every_s)
                 continue
@@ -101,7 +104,7 @@ class Emulation:
         return [truth for job in self.jobs.values() for truth in job.truth_log.truths()]
 
     def nodes_of(self, job: str) -> list[str]:
-        """In rank order, with the replacements that the next attempt will use."""
+        """In rank order."""
         return [self.nodes[node] for node in self._job(job).nodes]
 
     def inject(self, spec: FaultSpec) -> None:
@@ -113,24 +116,16 @@ class Emulation:
         for fault in self._faults_on(node):
             fault.repaired = fault.start <= fault.owner.ticks
 
-    def replace(self, node: str, spare: str | None = None) -> str:
-        """Gives a node's place to a spare from its job's next restart, and returns the spare."""
-        number = self._hardware.node_number(node)
-        job = next((job for job in self.jobs.values() if number in job.nodes), None)
-        if job is None:
-            raise LaggardError(f"{node} is in no job")
-        chosen = spare or next(iter(self.spares), None)
-        if chosen not in self.spares:
-            raise LaggardError(f"{spare} is not a spare" if spare else f"no spare is left to replace {node}")
-        self.spares.remove(chosen)
-        job.nodes = np.where(job.nodes == number, self._hardware.node_number(chosen), job.nodes)
-        return chosen
+    def stop(self, job: str) -> None:
+        """Ends the attempt. The job waits for a restart."""
+        self._unfinished(job).stop(self.now_s)
 
-    def restart(self, job: str, delay_s: float = 0) -> None:
+    def restart(self, job: str, delay_s: float = 0, nodes: Sequence[str] | None = None) -> None:
         """Ends the attempt, and after the delay starts another from the last checkpoint."""
-        if self._job(job).state == "finished":
-            raise LaggardError(f"job '{job}' has finished")
-        self._job(job).restart(self.now_s, delay_s)
+        restarted = self._unfinished(job)
+        if nodes is not None:
+            restarted.nodes = np.array([self._hardware.node_number(node) for node in nodes])
+        restarted.restart(self.now_s, delay_s)
 
     def connections(self) -> pl.DataFrame:
         """The running jobs' connections between nodes, with their bytes and healthy wire time per step."""
@@ -163,22 +158,20 @@ class Emulation:
         self._shared.network.pin(dict(pins))
 
     def sweep(
-        self, nodes: Sequence[str], pairs: Sequence[tuple[str, str]] = (), seconds: float = 3600
+        self,
+        nodes: Sequence[str],
+        pairs: Sequence[tuple[str, str]] = (),
+        seconds: float = 3600,
+        by_rail: bool = False,
     ) -> Sweep:
-        """Tests `nodes` alone and `pairs` together, from now. It does not move the emulation's time."""
+        """Tests `nodes` alone and `pairs` together, from now. It does not move the emulation's time.
+
+        The pairs go one after another on all rails, or with `by_rail` all at once on one rail at a time.
+        """
         number = self._hardware.node_number
         alone = np.array([number(node) for node in nodes], np.int64)
         together = [(number(first), number(second)) for first, second in pairs]
-        return run_sweep(self._shared, alone, together, self.now_s, seconds, self._sweeps)
-
-    def exchange_by_rail(self, pairs: Sequence[tuple[str, str]], seconds: float) -> pl.DataFrame:
-        """One round of a sweep, as `Sweep.node_pairs`: all the pairs at once, on one rail at a time."""
-        number = self._hardware.node_number
-        together = [(number(first), number(second)) for first, second in pairs]
-        none = np.zeros(0, np.int64)
-        return run_sweep(
-            self._shared, none, together, self.now_s, seconds, self._sweeps, by_rail=True
-        ).node_pairs
+        return run_sweep(self._shared, alone, together, self.now_s, seconds, self._sweeps, by_rail)
 
     def _release(self, until_s: float) -> Iterator[Batch]:
         self.now_s = max(self.now_s, until_s)
@@ -194,6 +187,11 @@ class Emulation:
         if name not in self.jobs:
             raise LaggardError(f"there is no job '{name}' (there is {', '.join(self.jobs)})")
         return self.jobs[name]
+
+    def _unfinished(self, name: str) -> EmulatedJob:
+        if self._job(name).state == "finished":
+            raise LaggardError(f"job '{name}' has finished")
+        return self._job(name)
 
     def _owner(self, spec: FaultSpec) -> EmulatedJob:
         """The job that the fault names, else the one on its node, else the first."""

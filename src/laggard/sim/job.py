@@ -20,6 +20,7 @@ _PASSES_AT_ONCE = 1 << 21
 _STEPS_BESIDE_OTHERS = 16
 _STEPS_BEFORE_RELAPSE = 10
 _SAMPLED_STEPS = 8
+_REQUEUED = "cancelled due to job requeue"
 
 
 class EmulatedJob:
@@ -29,7 +30,7 @@ class EmulatedJob:
         """Of the next attempt."""
         self.layout = ParallelLayout(spec, len(nodes) * shared.hardware.gpus_per_node)
         self.truth_log = TruthLog(shared, spec.name)
-        self.state: Literal["running", "stuck", "crashed", "finished"] = "running"
+        self.state: Literal["running", "stuck", "stopped", "crashed", "finished"] = "running"
         self.time_s = 0.0
         """How far it has been worked out."""
         self.step = self.ticks = 0
@@ -40,6 +41,8 @@ class EmulatedJob:
         """The mean of the latest ordinary steps."""
 
     def _begin(self, number: int) -> EmulatedAttempt:
+        self.saved_s = self.time_s
+        """When it wrote its last checkpoint, or began this attempt."""
         attempt = EmulatedAttempt(self._shared, self.layout, number, self.nodes, self.step, self.time_s)
         self.truth_log.begin(attempt)
         return attempt
@@ -57,10 +60,15 @@ class EmulatedJob:
     def ticks_at(self, time_s: Floats) -> Floats:
         return np.maximum(self.ticks + (time_s - self.time_s) / self.step_s * (self.state == "running"), 0)
 
-    def restart(self, now_s: float, delay_s: float) -> None:
+    def stop(self, now_s: float) -> None:
+        """As a scheduler does that requeues it. The step that is under way still ends."""
         self.time_s = max(self.time_s, now_s)
         if self.active:
-            self._end("crashed" if self._stuck else "finished")
+            self._end("crashed" if self._stuck else "finished", None if self._stuck else _REQUEUED)
+        self.state = "stopped"
+
+    def restart(self, now_s: float, delay_s: float) -> None:
+        self.stop(now_s)
         self.time_s += delay_s
         self.step, self.state, self._stuck = self.checkpoint_step, "running", None
         self.attempt = self._begin(self.attempt.number + 1)
@@ -80,6 +88,8 @@ class EmulatedJob:
             ordinary = ~(batch.work.saving | batch.work.warming)
             if ordinary.any():
                 self.step_s = float(batch.timeline.step_s[ordinary][-_SAMPLED_STEPS:].mean())
+            if batch.work.saving.any():
+                self.saved_s = float(batch.bounds_s[1:][batch.work.saving][-1])
             self._move(len(ahead), float(batch.bounds_s[-1]))
 
     def skip(self, until_s: float) -> None:
@@ -103,9 +113,9 @@ class EmulatedJob:
         if self.step >= self._shared.scenario.steps:
             self._end("finished")
 
-    def _end(self, state: Literal["crashed", "finished"]) -> None:
+    def _end(self, state: Literal["crashed", "finished"], message: str | None = None) -> None:
         self.state = state
-        self.attempt.reporter.job_event(state, self.time_s)
+        self.attempt.reporter.job_event(state, self.time_s, message)
         self._shared.network.carry(self.name, None)
 
     def _steps_until(self, until_s: float) -> float:

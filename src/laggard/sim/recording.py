@@ -1,28 +1,32 @@
 """Writes an emulation into a folder as it runs: Parquet files, then the ground truth."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 import polars as pl
 
 from laggard.schema.errors import LaggardError
 from laggard.schema.progress import OnProgress, no_progress
-from laggard.schema.tables import FORMAT, TABLES
+from laggard.schema.tables import FORMAT, TABLES, Batch
 from laggard.schema.truth import TRUTH_FILE, write_truth
 from laggard.sim.emulation import Emulation
 
+MANAGED_DB = "managed.duckdb"
+"""What the detectors and the policy of a managed emulation stored."""
 _MARK = {"laggard.format": str(FORMAT), "laggard.source": "emulator"}
 _UNFINISHED = ".laggard-unfinished"
 _ROWS_PER_FLUSH = 1_000_000
 
 
-def record(emulation: Emulation, folder: Path, on_progress: OnProgress = no_progress) -> dict[str, int]:
-    """Returns the rows written to each table."""
-    _clear(folder)
+def record(
+    emulation: Emulation, batches: Iterable[Batch], folder: Path, on_progress: OnProgress = no_progress
+) -> dict[str, int]:
+    """Writes into a folder that has been cleared. Returns the rows written to each table."""
     written: Counter[str] = Counter()
     waiting: defaultdict[str, list[pl.DataFrame]] = defaultdict(list)
     jobs, part, waiting_rows = emulation.jobs.values(), 0, 0
-    for batch in emulation.batches():
+    for batch in batches:
         waiting[batch.table].append(batch.rows)
         written[batch.table] += len(batch.rows)
         waiting_rows += len(batch.rows)
@@ -43,14 +47,15 @@ def _flush(waiting: dict[str, list[pl.DataFrame]], folder: Path, part: int) -> N
     waiting.clear()
 
 
-def _clear(folder: Path) -> None:
+def clear(folder: Path) -> None:
     """Removes an earlier emulation. Any other file is someone's data, which must not be lost or mixed in."""
     if folder.exists() and not folder.is_dir():
         raise LaggardError(f"{folder}: is a file; give a new or empty folder")
     folder.mkdir(parents=True, exist_ok=True)
     present = set(folder.iterdir())
     ours = set(filter(_is_emulated, present))
-    ours |= {folder / _UNFINISHED, *([folder / TRUTH_FILE] if ours else [])}
+    beside = [TRUTH_FILE] if ours else []
+    ours |= {folder / name for name in (_UNFINISHED, MANAGED_DB, f"{MANAGED_DB}.wal", *beside)}
     if foreign := sorted(present - ours):
         raise LaggardError(
             f"{folder}: holds {foreign[0].name}, which no emulation wrote; give a new or empty folder"

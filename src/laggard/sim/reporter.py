@@ -109,10 +109,12 @@ class Reporter:
             )
         self.job_event("started", now_s)
 
-    def job_event(self, event: str, now_s: float) -> None:
+    def job_event(self, event: str, now_s: float, message: str | None = None) -> None:
         time_ns = self._hardware.clock_ns(self._nodes[:1], now_s)
         slot = "started" if event == "started" else "ended"
-        self._writer.post(slot, (1, 1), now_s, time_ns=time_ns, event=event, world_size=self._layout.world)
+        self._writer.post(
+            slot, (1, 1), now_s, time_ns=time_ns, event=event, world_size=self._layout.world, message=message
+        )
 
     def crashed(self, ranks: Ints, now_s: float, message: str) -> None:
         due_s = now_s + self._beat_delay_s[ranks]

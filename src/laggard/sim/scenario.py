@@ -54,6 +54,9 @@ class Cluster(Settings):
     """Sustained in training: half the dense peak of an H100."""
     nvlink_gbps: float = Field(default=2880, ge=1e-3, le=1e9)
     """Per GPU, each way: 80% of an H100's 450 GB/s."""
+    restart_s: Seconds = 120
+    """From a job's getting its nodes to its first step, when it is managed."""
+    repair_s: Seconds = 600
 
 
 class Noise(Settings):

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 import polars as pl
 
 from laggard.fabric.settings import BYTES_PER_GBIT
+from laggard.schema.node_health import Measurement, SweepTest
 from laggard.sim.arrays import Floats, Ints
 from laggard.sim.attempt import SharedCluster
 from laggard.sim.faults import Fault
@@ -16,6 +18,7 @@ _SAMPLES = 12
 _HEATING_S = 600
 _COMPUTE_NOISE, _WIRE_NOISE = 0.003, 0.01
 _HOST_NOISE = 0.01
+_END_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,26 @@ class Sweep:
     """src, dst, gpu, gbps: each GPU to the same index on the other node, all at once, in each direction."""
     hosts: pl.DataFrame
     """node, speed: a loop bound by the CPU and the data loader, relative to a healthy host."""
+
+    def measurements(self) -> list[Measurement]:
+        """As `laggard sweep` reports them. A collective goes at the pace of its slower direction."""
+        gpu, node = pl.format("gpu{}", "gpu"), pl.concat_list("node")
+        ending = self.gpus.filter(pl.col("second") > (1 - _END_SHARE) * pl.col("second").max())
+        tables: dict[SweepTest, pl.DataFrame] = {
+            "matmul": self.gpus.select(node, gpu, "tflops"),
+            "matmul_end": ending.select(node, gpu, "tflops"),
+            "host": self.hosts.select(node, pl.lit(""), "speed"),
+            "copy": self.gpu_pairs.select(node, pl.format("gpu{}-{}", "src_gpu", "dst_gpu"), "gbps"),
+            "collective": self.node_pairs.select(pl.concat_list("src", "dst").list.sort(), gpu, "gbps"),
+        }
+        values: dict[tuple[SweepTest, tuple[str, ...], str], list[float]] = {}
+        for test, table in tables.items():
+            for nodes, device, value in table.iter_rows():
+                values.setdefault((test, tuple(nodes), device), []).append(value)
+        return [
+            Measurement(test, "emulated", nodes, device, min(seen) if test == "collective" else fmean(seen))
+            for (test, nodes, device), seen in values.items()
+        ]
 
 
 def run_sweep(
@@ -71,7 +94,7 @@ class _Sweeper:
                 # A GPU that starts cold takes minutes to throttle, so short tests miss it.
                 heated = 1 - np.exp(-into_s / _HEATING_S) if fault.kind == "heat" else 1
                 tflops[struck] /= fault.slowdown(level * heated)
-            elif fault.spec.hardware:
+            elif fault.spec.hardware or fault.kind == "node_down":
                 tflops[struck] *= level == 0
         each = np.repeat(gpus, _SAMPLES)
         return pl.DataFrame(

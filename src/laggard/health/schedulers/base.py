@@ -2,13 +2,16 @@
 
 import os
 import subprocess
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from laggard.schema.errors import LaggardError
-from laggard.schema.node_health import Machine, Outcome
+from laggard.schema.node_health import Action, Machine, Outcome
+from laggard.schema.plans import Plan
 
 OWNER = "laggard"
+NO_COMMAND = Outcome("failed", "its command is no longer in the configuration")
 _TIMEOUT_S = 30
 _REASON_CHARS = 200
 
@@ -18,19 +21,46 @@ class SchedulerError(LaggardError):
 
 
 class Scheduler(ABC):
-    """`drain` and `resume` read the node's state before they write, so both are idempotent."""
+    """What is asked twice is done once. An answer of None means: not yet, ask again."""
 
-    def __init__(self, command: Sequence[str]) -> None:
-        self._command = list(command)
+    applies_plans = False
 
     @abstractmethod
     def machines(self) -> dict[str, Machine]: ...
+
+    @abstractmethod
+    def carry_out(self, action: Action) -> Outcome | None:
+        """For the actions for which the user has given no command."""
+
+    def apply_plan(self, plan: Plan) -> Outcome | None:
+        return Outcome("failed", f"{type(self).__name__} applies no plans")
+
+    def cancel_all_but(self, action_ids: Collection[str]) -> None:
+        """Ends the work that it does for any other action."""
+        return
+
+    def now_s(self) -> float:
+        """The clock of its nodes."""
+        return time.time()
+
+    def checkpoints_s(self) -> Mapping[str, float]:
+        """When each job last saved, where it knows."""
+        return {}
+
+
+class DirectScheduler(Scheduler):
+    """One that answers at once. `drain` and `resume` read the node's state before they write."""
 
     @abstractmethod
     def _drain(self, name: str, reason: str) -> None: ...
 
     @abstractmethod
     def _resume(self, name: str, machine: Machine) -> None: ...
+
+    def carry_out(self, action: Action) -> Outcome | None:
+        if action.kind == "drain":
+            return self.drain(action.node, action.reason, action.overrule)
+        return self.resume(action.node) if action.kind == "resume" else NO_COMMAND
 
     def drain(self, name: str, reason: str, overrule: bool = False) -> Outcome:
         # Only a name that the scheduler lists is sent to it, because `ALL` or `gpu[1-99]` would match many.
@@ -55,6 +85,11 @@ class Scheduler(ABC):
             return Outcome("theirs", machine.reason)
         self._resume(name, machine)
         return Outcome("done", f"in service in {type(self).__name__}")
+
+
+class CommandLineScheduler(DirectScheduler):
+    def __init__(self, command: Sequence[str]) -> None:
+        self._command = list(command)
 
     def _run(self, *arguments: str, environment: Mapping[str, str] | None = None) -> str:
         program = " ".join([*self._command, arguments[0]])

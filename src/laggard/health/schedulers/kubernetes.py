@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from laggard.health.schedulers.base import OWNER, Scheduler, SchedulerError
+from laggard.health.schedulers.base import OWNER, CommandLineScheduler, SchedulerError
 from laggard.schema.node_health import Machine
 
 TAINT = f"{OWNER}/quarantined"
@@ -21,7 +21,7 @@ _POOL_LABELS = (
 )
 
 
-class Kubernetes(Scheduler):
+class Kubernetes(CommandLineScheduler):
     def __init__(self, command: Sequence[str]) -> None:
         super().__init__(command)
         self._nodes: dict[str, Any] = {}

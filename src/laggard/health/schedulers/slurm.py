@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from laggard.health.schedulers.base import OWNER, Scheduler
-from laggard.schema.node_health import Drain, Machine, Outcome
+from laggard.health.schedulers.base import OWNER, CommandLineScheduler
+from laggard.schema.node_health import Action, Drain, Machine, Outcome
 
 _OURS = f"{OWNER}: "
 _JOB_ID = re.compile(r"[0-9]+([_+][0-9]+)?")
@@ -42,7 +42,7 @@ class _JobRecord:
         return _field(self.details, name)
 
 
-class Slurm(Scheduler):
+class Slurm(CommandLineScheduler):
     def machines(self) -> dict[str, Machine]:
         # A sweep may lift or restore its node's drain between these calls, so its hold is read on both sides.
         held = self._held()
@@ -66,6 +66,11 @@ class Slurm(Scheduler):
             self._run("delete", f"ReservationName={OWNER}-{name}")
         if machine.reason.startswith(_OURS):
             self._run("update", f"NodeName={name}", "State=RESUME")
+
+    def carry_out(self, action: Action) -> Outcome | None:
+        if action.kind == "restart":
+            return self.requeue(action.job, action.others, action.evidence_s)
+        return super().carry_out(action)
 
     def requeue(self, job: str, exclude: Sequence[str], evidence_s: float) -> Outcome:
         """Safe to repeat: a job that has started since the evidence is left running."""

@@ -72,7 +72,8 @@ class Repair(Settings):
 
 class PolicyConfig(Settings):
     mode: Literal["observe", "act"] = "observe"
-    scheduler: Literal["none", "slurm", "kubernetes"] = "none"
+    # The emulator is that of `simulate --managed`. It restarts, sweeps and repairs with no command.
+    scheduler: Literal["none", "slurm", "kubernetes", "emulator"] = "none"
     # In place of `scontrol` or `kubectl`, as in ["sudo", "scontrol"].
     scheduler_command: Command = ()
     webhooks: tuple[SecretStr, ...] = ()
@@ -120,6 +121,10 @@ class PolicyConfig(Settings):
     def acts(self) -> bool:
         return self.mode == "act"
 
+    @property
+    def emulated(self) -> bool:
+        return self.scheduler == "emulator"
+
     @field_validator("webhooks")
     @classmethod
     def _are_http(cls, urls: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:
@@ -129,7 +134,7 @@ class PolicyConfig(Settings):
 
     @model_validator(mode="after")
     def _can_be_done(self) -> Self:
-        if self.restart.allowed and not self.restart.command and self.scheduler != "slurm":
+        if self.restart.allowed and not self.restart.command and self.scheduler not in ("slurm", "emulator"):
             raise ValueError("restart.allowed needs restart.command, or scheduler = 'slurm'")
         if self.caps.min_spares and self.scheduler == "none":
             raise ValueError("caps.min_spares needs a scheduler, which alone knows the idle nodes")
