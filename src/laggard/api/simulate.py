@@ -9,7 +9,7 @@ from typing import Any
 from laggard.schema.progress import OnProgress, no_progress
 from laggard.schema.truth import Truth
 from laggard.sim import Emulation, Scenario, load_scenario
-from laggard.sim.recording import clear, record
+from laggard.sim.recording import record
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,6 @@ def simulate(
 
 def run_scenario(scenario: Scenario, out: Path, on_progress: OnProgress = no_progress) -> Recording:
     emulation = Emulation(scenario)
-    clear(out)
-    rows = record(emulation, emulation.batches(), out, on_progress)
+    rows = record(emulation, out, on_progress)
     gpus = sum(job.layout.world for job in emulation.jobs.values())
     return Recording(out, gpus, emulation.now_s, rows, emulation.truth())

@@ -1,7 +1,7 @@
 """Writes an emulation into a folder as it runs: Parquet files, then the ground truth."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 
 import polars as pl
@@ -20,13 +20,17 @@ _ROWS_PER_FLUSH = 1_000_000
 
 
 def record(
-    emulation: Emulation, batches: Iterable[Batch], folder: Path, on_progress: OnProgress = no_progress
+    emulation: Emulation,
+    folder: Path,
+    on_progress: OnProgress = no_progress,
+    batches: Iterator[Batch] | None = None,
 ) -> dict[str, int]:
-    """Writes into a folder that has been cleared. Returns the rows written to each table."""
+    """Returns the rows written to each table. `batches`, if given, drives the emulation."""
+    _clear(folder)
     written: Counter[str] = Counter()
     waiting: defaultdict[str, list[pl.DataFrame]] = defaultdict(list)
     jobs, part, waiting_rows = emulation.jobs.values(), 0, 0
-    for batch in batches:
+    for batch in batches or emulation.batches():
         waiting[batch.table].append(batch.rows)
         written[batch.table] += len(batch.rows)
         waiting_rows += len(batch.rows)
@@ -47,7 +51,7 @@ def _flush(waiting: dict[str, list[pl.DataFrame]], folder: Path, part: int) -> N
     waiting.clear()
 
 
-def clear(folder: Path) -> None:
+def _clear(folder: Path) -> None:
     """Removes an earlier emulation. Any other file is someone's data, which must not be lost or mixed in."""
     if folder.exists() and not folder.is_dir():
         raise LaggardError(f"{folder}: is a file; give a new or empty folder")
