@@ -106,3 +106,21 @@ def test_a_clock_that_is_set_back_an_hour_starts_no_run_even_if_all_is_sent_twic
     job = Job(steps=60)
     job.offset_ns[30:] -= HOUR_NS
     assert len(diagnose(job.batches() * 2).jobs) == 1
+
+
+@pytest.mark.parametrize("numbered", [True, False], ids=["numbered attempts", "a reused name"])
+def test_dead_attempts_leave_the_saved_state_and_their_repeats_are_late(numbered):
+    runs = [batches(run(n + 1, n * HOUR_NS), attempt=n * numbered) for n in range(4)]
+    pipeline, outcome, sizes = Pipeline(), Outcome(), []
+    for rows in [*runs, runs[0]]:
+        for batch in rows:
+            pipeline.feed(batch)
+        outcome.take(pipeline.flush())
+        saved, pipeline = pipeline.snapshot("job"), Pipeline()
+        pipeline.restore("job", saved)
+        sizes.append(len(saved))
+    assert sizes[-1] < 1.2 * sizes[0]
+    assert pipeline.late_rows >= sum(one.rows.height for one in runs[0] if one.table == "steps")
+    outcome.take(pipeline.finish())
+    whole = diagnose([batch for rows in runs for batch in rows])
+    assert (outcome.jobs, outcome.findings) == (whole.jobs, whole.findings)

@@ -1,6 +1,5 @@
 """A job's saved state, taken in mid-run by release 1, loads whole and carries on."""
 
-import io
 import json
 import subprocess
 import sys
@@ -12,9 +11,10 @@ import polars as pl
 import pytest
 
 from laggard.pipeline import Pipeline, snapshot
-from laggard.pipeline.upgrades import Saved, upgrade
+from laggard.pipeline.upgrades import Saved
 from laggard.schema.findings import Finding
 from laggard.schema.records import from_plain
+from laggard.schema.results import Results
 from tests.stored.released import RELEASE_1, assert_holds, following_batches, lasting, latest, read_json
 
 CASES = sorted((RELEASE_1 / "snapshots").iterdir())
@@ -22,15 +22,6 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 # Release 1 also reported these, and they match no injected fault. A later release need not repeat them.
 DOUBTFUL = {"no-steps": "pauses", "slow-nic-recovers": "hardware_warning"}
-
-
-def tree(data):
-    """The stored objects after the upgrade steps, before any class is built from them."""
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        stored = json.loads(archive.read("state.json"))
-        state = snapshot._decode(stored["state"], archive)
-    upgrade(state, stored["format"])
-    return state
 
 
 def plain(value):
@@ -55,25 +46,26 @@ def test_every_saved_value_is_loaded(case):
     """Only an upgrade step may drop or change one."""
     data, pipeline = (case / "state.zip").read_bytes(), Pipeline()
     pipeline.restore("llm", data)
-    assert_holds(plain(tree(pipeline.snapshot("llm"))), plain(tree(data)))
+    assert_holds(plain(snapshot.read(pipeline.snapshot("llm"))), plain(snapshot.read(data)))
 
 
 @each_case
 def test_a_job_carries_on_with_no_finding_lost_or_doubled(case):
     expected, pipeline = read_json(case / "findings.json"), Pipeline()
     pipeline.restore("llm", (case / "state.zip").read_bytes())
-    findings = [from_plain(Finding, one) for one in expected["before"]]
+    results = Results(findings=[from_plain(Finding, one) for one in expected["before"]])
     for batch in following_batches(case):
         pipeline.feed(batch)
         if batch.table in ("steps", "progress", "events"):
-            findings += pipeline.flush().findings
-    end = pipeline.finish()
+            results.extend(pipeline.flush())
+    results.extend(pipeline.finish())
+    jobs = {job.attempt: job for job in results.jobs}
 
     def sure(found):
         return lasting(one for one in found if one["kind"] != DOUBTFUL.get(case.name))
 
-    assert sure(latest(findings + end.findings)) == sure(expected["after"])
-    assert [(job.attempt, job.ranks, job.nodes, job.steps) for job in end.jobs] == [
+    assert sure(latest(results.findings)) == sure(expected["after"])
+    assert [(job.attempt, job.ranks, job.nodes, job.steps) for _, job in sorted(jobs.items())] == [
         (job["attempt"], job["ranks"], job["nodes"], job["steps"]) for job in expected["jobs"]
     ]
 

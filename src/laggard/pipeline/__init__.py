@@ -11,8 +11,8 @@ from laggard.detectors.finding_log import FindingLog
 from laggard.detectors.model import Model, load_model
 from laggard.detectors.runner import DetectorRunner
 from laggard.pipeline import snapshot
-from laggard.pipeline.attempt import AttemptState
-from laggard.pipeline.runs import Run
+from laggard.pipeline.attempt import AttemptState, DeadAttempt
+from laggard.pipeline.runs import LAYOUT, Run
 from laggard.pipeline.step_buffer import StepBuffer
 from laggard.schema.config import Config
 from laggard.schema.results import Results
@@ -22,6 +22,9 @@ __all__ = ["Model", "Pipeline", "load_model"]
 
 NO_JOB = ""
 """Stands for the job of counters that name none."""
+# An agent that was cut off may still bring an attempt's last rows, which say why it ended.
+_OUTLIVED_NS = 600 * 10**9
+_DEAD_KEPT = 32
 
 
 class Pipeline:
@@ -36,18 +39,19 @@ class Pipeline:
         self.model = model or load_model(None)
         """For jobs that start from now on."""
         self._attempts: dict[tuple[str, int], AttemptState] = {}
+        self._dead: dict[tuple[str, int], DeadAttempt] = {}
         self._late_rows_of_finished = 0
 
     @property
     def late_rows(self) -> int:
         return self._late_rows_of_finished + sum(
-            attempt.buffer.late_rows for attempt in self._attempts.values()
+            attempt.buffer.late_rows for attempt in (self._attempts | self._dead).values()
         )
 
     def feed(self, batch: Batch) -> None:
         for (job, attempt), rows in split_by_attempt(batch.rows).items():
             name, declared = job or NO_JOB, attempt or 0
-            runs = [each for each in self._of(name) if each.run.declared == declared]
+            runs = [each for each in self._with_dead(name) if each.run.declared == declared]
             runs = runs or [self._begin(name, Run(declared))]
             while following := _next_run(runs, batch.table, rows):
                 runs.append(self._follow(runs[-1], following, rows))
@@ -58,14 +62,14 @@ class Pipeline:
             _add(runs[0], batch.table, rows)
 
     def _begin(self, job: str, run: Run) -> AttemptState:
-        taken = [self._first_attempt - 1, *(each.buffer.attempt for each in self._of(job))]
+        taken = [self._first_attempt - 1, *(each.buffer.attempt for each in self._with_dead(job))]
         is_free = run.declared >= self._first_attempt and run.declared not in taken
         key = job, run.declared if is_free else max(taken) + 1
         runner = DetectorRunner(FindingLog(*key, self.model.name))
         self._attempts[key] = AttemptState(StepBuffer(*key), runner, self.model, run)
         return self._attempts[key]
 
-    def _follow(self, before: AttemptState, run: Run, rows: pl.DataFrame) -> AttemptState:
+    def _follow(self, before: AttemptState | DeadAttempt, run: Run, rows: pl.DataFrame) -> AttemptState:
         """`rows` are the events or the steps that show the new run."""
         attempt = self._begin(before.buffer.job, run)
         is_events = "world_size" in rows.columns
@@ -77,7 +81,23 @@ class Pipeline:
 
     def flush(self) -> Results:
         """Runs the detectors on the closed steps and the latest heartbeats, and returns what changed."""
-        return self._flush(check_open_step=True)
+        results = self._flush(check_open_step=True)
+        for key in filter(self._is_outlived, list(self._attempts)):
+            results.extend(self._retire(key))
+        return results
+
+    def _is_outlived(self, key: tuple[str, int]) -> bool:
+        later = [each for each in self._of(key[0]) if each.buffer.attempt > key[1]]
+        if len(later) != 1:
+            return bool(later)
+        return _last_moved_ns(later[0]) - _last_moved_ns(self._attempts[key]) > _OUTLIVED_NS
+
+    def _retire(self, key: tuple[str, int]) -> Results:
+        attempt = self._attempts[key]
+        self._dead[key] = DeadAttempt(StepBuffer(*key, last_steps=attempt.buffer.last_steps), attempt.run)
+        for oldest in sorted(each for each in self._dead if each[0] == key[0])[:-_DEAD_KEPT]:
+            self._late_rows_of_finished += self._dead.pop(oldest).buffer.late_rows
+        return self._finish(key)
 
     def _flush(self, check_open_step: bool) -> Results:
         results = Results()
@@ -94,14 +114,19 @@ class Pipeline:
         """The end of input, for one job or for all: closes every step and frees the state."""
         results = Results()
         for key in [key for key in self._attempts if job in (None, key[0])]:
-            attempt = self._attempts.pop(key)
-            self._close_steps(attempt, everything=False)
-            self._check_open_step(attempt)
-            self._close_steps(attempt, everything=True)
-            attempt.runner.finish(self._context(attempt))
-            results.extend(self._results(attempt))
-            self._late_rows_of_finished += attempt.buffer.late_rows
+            results.extend(self._finish(key))
+        for key in [key for key in self._dead if job in (None, key[0])]:
+            self._late_rows_of_finished += self._dead.pop(key).buffer.late_rows
         return results
+
+    def _finish(self, key: tuple[str, int]) -> Results:
+        attempt = self._attempts.pop(key)
+        self._close_steps(attempt, everything=False)
+        self._check_open_step(attempt)
+        self._close_steps(attempt, everything=True)
+        attempt.runner.finish(self._context(attempt))
+        self._late_rows_of_finished += attempt.buffer.late_rows
+        return self._results(attempt)
 
     def run(self, batches: Iterable[Batch]) -> Iterator[Results]:
         """For input that ends. A stall that is over needs no alarm, so the open step is checked once."""
@@ -122,21 +147,28 @@ class Pipeline:
     def last_run(self, job: str) -> tuple[int, int]:
         """The attempt that the job's latest results have, and about when that run last moved."""
         attempt = self._of(job)[-1]
-        ends_ns = attempt.buffer.last_steps.frame["end_ns"].drop_nulls().sort()
-        times_ns = [attempt.runner.now_ns or 0, int(attempt.run.started_ns.max(initial=0))]
-        return attempt.buffer.attempt, max(*times_ns, ends_ns[ends_ns.len() // 2] if ends_ns.len() else 0)
+        return attempt.buffer.attempt, _last_moved_ns(attempt)
 
     def snapshot(self, job: str) -> bytes:
         """Call it after `flush`, whose results are not part of it."""
-        return snapshot.dump(self._of(job))
+        return snapshot.dump(self._with_dead(job))
 
     def restore(self, job: str, data: bytes) -> None:
-        attempts: list[AttemptState] = snapshot.load(data)
+        attempts: list[AttemptState | DeadAttempt] = snapshot.load(data)
         self.forget(job)
-        self._attempts.update({(job, attempt.buffer.attempt): attempt for attempt in attempts})
+        for attempt in attempts:
+            if isinstance(attempt, DeadAttempt):
+                self._dead[job, attempt.buffer.attempt] = attempt
+            else:
+                self._attempts[job, attempt.buffer.attempt] = attempt
 
     def forget(self, job: str) -> None:
         self._attempts = {key: attempt for key, attempt in self._attempts.items() if key[0] != job}
+        self._dead = {key: attempt for key, attempt in self._dead.items() if key[0] != job}
+
+    def _with_dead(self, job: str) -> list[AttemptState | DeadAttempt]:
+        attempts = self._attempts | self._dead
+        return [attempts[key] for key in sorted(key for key in attempts if key[0] == job)]
 
     def _of(self, job: str) -> list[AttemptState]:
         return [self._attempts[key] for key in sorted(key for key in self._attempts if key[0] == job)]
@@ -168,7 +200,7 @@ class Pipeline:
         return results
 
 
-def _next_run(runs: list[AttemptState], table: str, rows: pl.DataFrame) -> Run | None:
+def _next_run(runs: list[AttemptState | DeadAttempt], table: str, rows: pl.DataFrame) -> Run | None:
     latest = runs[-1]
     if table == "events":
         return latest.run.restarted(rows, runs[-2].run if len(runs) > 1 else None)
@@ -178,10 +210,22 @@ def _next_run(runs: list[AttemptState], table: str, rows: pl.DataFrame) -> Run |
     return latest.run.went_back(own, latest.buffer.last_steps) if own.height else None
 
 
-def _add(attempt: AttemptState, table: str, rows: pl.DataFrame) -> None:
+def _add(attempt: AttemptState | DeadAttempt, table: str, rows: pl.DataFrame) -> None:
     if rows.is_empty():
+        return
+    if isinstance(attempt, DeadAttempt) and table not in LAYOUT:
+        attempt.buffer.late_rows += rows.height
         return
     if attempt.buffer.attempt != rows["attempt"][0]:
         rows = rows.with_columns(attempt=pl.lit(attempt.buffer.attempt, pl.Int64))
     attempt.buffer.add(table, attempt.run.new_layout(table, rows, attempt.buffer))
-    attempt.changed = True
+    if isinstance(attempt, AttemptState):
+        attempt.changed = True
+    else:
+        attempt.buffer.layout()  # Merges repeats.
+
+
+def _last_moved_ns(attempt: AttemptState) -> int:
+    ends_ns = attempt.buffer.last_steps.frame["end_ns"].drop_nulls().sort()
+    times_ns = [attempt.runner.now_ns or 0, int(attempt.run.started_ns.max(initial=0))]
+    return max(*times_ns, int(ends_ns[ends_ns.len() // 2]) if ends_ns.len() else 0)

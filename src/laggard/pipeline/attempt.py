@@ -16,3 +16,12 @@ class AttemptState:
     """A job keeps the model that it started with."""
     run: Run
     changed: bool = field(default=True, init=False)
+
+
+@dataclass
+class DeadAttempt:
+    """What is left once later attempts have run: enough to tell its rows from those of a new run."""
+
+    buffer: StepBuffer
+    """It holds only layout, which may be the first sign of a new run."""
+    run: Run

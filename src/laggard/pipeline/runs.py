@@ -21,7 +21,7 @@ _SAME_START_NS, _SAME_JOB_START_NS = 10**9, 60 * 10**9
 
 _MID_STEP_NS = pl.col("end_ns") - pl.coalesce("duration_ns", pl.col("end_ns") - pl.col("start_ns"), 0) // 2
 _TIMES = {"steps": _MID_STEP_NS, "collectives": pl.col("start_ns")}
-_LAYOUT = ("ranks", "groups")
+LAYOUT = ("ranks", "groups")
 
 
 def time_of(table: str) -> pl.Expr | None:
@@ -110,7 +110,7 @@ class Run:
 
     def new_layout(self, table: str, rows: pl.DataFrame, buffer: StepBuffer) -> pl.DataFrame:
         """The rows that are this run's own. They replace what it inherited for their ranks."""
-        if table not in _LAYOUT:
+        if table not in LAYOUT:
             return rows
         if replaced := sorted(set(self.inherited.get(table, ())).intersection(rows["rank"])):
             buffer.buffers[table] = [buffer.pending(table).filter(~pl.col("rank").is_in(replaced))]
@@ -130,7 +130,7 @@ class Run:
         """The rows that `buffer` holds for the next run: its layout, and what came after its beginning."""
         moved = []
         fits = pl.col("rank") < (world_size or buffer.known_ranks.size)
-        for table in _LAYOUT:
+        for table in LAYOUT:
             rows = buffer.pending(table).filter(fits)
             following.inherited[table] = rows["rank"].unique().sort().to_list()
             moved.append((table, rows))

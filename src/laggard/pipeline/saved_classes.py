@@ -31,7 +31,7 @@ from laggard.detectors.whole_job.imbalance import ImbalanceEpisode, StepLoad
 from laggard.detectors.whole_job.input_bound import InputStep
 from laggard.detectors.whole_job.step_time import Shift
 from laggard.detectors.whole_job.wall_time import HeldStep
-from laggard.pipeline.attempt import AttemptState
+from laggard.pipeline.attempt import AttemptState, DeadAttempt
 from laggard.pipeline.runs import Run
 from laggard.pipeline.step_buffer import StepBuffer
 from laggard.pipeline.time_slices import TimeSlicer
@@ -86,6 +86,7 @@ CLASSES: dict[str, type] = {
     "HeldStep": HeldStep,
     "LostTime": LostTime,
     "Attempt": AttemptState,
+    "DeadAttempt": DeadAttempt,
     "Run": Run,
     "Stream": StepBuffer,
     "Stepless": TimeSlicer,
