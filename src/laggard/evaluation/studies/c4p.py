@@ -75,7 +75,7 @@ class _Testbed:
 
     def hashed(self, seed: int, port_pairs: Ints | None = None) -> Ints:
         """The sender alternates between its ports, as a bonded NIC does; the switches hash the rest."""
-        turns = np.random.default_rng(seed).integers(1 << 30, size=(len(self._job), 4))
+        turns = np.random.default_rng(seed).integers(1 << 30, size=(len(self._job), 5))
         turns[:, 0] = np.arange(len(turns)) % 2 * 2 + turns[:, 0] % 2 if port_pairs is None else port_pairs
         live = self.fabric.view(self.fabric.capacity)
         return pack(self.fabric.paths(self.demand.src, self.demand.dst, turns, live)[0])
