@@ -4,6 +4,7 @@ import io
 import json
 import zipfile
 from contextlib import closing
+from operator import itemgetter
 from types import SimpleNamespace
 
 import polars as pl
@@ -100,7 +101,9 @@ def test_an_unreadable_record_of_the_state_topic_is_made_up_for_from_the_telemet
         if record.value and record.key.endswith(kind):
             record.value = change(record.value)
     findings = received(worked(state).on(TOPICS.results)).results.findings
-    assert lasting(latest(findings)) == lasting(EXPECTED["findings"])
+    # A finding's id depends on the step at which it was raised, which differs between releases.
+    found, expected = (lasting(each).values() for each in (latest(findings), EXPECTED["findings"]))
+    assert sorted(found, key=itemgetter("job")) == sorted(expected, key=itemgetter("job"))
     assert "skipped" in caplog.text
 
 
