@@ -29,7 +29,7 @@ def test_h1_a_replayed_topic_rebuilds_history_and_takes_no_action(bench):
 def test_h1_a_recent_finding_waits_until_the_feed_has_caught_up(bench):
     b = bench()
     b.report("n5")
-    b.loop.tick(caught_up=False)
+    b.loop.tick(lambda job: False)
     b.report("n5", status="resolved", revision=1)
     b.tick()
     assert b.cluster.writes == [] and b.events("n5") == ["past"]

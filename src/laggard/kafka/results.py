@@ -33,6 +33,10 @@ class Progress:
     dead_letters: int
     heard: list[str]
     """The jobs that have sent telemetry since the last one."""
+    read_offset: int = 0
+    """Messages from `next_offset` up to here have been read, and some of them wait for their job's turn."""
+    overdue_s: dict[str, float] = field(default_factory=dict)
+    """The jobs whose turn is late, and how long their rows have waited."""
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """What the parts of a running server share."""
 
+import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,25 +10,19 @@ from typing import TYPE_CHECKING
 from laggard.detectors.model.online import Correction
 from laggard.detectors.slow_network.cluster import place_in_fabric
 from laggard.fabric.clos import Clos
+from laggard.health.evidence import accused
 from laggard.schema.config import Config
 from laggard.schema.queries import Selection
 from laggard.schema.results import Results
+from laggard.service.freshness import FeedStatus
 from laggard.service.node_health.loop import HealthLoop
-from laggard.store import Store
+from laggard.store import Store, stream
 
 if TYPE_CHECKING:
     from laggard.service.doctor.checks import DoctorReport
 
 
-@dataclass
-class FeedStatus:
-    """How the telemetry is arriving. Only the thread that reads the feed writes to it."""
-
-    reachable: bool = True
-    caught_up: bool = False
-    """Every message that was there at the last poll has been processed, and its results are stored."""
-    lag_messages: int = 0
-    dead_letters: int = 0
+_ALARMS_KEPT = 1000
 
 
 @dataclass
@@ -40,6 +36,9 @@ class Service:
     learned: Correction | None = None
     """What the labels have taught so far."""
     fabric: Clos | None = None
+    alarm: threading.Event = field(default_factory=threading.Event)
+    """Set when a finding newly calls for a restart, so that the policy does not wait for its timer."""
+    _alarmed: deque[tuple[str, ...]] = field(default_factory=lambda: deque(maxlen=_ALARMS_KEPT))
 
     def write(self, results: Results) -> None:
         """Stores results. One job's slow network may explain another's, so the open ones are placed anew."""
@@ -52,6 +51,18 @@ class Service:
                 exchanges = self.store.exchanges_around(findings)
                 placed = place_in_fabric(findings, self.store.jobs(), exchanges, self.fabric)
                 self.store.write(Results(findings=placed))
+            for finding in results.findings:
+                blame = finding.id, finding.kind, finding.cause, *accused(finding)
+                if finding.action == "restart_now" and blame not in self._alarmed:
+                    self._alarmed.append(blame)
+                    self.alarm.set()
+
+    def lag_text(self) -> str:
+        """What the policy cannot act on for lag. Empty if nothing, or if the server has no feed."""
+        if self.status.caught_up or self.examine is None:
+            return ""
+        running = (job.job for job in stream.live_jobs(self.store))
+        return self.status.explain(running, self.health.deferred_nodes)
 
     @cached_property
     def health(self) -> HealthLoop:

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -15,10 +15,19 @@ from laggard.schema.queries import NotFoundError
 from laggard.schema.records import from_plain
 from laggard.store.database import Database
 from laggard.store.labels import write_labels
+from laggard.store.results import note_nodes, row_ids
 
 _RECENT_ENTRIES = 50
 IDLE_NODE_MODEL = "idle node"
 """The `model` of a server's findings outside any job, which tells them from a replay's."""
+
+
+@dataclass
+class Cursor:
+    """The policy has assessed every finding that was stored before `stored_s`, except the deferred ones."""
+
+    stored_s: float = 0.0
+    deferred: list[str] = field(default_factory=list)
 
 
 def load_fleet(store: Database) -> Fleet:
@@ -54,11 +63,9 @@ def overview(store: Database, node: str | None = None) -> Overview:
     """Every known node with the latest lines of the log, or one node with all of its own."""
     with store.transaction():
         fleet = load_fleet(store)
-        known = store.rows(
-            "SELECT node FROM placements WHERE node IS NOT NULL UNION SELECT node FROM node_log"
-        )
+        known = store.query("SELECT node FROM seen_nodes")["node"]
         history = log_entries(store, node)
-    nodes = {row["node"]: Node(row["node"]) for row in known if row["node"]} | fleet.nodes
+    nodes = {name: Node(name) for name in known} | fleet.nodes
     if node is not None and node not in nodes:
         raise NotFoundError(f"nothing is known of a node {node!r}; `laggard nodes --all` lists the nodes")
     return Overview(
@@ -68,6 +75,11 @@ def overview(store: Database, node: str | None = None) -> Overview:
         fleet.memory.breaker,
         history,
     )
+
+
+def node_count(store: Database) -> int:
+    sql = "SELECT count(*) AS count FROM (SELECT node FROM seen_nodes UNION SELECT node FROM nodes)"
+    return int(store.rows(sql)[0]["count"])
 
 
 def log_entries(store: Database, node: str | None = None) -> list[Entry]:
@@ -101,19 +113,33 @@ def move_webhook_cursor(store: Database, webhook: str, number: int) -> None:
     store.upsert("webhook_cursors", pl.DataFrame({"webhook": [webhook], "number": [number]}), ["webhook"])
 
 
-def findings_to_assess(store: Database, stored_since_s: float, updated_since_s: float) -> list[Finding]:
-    """Those stored since the last poll, and those open and recent. Their evidence is only the attribution.
+def read_cursor(store: Database) -> Cursor:
+    rows = store.rows("SELECT data FROM policy_state WHERE part = 'cursor'")
+    return from_plain(Cursor, json.loads(rows[0]["data"])) if rows else Cursor()
+
+
+def write_cursor(store: Database, cursor: Cursor) -> None:
+    row = {"part": ["cursor"], "data": [json.dumps(asdict(cursor))]}
+    store.upsert("policy_state", pl.DataFrame(row), ["part"])
+
+
+def findings_to_assess(store: Database, cursor: Cursor, updated_since_s: float) -> list[Finding]:
+    """Those past the cursor, and those open and recent. Their evidence is only the attribution.
 
     What `replay` stored is left out, however recent it is: a replay never leads to an action.
     """
-    sql = """
-        SELECT * REPLACE (json_object('attribution', evidence -> 'attribution') AS evidence) FROM findings
-        WHERE (stored_at >= ? OR status = 'open' AND try_cast(updated_at AS TIMESTAMP) >= ?)
-          AND attempt || ':' || job NOT IN (SELECT unnest(attempts) FROM inputs WHERE source = 'replay')
-          AND (job != '' OR model = ?)
-        ORDER BY updated_at, id
+    wanted = """
+        (stored_at >= ? OR id IN (SELECT unnest(?::VARCHAR[])) OR status = 'open' AND updated_at >= ?)
+        AND attempt || ':' || job NOT IN (SELECT unnest(attempts) FROM inputs WHERE source = 'replay')
+        AND (job != '' OR model = ?)
     """
-    rows = store.rows(sql, [_utc(stored_since_s), _utc(updated_since_s), IDLE_NODE_MODEL])
+    updated = _utc(updated_since_s).isoformat(timespec="seconds")
+    with store.transaction():
+        chosen = row_ids(store, wanted, [_utc(cursor.stored_s), cursor.deferred, updated, IDLE_NODE_MODEL])
+        rows = store.rows(
+            "SELECT * REPLACE (json_object('attribution', evidence -> 'attribution') AS evidence) "
+            f"FROM findings WHERE {chosen} ORDER BY updated_at, id"
+        )
     return [from_plain(Finding, row | {"evidence": json.loads(row["evidence"])}) for row in rows]
 
 
@@ -134,14 +160,15 @@ def gpu_uuids(store: Database, findings: Iterable[Finding]) -> dict[tuple[str, s
 
 
 def busy_by_node(store: Database, heard_since_s: float) -> dict[str, bool]:
-    """Every node that has run a job, and whether one runs there now. For clusters without a scheduler."""
+    """Every known node, and whether one runs there now. For clusters without a scheduler."""
     sql = """
         WITH running AS (
             SELECT job, max(attempt) AS attempt FROM jobs GROUP BY job
             HAVING NOT arg_max(ended, attempt) AND max(stored_at) >= ?
         )
-        SELECT node, count(running.job) > 0 AS busy FROM placements LEFT JOIN running USING (job, attempt)
-        WHERE node IS NOT NULL GROUP BY node
+        SELECT node, node IN (
+            SELECT node FROM placements SEMI JOIN running USING (job, attempt) WHERE node IS NOT NULL
+        ) AS busy FROM seen_nodes
     """
     return {row["node"]: row["busy"] for row in store.rows(sql, [_utc(heard_since_s)])}
 
@@ -168,6 +195,7 @@ def _append(store: Database, entries: list[Entry]) -> None:
         store.insert(
             "node_log", pl.DataFrame(rows, schema_overrides={"state": pl.String, "time_s": pl.Float64})
         )
+        note_nodes(store, (entry.node for entry in entries))
 
 
 def _utc(unix_s: float) -> datetime:

@@ -14,7 +14,7 @@ from laggard.schema.goodput import with_goodput
 from laggard.schema.queries import NotFoundError, Report, Selection, parse_since
 from laggard.schema.records import findings_frame, from_plain, jobs_frame, latest_revisions
 from laggard.schema.results import RESULT_TABLES, Results
-from laggard.store.database import Database
+from laggard.store.database import Database, Parameters
 
 Attempt = tuple[str, int]
 
@@ -31,7 +31,9 @@ class Store(Database):
             self._write_findings(latest_revisions(results.findings))
             for name, table in RESULT_TABLES.items():
                 if frames := [frame for of, frame in results.frames if of == name]:
-                    self.upsert(name, pl.concat(frames), table.key)
+                    self.upsert(name, rows := pl.concat(frames), table.key)
+                    if name == "placements":
+                        note_nodes(self, rows["node"].unique())
 
     def forget(self, job: str, attempt: int) -> None:
         with self.transaction():
@@ -88,9 +90,11 @@ class Store(Database):
             "status = ?": "open" if selection.open else None,
         }
         given = {condition: value for condition, value in conditions.items() if value is not None}
-        rows = self.rows(
-            f"SELECT * FROM findings WHERE {' AND '.join(given) or 'true'}", list(given.values())
-        )
+        return self.findings_where(" AND ".join(given) or "true", list(given.values()))
+
+    def findings_where(self, condition: str, parameters: Parameters) -> list[Finding]:
+        with self.transaction():
+            rows = self.rows(f"SELECT * FROM findings WHERE {row_ids(self, condition, parameters)}")
         return sorted(map(_finding, rows), key=finding_order)
 
     def finding(self, id_prefix: str) -> Finding:
@@ -157,6 +161,20 @@ class Store(Database):
         newer = [finding for finding in findings if finding.revision >= revisions.get(finding.id, 0)]
         evidence = pl.Series("evidence", [json.dumps(asdict(one.evidence)) for one in newer], pl.String)
         self.upsert("findings", findings_frame(newer).with_columns(evidence), ["id"])
+
+
+def row_ids(store: Database, condition: str, parameters: Parameters) -> str:
+    """The same condition on `findings`, by row ids, which hold until the transaction ends.
+
+    DuckDB reads the wide columns of every row for most conditions, and only those of the chosen for this one.
+    """
+    chosen = store.query(f"SELECT rowid FROM findings WHERE {condition}", parameters)["rowid"]
+    return f"rowid IN ({', '.join(map(str, chosen))})" if chosen.len() else "false"
+
+
+def note_nodes(store: Database, names: Iterable[str | None]) -> None:
+    sql = "INSERT INTO seen_nodes SELECT unnest(?::VARCHAR[]) EXCEPT SELECT node FROM seen_nodes"
+    store.execute(sql, [[name for name in names if name]])
 
 
 def _finding(row: dict[str, Any]) -> Finding:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 
 import polars as pl
 
+from laggard.schema.findings import Finding
 from laggard.store.results import Store
 
 
@@ -54,10 +55,22 @@ def live_jobs(store: Store) -> list[LiveJob]:
     return [LiveJob(**row) for row in store.rows(sql)]
 
 
-def recent_attempts(store: Store, since_s: float) -> set[tuple[str, int]]:
-    """The latest attempt of each job that has sent telemetry since then."""
-    sql = "SELECT job, max(attempt) FROM jobs JOIN heard USING (job) WHERE heard_s >= ? GROUP BY job"
-    return set(store.query(sql, [since_s]).rows())
+def alerting_findings(store: Store, since_s: float, stopping_kinds: Iterable[str]) -> list[Finding]:
+    """The open findings of each job's latest attempt, if it has sent telemetry since then.
+
+    Of an attempt that has ended, only those of the kinds that stop a job.
+    """
+    condition = """
+        status = 'open' AND EXISTS (
+            SELECT 1 FROM (
+                SELECT job, max(attempt) AS attempt, arg_max(ended, attempt) AS ended
+                FROM jobs JOIN heard USING (job) WHERE heard_s >= ? GROUP BY job
+            ) latest
+            WHERE latest.job = findings.job AND latest.attempt = findings.attempt
+              AND (NOT ended OR list_contains(?::VARCHAR[], kind))
+        )
+    """
+    return store.findings_where(condition, [since_s, list(stopping_kinds)])
 
 
 def mark_unknown(store: Store, job: LiveJob) -> None:

@@ -13,6 +13,7 @@ from laggard.service.node_health.loop import HealthLoop
 from laggard.sim import Scenario
 from laggard.store import Store
 from laggard.store.evaluations import write_evaluation
+from laggard.store.results import note_nodes
 
 JOB = "<script>"
 # Would end the embedded data, an attribute of either kind, or make a link in a chart.
@@ -100,6 +101,7 @@ def add_large_job(store, name="llm", steps=2000):
         "SELECT ? AS job, 0 AS attempt, rank, 'node' || rank // 8 AS node FROM range(16384) t(rank)",
         [name],
     )
+    note_nodes(store, (f"node{number}" for number in range(2048)))
     store.execute(
         "INSERT INTO step_times BY NAME SELECT $job AS job, 0 AS attempt, step, "
         "5e9 + hash(step) % 1e8 + if(step >= $steps / 2, 1e9, 0) AS duration_ns FROM range($steps) t(step)",

@@ -8,7 +8,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from laggard.api.report import write_report
 from laggard.schema.results import Results
-from laggard.service.context import FeedStatus, Service
+from laggard.service.context import Service
+from laggard.service.freshness import FeedStatus
 from laggard.service.server import run
 from laggard.store import Store
 from tests.service.web.clusters import JOB, MARKUP, finding, job, small_cluster

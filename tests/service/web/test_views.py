@@ -13,7 +13,8 @@ import pytest
 from laggard.api import plan as planning
 from laggard.schema.findings import Evidence
 from laggard.schema.results import Results
-from laggard.service.context import FeedStatus, Service
+from laggard.service.context import Service
+from laggard.service.freshness import FeedStatus
 from laggard.service.server import run
 from laggard.service.web import page
 from laggard.service.web.view_data import ViewData

@@ -37,7 +37,7 @@ def view(service: ServiceDep, address: str) -> Any:
     data = _view_data(service)
     return {
         "view": draw(data, address),
-        "notice": render("notice", feed=data.feed),
+        "notice": render("notice", feed=data.feed, lag=data.lag),
         "fed": bool(data.feed),
     }
 
@@ -48,7 +48,8 @@ def report(service: ServiceDep) -> Any:
 
 
 def _view_data(service: Service) -> ViewData:
-    return ViewData(service.store, service.config.service, service.status if service.examine else None)
+    feed = service.status if service.examine else None
+    return ViewData(service.store, service.config.service, feed, lag=service.lag_text())
 
 
 @cache

@@ -13,7 +13,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from laggard.schema.findings import Kind, Verdict
 from laggard.schema.kinds import KINDS
 from laggard.schema.node_health import State
-from laggard.schema.queries import Selection
 from laggard.schema.time_use import Breakdown, LostTime
 from laggard.service.context import Service
 from laggard.service.http.access import ServiceDep
@@ -31,16 +30,8 @@ def gauge(name: str, meaning: str, labels: list[str], samples: Iterable[tuple[li
 
 def _findings(service: Service) -> Iterator[Metric]:
     # Prometheus keeps `job` and `instance` for itself, so a training job's label is `job_name`.
-    recent = stream.recent_attempts(service.store, time.time() - service.config.service.alert_after_end_s)
-    ended = {
-        (job.job, job.attempt) for job in service.store.jobs_named(job for job, _ in recent) if job.ended
-    }
-    findings = [
-        one
-        for one in service.store.findings(Selection(open=True))
-        if (one.job, one.attempt) in recent
-        and ((one.job, one.attempt) not in ended or KINDS[one.kind].stops_job)
-    ]
+    since_s = time.time() - service.config.service.alert_after_end_s
+    findings = stream.alerting_findings(service.store, since_s, (k for k in KINDS if KINDS[k].stops_job))
     kinds = Counter(finding.kind for finding in findings)
     yield gauge(
         "laggard_open_findings",
@@ -80,6 +71,12 @@ def _jobs(service: Service) -> Iterator[Metric]:
         "Time since the last telemetry of a job that has not ended.",
         ["job_name"],
         (([job.job], max(0.0, time.time() - job.heard_s)) for job in live),
+    )
+    yield gauge(
+        "laggard_job_behind",
+        "1 while a job's results lag its telemetry, so that the policy does not act on its findings.",
+        ["job_name"],
+        (([job.job], not service.status.is_fresh(job.job)) for job in live),
     )
 
 
@@ -135,17 +132,25 @@ def _feed(service: Service) -> Iterator[Metric]:
 
 
 def _health(service: Service) -> Iterator[Metric]:
-    fleet = health.overview(service.store)
-    states = Counter(node.state for node in fleet.nodes)
+    fleet = health.load_fleet(service.store)
+    states = Counter(node.state for node in fleet.nodes.values())
+    states["healthy"] += health.node_count(service.store) - len(fleet.nodes)
     family = GaugeMetricFamily("laggard_nodes", "Nodes, by state.", labels=["state"])
     for state in get_args(State):
         family.add_metric([state], states[state])
     yield family
     yield GaugeMetricFamily(
-        "laggard_nodes_held", "Nodes that wait for a person.", sum(n.held for n in fleet.nodes)
+        "laggard_nodes_held", "Nodes that wait for a person.", sum(n.held for n in fleet.nodes.values())
+    )
+    yield GaugeMetricFamily(
+        "laggard_nodes_deferred",
+        "Blamed nodes on which the policy has not decided, because of lag.",
+        len(service.health.deferred_nodes),
     )
     yield GaugeMetricFamily("laggard_pending_actions", "Actions not yet done.", len(fleet.pending))
-    yield GaugeMetricFamily("laggard_breaker_tripped", "1 until a person resets it.", fleet.breaker.tripped)
+    yield GaugeMetricFamily(
+        "laggard_breaker_tripped", "1 until a person resets it.", fleet.memory.breaker.tripped
+    )
     yield GaugeMetricFamily(
         "laggard_scheduler_up", "0 if the last query of the scheduler failed.", service.health.scheduler_up
     )

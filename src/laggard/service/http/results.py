@@ -9,6 +9,7 @@ from fastapi import APIRouter, Response
 from laggard.schema.errors import LaggardError
 from laggard.schema.findings import FORMAT, document
 from laggard.schema.queries import Selection
+from laggard.service.doctor.checks import Check
 from laggard.service.http.access import ServiceDep
 from laggard.store.runs import find_run
 
@@ -48,4 +49,7 @@ def run(service: ServiceDep, name: str) -> Any:
 def doctor(service: ServiceDep, nodelist: str | None = None) -> Any:
     if service.examine is None:
         raise LaggardError("this server reads no telemetry: it was started without --kafka or --follow")
-    return {"format": FORMAT, **asdict(service.examine(nodelist))}
+    report, lag = service.examine(nodelist), service.lag_text()
+    fresh = Check("ok", "policy", "No job's results are behind its telemetry.")
+    report.checks.append(Check("problem", "policy", lag) if lag else fresh)
+    return {"format": FORMAT, **asdict(report)}

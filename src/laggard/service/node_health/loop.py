@@ -16,7 +16,7 @@ from pathlib import Path
 from laggard.health import orders, outcomes, schedulers
 from laggard.health.actuator import Actuator
 from laggard.health.commands import Commands
-from laggard.health.evidence import accused, network_suspects
+from laggard.health.evidence import accused, network_suspects, unix_s
 from laggard.health.policy import decide
 from laggard.health.schedulers.base import SchedulerError
 from laggard.health.sweep.judge import judge
@@ -56,23 +56,37 @@ class HealthLoop:
         self._commands = Commands(store.path.with_name(f"{store.path.name}.actions"))
         self._actuator = Actuator(policy, self._scheduler, self._commands, self._judge)
         self._lock = threading.RLock()
-        self._read_to_s = 0.0
+        self._cursor = health.read_cursor(store)
+        self._deferred: list[Finding] = []
         self.scheduler_up = True
 
-    def tick(self, caught_up: bool = True) -> None:
-        """Findings are assessed only once the feed has caught up: until then an open one may be long over."""
+    def tick(self, is_fresh: Callable[[str], bool] = lambda _: True) -> None:
+        """A finding is deferred until its job has caught up: until then an open one may be long over."""
         with self._lock:
             self._act()
             polled_s, fleet = time.time(), health.load_fleet(self._store)
             updated_s = self._clock() - self._policy.max_evidence_age_s
-            findings = health.findings_to_assess(self._store, self._read_to_s, updated_s)
-            if not caught_up:
-                joined = {name for incident in fleet.memory.incidents for name in incident.findings}
-                findings = [finding for finding in findings if finding.id in joined]
+            joined = {name for incident in fleet.memory.incidents for name in incident.findings}
+            findings: list[Finding] = []
+            deferred: list[Finding] = []
+            for one in health.findings_to_assess(self._store, self._cursor, updated_s):
+                is_history = unix_s(one.updated_at) < updated_s
+                (findings if is_history or one.id in joined or is_fresh(_key(one)) else deferred).append(one)
+            self._deferred = deferred
             self._commit(fleet, decide(fleet, self._observe(fleet, findings), self._policy, self._clock()))
-            if caught_up:
-                self._read_to_s = polled_s - _OVERLAP_S
+            self._cursor = health.Cursor(polled_s - _OVERLAP_S, [one.id for one in deferred])
+            if findings or deferred:
+                health.write_cursor(self._store, self._cursor)
             self._act()
+
+    @property
+    def deferred_nodes(self) -> list[str]:
+        """The nodes that open findings accuse, and on which the policy has not decided because of lag."""
+        return sorted({node for one in self._deferred if one.status == "open" for node in accused(one)})
+
+    def can_resume(self, is_fresh: Callable[[str], bool]) -> bool:
+        """Whether the job of a deferred finding has caught up."""
+        return any(is_fresh(_key(one)) for one in self._deferred)
 
     def apply_order(self, order: Order) -> list[Entry]:
         """Returns the lines that this adds to the log."""
@@ -91,7 +105,7 @@ class HealthLoop:
             seen = self._observe(fleet, [], ask=True)
             named = [verdict for verdict in verdicts if not verdict.node.startswith(UNNAMED)]
             self._commit(fleet, outcomes.accept_verdicts(fleet, named, seen, self._policy, self._clock()))
-            self.tick(caught_up=False)
+            self.tick(lambda _: False)
             return verdicts
 
     def _act(self) -> None:
@@ -164,3 +178,8 @@ class HealthLoop:
                 with suppress(OSError, ValueError):
                     times[job] = Path(template.replace("{job}", job)).stat().st_mtime
         return times
+
+
+def _key(finding: Finding) -> str:
+    """The key of the messages that it came from."""
+    return finding.job or min(finding.nodes, default="")

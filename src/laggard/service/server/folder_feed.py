@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import threading
 import time
 from dataclasses import asdict, dataclass, field
@@ -55,6 +56,7 @@ class FolderFeed:
     def run(self, stop: threading.Event) -> None:
         status = self._service.status
         listening_since_s = busy_at_s = saved_at_s = polled_at_s = time.time()
+        read_until_s = -math.inf
         while not stop.is_set():
             before_s, polled_at_s = polled_at_s, time.time()
             status.reachable = self._folder.is_dir()
@@ -62,12 +64,14 @@ class FolderFeed:
                 listening_since_s = busy_at_s = polled_at_s
             elif self._read():
                 busy_at_s = time.time()
-            status.caught_up = status.reachable and not (self._tailer.behind or self._unsettled)
-            if status.caught_up:
+            if is_read := status.reachable and not (self._tailer.behind or self._unsettled):
+                read_until_s = status.processed_until_s = polled_at_s
+            status.report_lag([time.time() - read_until_s], {})
+            if is_read:
                 self._jobs.pass_time(min(polled_at_s - before_s, 4 * _POLL_S))
                 if self._jobs.has_results:
                     self._store_results()
-                check_silence(self._service, listening_since_s, polled_at_s)
+                check_silence(self._service, listening_since_s, time.time())
                 if self._until_idle_s is not None and polled_at_s - busy_at_s >= self._until_idle_s:
                     self._jobs.end_of_input()
                     self._store_results()

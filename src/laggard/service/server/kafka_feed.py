@@ -1,6 +1,7 @@
 """The server's side of Kafka: stores what the workers publish, and measures how far behind they are."""
 
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -12,7 +13,7 @@ from kafka.errors import KafkaError
 
 from laggard.files.input_file import READ_ERRORS
 from laggard.kafka.broker import Broker, Topics, held_offsets
-from laggard.kafka.results import NewerFormatError, Received
+from laggard.kafka.results import NewerFormatError, Progress, Received
 from laggard.kafka.routing import send_correction, send_end_of_input
 from laggard.kafka.sender import Sender
 from laggard.kafka.telemetry import Record
@@ -43,6 +44,21 @@ def results_task(broker: Broker, topics: Topics, service: Service, until_idle_s:
     return reconnecting(broker, topics, session)
 
 
+class _Watermark:
+    """The latest time at which a partition ended no later than a reader has now got."""
+
+    def __init__(self) -> None:
+        self.time_s = -math.inf
+        self.ends: deque[tuple[float, int]] = deque(maxlen=_POLLS_KEPT)
+        """When we asked where it ends, and the answer, until the reader has got that far."""
+
+    def advance(self, asked_at_s: float, held: range, offset: int) -> float:
+        self.ends.append((asked_at_s, held.stop))
+        while self.ends and self.ends[0][1] <= max(offset, held.start):
+            self.time_s, _ = self.ends.popleft()
+        return self.time_s
+
+
 class ResultsConsumer:
     def __init__(self, broker: Broker, topics: Topics, consumer: Any, service: Service) -> None:
         self._broker, self._topics, self._consumer, self._service = broker, topics, consumer, service
@@ -54,8 +70,9 @@ class ResultsConsumer:
                 self._stored[topic.partition(number)] = position.next_offset
                 if topic is topics.telemetry:
                     self._dead_letters[number] = position.dead_letters
-        self._polls: deque[tuple[float, dict[TopicPartition, int]]] = deque(maxlen=_POLLS_KEPT)
-        """When we asked where the topics end, and the answer, until the database has got that far."""
+        self._progress: dict[int, Progress] = {}
+        self._read = {part: _Watermark() for part in topics.telemetry.all_partitions()}
+        self._processed = {part: _Watermark() for part in self._stored}
         self._listening_since_s = self._busy_at_s = self._answered_at_s = time.time()
 
     def run(self, stop: threading.Event, until_idle_s: float | None) -> None:
@@ -100,7 +117,11 @@ class ResultsConsumer:
         latest = {one.partition: one for one in received.progress if one.topic_id == topics.telemetry.id}
         read = [stream.Position(part.partition, records[-1].offset + 1) for part, records in polled.items()]
         processed = [
-            stream.Position(number, one.next_offset, one.dead_letters) for number, one in latest.items()
+            # A worker that has just taken over does not know from which offset its jobs' rows wait.
+            stream.Position(
+                number, one.next_offset or self._stored[topics.telemetry.partition(number)], one.dead_letters
+            )
+            for number, one in latest.items()
         ]
         with store.transaction():
             self._service.write(received.results)
@@ -113,6 +134,7 @@ class ResultsConsumer:
         self._stored |= {topics.results.partition(one.partition): one.next_offset for one in read}
         self._stored |= {topics.telemetry.partition(one.partition): one.next_offset for one in processed}
         self._dead_letters |= {one.partition: one.dead_letters for one in processed}
+        self._progress |= latest
         self._busy_at_s = time.time()
 
     def _lost(self, part: TopicPartition, next_found: int) -> Results:
@@ -133,7 +155,6 @@ class ResultsConsumer:
             if status.reachable:
                 log.warning("%s does not answer (%s); waiting for it", self._broker, error)
             status.reachable = status.caught_up = False
-            self._polls.clear()
             if time.time() - self._answered_at_s > self._broker.config.retry_s:
                 raise  # The topics may be gone, and a new session makes them again.
             return False
@@ -141,19 +162,20 @@ class ResultsConsumer:
             log.info("%s answers again", self._broker)
             self._listening_since_s = self._busy_at_s = time.time()
         self._answered_at_s = time.time()
-        ends = {part: offsets.stop for part, offsets in held.items()}
-        self._polls.append((asked_at_s, ends))
-        reached = {part: max(offset, held[part].start) for part, offset in self._stored.items()}
-        processed_until_s = None
-        while self._polls and all(reached[part] >= end for part, end in self._polls[0][1].items()):
-            processed_until_s, _ = self._polls.popleft()
-        if processed_until_s is not None:
-            check_silence(self._service, self._listening_since_s, processed_until_s)
-        status.reachable = True
-        # A busy topic is never read to its very end, so a poll or two behind counts as caught up.
-        status.caught_up = not self._polls or (
-            processed_until_s is not None and asked_at_s - processed_until_s < 5
+        lags_s = []
+        for part, mark in self._read.items():
+            progress = self._progress.get(part.partition)
+            offset = max(self._stored[part], progress.read_offset if progress else 0)
+            lags_s.append(asked_at_s - mark.advance(asked_at_s, held[part], offset))
+        processed_until_s = min(
+            mark.advance(asked_at_s, held[part], self._stored[part]) for part, mark in self._processed.items()
         )
-        status.lag_messages = sum(max(0, end - reached[part]) for part, end in ends.items())
+        overdue_s = {job: wait for one in self._progress.values() for job, wait in one.overdue_s.items()}
+        status.reachable, status.processed_until_s = True, max(processed_until_s, 0.0)
+        status.report_lag(lags_s, overdue_s)
+        check_silence(self._service, self._listening_since_s, asked_at_s)
         status.dead_letters = sum(self._dead_letters.values())
-        return not self._polls
+        status.lag_messages = sum(
+            max(0, offsets.stop - max(self._stored[part], offsets.start)) for part, offsets in held.items()
+        )
+        return not status.lag_messages

@@ -12,6 +12,7 @@ from laggard.schema.errors import LaggardError
 from laggard.service.context import Service
 from laggard.service.http.app import create_app
 from laggard.service.node_health.notifier import Notifier
+from laggard.service.server.health import health_task
 from laggard.service.tasks import Task, every, run_together
 
 log = logging.getLogger(__name__)
@@ -21,17 +22,6 @@ _NOTIFY_EVERY_S = 1
 
 def _expiry(service: Service) -> Task:
     return every(3600, lambda: service.store.expire(service.config.service.keep_summaries_days))
-
-
-def health_task(service: Service) -> Task:
-    loop = service.health
-
-    def task(stop: threading.Event) -> None:
-        every(service.config.policy.tick_s, lambda: loop.tick(service.status.caught_up))(stop)
-        # A server that stops when idle may have stored its findings since the last tick.
-        loop.tick(service.status.caught_up)
-
-    return task
 
 
 def webhook_task(service: Service) -> Task:

@@ -3,7 +3,6 @@
 from datetime import UTC, datetime
 
 from laggard.schema.findings import Finding, timestamp
-from laggard.schema.queries import Selection
 from laggard.schema.results import Results
 from laggard.service.context import Service
 from laggard.service.data_gaps import gap_finding
@@ -18,43 +17,36 @@ _ADVICE = (
 )
 
 
-def check_silence(service: Service, listening_since_s: float, processed_until_s: float) -> None:
-    """Both times are on the server's clock.
+def check_silence(service: Service, listening_since_s: float, now_s: float) -> None:
+    """Both times are on the server's clock. Call it when `service.status` has just been brought up to date.
 
-    Telemetry could arrive without a break since `listening_since_s`. All that arrived before
-    `processed_until_s` has been through the detectors and is stored. So neither an outage nor lag counts as
-    silence.
+    Telemetry could arrive without a break since `listening_since_s`, and a job is judged only up to the time
+    that its worker has read. So neither an outage nor lag counts as silence.
     """
-    store, limits = service.store, service.config.service
+    store, limits, status = service.store, service.config.service, service.status
+    # No job's end closes the Xid of an idle node. By then the node's state tells of it.
+    oldest = _utc(now_s - limits.alert_after_end_s)
     with store.transaction():
-        standing = store.findings(Selection(open=True))
-        open_gaps = {
-            (finding.job, finding.attempt): finding for finding in standing if finding.model == _MODEL
-        }
-        changes = []
-        for job in stream.live_jobs(store):
-            gap = open_gaps.get((job.job, job.attempt))
-            allowed_s = max(limits.job_silence_s, limits.job_silence_steps * (job.step_seconds or 0))
-            if gap and gap.id == _gap(job, processed_until_s).id:
-                del open_gaps[job.job, job.attempt]
-                stream.mark_unknown(store, job)
-            elif processed_until_s - max(job.heard_s, listening_since_s) > allowed_s:
-                changes.append(_gap(job, processed_until_s))
-                stream.mark_unknown(store, job)
-        # No job's end closes the Xid of an idle node. By then the node's state tells of it.
-        oldest = _utc(processed_until_s - limits.alert_after_end_s) or ""
-        old_xids = (
-            one for one in standing if one.model == IDLE_NODE_MODEL and (one.updated_at or "") < oldest
+        standing = store.findings_where(
+            "status = 'open' AND (model = ? OR model = ? AND coalesce(updated_at, '') < ?)",
+            [_MODEL, IDLE_NODE_MODEL, oldest],
         )
-        for over in [*open_gaps.values(), *old_xids]:
-            over.status, over.revision, over.updated_at = (
-                "resolved",
-                over.revision + 1,
-                _utc(processed_until_s),
-            )
-            changes.append(over)
-        store.write(Results(findings=changes))
-        stream.forget_heard(store, processed_until_s - limits.abandon_after_s)
+        over, changes = {finding.id: finding for finding in standing}, []
+        for job in stream.live_jobs(store):
+            read_until_s = now_s - status.lag_s(job.job)
+            allowed_s = max(limits.job_silence_s, limits.job_silence_steps * (job.step_seconds or 0))
+            if over and (name := _gap(job, now_s).id) in over:
+                del over[name]
+                stream.mark_unknown(store, job)
+            elif read_until_s - max(job.heard_s, listening_since_s) > allowed_s:
+                changes.append(_gap(job, read_until_s))
+                stream.mark_unknown(store, job)
+        for finding in over.values():
+            finding.status, finding.updated_at = "resolved", _utc(now_s)
+            finding.revision += 1
+        store.write(Results(findings=[*changes, *over.values()]))
+        if status.caught_up:
+            stream.forget_heard(store, now_s - limits.abandon_after_s)
 
 
 def _gap(job: stream.LiveJob, now_s: float) -> Finding:

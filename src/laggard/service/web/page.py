@@ -35,7 +35,7 @@ def report(data: ViewData, emulated: bool = False) -> str:
         "overview": views["overview"],
         "views": _script_json(views),
         "plotly": plotly,
-        "notice": render("notice", feed=data.feed),
+        "notice": render("notice", feed=data.feed, lag=data.lag),
         "made_s": data.now_s,
         "emulated": emulated,
     }

@@ -7,7 +7,7 @@ from functools import cached_property
 from laggard.schema.config.service import ServiceConfig
 from laggard.schema.findings import Finding
 from laggard.schema.kinds import KINDS
-from laggard.service.context import FeedStatus
+from laggard.service.freshness import FeedStatus
 from laggard.store import Store
 from laggard.store.views import KnownJob, known_jobs
 
@@ -21,6 +21,8 @@ class ViewData:
     feed: FeedStatus | None = None
     """None where no telemetry arrives."""
     now_s: float = field(default_factory=time.time)
+    lag: str = ""
+    """What the policy cannot act on for lag."""
 
     @cached_property
     def jobs(self) -> dict[tuple[str, int], KnownJob]:
