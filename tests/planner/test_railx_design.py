@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laggard.fabric import RailXSettings, build_fabric
-from laggard.planner.railx.allocation import Timing, allocate, needs_of
+from laggard.planner.railx.allocation import Timing, allocate
 from laggard.planner.railx.availability import largest_grid, pack_jobs, random_failures
+from laggard.planner.railx.needs import needs_of
 from laggard.planner.workload import Workload
 from laggard.schema.errors import LaggardError
 
@@ -55,6 +56,7 @@ def step_by_brute_force(hardware, job, timing, reconfigure):
         ):
             times = {need.kind: need.seconds[on[need.kind][1]] for need in needs}
             hidden_s = times.pop("dp", 0) + times.pop("pp", 0)
+            hidden_s += sum(need.gradients_s[on[need.kind][1]] for need in needs)
             best = min(best, 0.9 * compute_s + max(0.1 * compute_s, hidden_s) + sum(times.values()))
     return best + reconfigure * 4 * job.layer_passes * (timing.reconfigure_ms - timing.gap_ms) / 1e3
 
@@ -74,7 +76,7 @@ def test_the_allocation_equals_brute_force(degrees, length, radix):
 
 def test_the_predicted_all_to_all_time_is_what_the_built_fabric_carries():
     hardware, job = RailXSettings(mesh=1, ports=4), Workload(ep=5)
-    [dimension] = allocate(hardware, job, Timing(), False).dimensions()
+    _, dimension = allocate(hardware, job, Timing(), False).dimensions()
     wiring = {name: dimension[name] for name in ("size", "rails", "shape")}
     fabric = build_fabric(RailXSettings(mesh=1, ports=4, topology="split", x=[wiring]))
     to_one_peer = fabric.capacity[fabric.find_links("node0>node3")].sum()

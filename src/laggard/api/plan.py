@@ -19,7 +19,7 @@ from laggard.fabric.railx import RailX
 from laggard.files.rows import located, read_rows
 from laggard.planner import placement
 from laggard.planner.demand import Demand, demand_from_rows
-from laggard.planner.jobs import JobsFile, demand_of_jobs, place_jobs
+from laggard.planner.jobs import demand_of_jobs, place_jobs, read_jobs
 from laggard.planner.observed import apply_link_findings, demand_from_traffic
 from laggard.planner.planning import make_plan
 from laggard.planner.probes import LinkProbes
@@ -28,7 +28,6 @@ from laggard.schema.errors import LaggardError
 from laggard.schema.findings import InputReport
 from laggard.schema.plans import Plan
 from laggard.schema.queries import Report, Selection
-from laggard.schema.settings import load_settings
 from laggard.schema.text import read_text
 from laggard.schema.wording import listed
 from laggard.service.client import Client
@@ -72,7 +71,7 @@ def plan(
     if flows is not None:
         demand = _demand_of_flows(network, flows)
     elif jobs is not None:
-        layouts = load_settings(JobsFile, Path(jobs)).jobs
+        layouts = read_jobs(Path(jobs), network)
         with located(jobs):
             placed = place_jobs(network, layouts, records.occupancy(network, report), notes)
             demand = demand_of_jobs(network, layouts, placed)
@@ -230,7 +229,7 @@ def _damaged_fabric(
 
 def _demand_of_flows(fabric: Clos | RailX, flows: File | pl.DataFrame) -> Demand:
     if not isinstance(flows, pl.DataFrame):
-        listed_rows = read_rows(Path(flows), _FLOW_COLUMNS, ("src_nic", "dst_nic", "job"))
+        listed_rows = read_rows(Path(flows), _FLOW_COLUMNS, ("src_nic", "dst_nic", "job", "phase"))
         return demand_from_rows(fabric, listed_rows, "flows")
     if absent := [name for name in _FLOW_COLUMNS if name not in flows.columns]:
         raise LaggardError(f"flows: no column '{absent[0]}'")

@@ -75,6 +75,12 @@ def _print_plan(made: "Plan") -> None:
     if made.moved is not None:
         reweighted = int((made.flows["weight"] != 1).sum())
         print(f"{counted(made.moved, 'connection')} moved, and {reweighted:,} reweighted.")
+    if made.phases:
+        print(
+            plain(
+                f"In turn: {', '.join(f'{name} {seconds:.3g} s' for name, seconds in made.phases.items())}."
+            )
+        )
     for note in made.notes:
         print(plain(note))
     if made.flows.is_empty():

@@ -4,36 +4,40 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from laggard.fabric.circuits import grid_circuits
+from laggard.fabric.circuits import MAX_NODES, grid_circuits
 from laggard.fabric.clos import Clos, regular_wiring
 from laggard.fabric.network import Fabric
 from laggard.fabric.railx import RailX
 from laggard.fabric.settings import MAX_LINKS, ClosSettings, CommonSettings, RailXSettings
 from laggard.schema.errors import LaggardError
 
-MAX_RAILX_NODES = 128 * 128
-"""The table of distances between nodes then takes 512 MB."""
 MAX_HOSTS = 1 << 20
 
 
 def build_clos(settings: ClosSettings) -> Clos:
     fabric = Clos(
-        regular_wiring(settings, _node_names(settings.hosts, settings.node_count)), settings.hash_seed
+        regular_wiring(settings, node_names(settings.hosts, settings.node_count)), settings.hash_seed
     )
     damage(fabric, settings)
     return fabric
 
 
 def build_railx(settings: RailXSettings) -> RailX:
-    rows, columns = grid_circuits(settings)
-    count = len(rows) * len(columns)
+    circuits = grid_circuits(settings)
+    count = len(circuits.x) * len(circuits.y)
     if count < 2:
         raise LaggardError('topology = "split" needs dimensions in x or y that join at least two nodes')
-    if count > MAX_RAILX_NODES or 4 * count * (settings.rails + settings.mesh**2) > MAX_LINKS:
+    if count > MAX_NODES or 4 * count * (settings.rails + settings.mesh**2) > MAX_LINKS:
         raise LaggardError(
             f"{count:,} nodes of {settings.mesh**2} chips and {settings.rails} rails is too large"
         )
-    fabric = RailX(settings, _node_names(settings.hosts, count), rows, columns)
+    fabric = RailX(settings, node_names(settings.hosts, count), circuits)
+    for name in settings.failed_nodes:
+        if fabric.node_number(name) in fabric.wired:
+            raise LaggardError(
+                f"{name} is in failed_nodes, but its row and its column are wired; "
+                "`laggard railx allocate --failed` gives circuits that bypass it"
+            )
     damage(fabric, settings)
     return fabric
 
@@ -67,7 +71,7 @@ def expand_hosts(hosts: str | Sequence[str]) -> list[str]:
     return names
 
 
-def _node_names(hosts: str | list[str] | None, count: int) -> list[str]:
+def node_names(hosts: str | list[str] | None, count: int) -> list[str]:
     if hosts is None:
         return [f"node{number}" for number in range(count)]
     names = expand_hosts(hosts)

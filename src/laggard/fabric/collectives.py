@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from laggard.fabric.arrays import Floats, Ints
 
-_RING_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}
+RING_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def _flows(src: Ints, dst: Ints, bytes_by_group: ArrayLike, steps: int) -> Flows
 def ring(op: str, members: Ints, size_bytes: ArrayLike, axis: int = -1) -> Flows:
     """An all_reduce, all_gather or reduce_scatter on the rings that lie along `axis`."""
     count = members.shape[axis]
-    steps = _RING_PASSES[op] * (count - 1)
+    steps = RING_PASSES[op] * (count - 1)
     return _flows(members, np.roll(members, -1, axis), np.asarray(size_bytes) * (steps / count), steps)
 
 

@@ -1,11 +1,12 @@
 """What every fabric has: named nodes, NICs, directed links with capacities, and routes over them."""
 
+import copy
 import difflib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -102,6 +103,13 @@ class Fabric(ABC):
         if both_ways:
             chosen = np.concatenate([chosen, chosen ^ 1])
         self.capacity[chosen] = self.nominal[chosen] * share
+
+    def copy(self) -> Self:
+        """The same cabling, with capacities of its own."""
+        other = copy.copy(self)
+        other.capacity = self.capacity.copy()
+        vars(other).pop("_views", None)
+        return other
 
     def alive(self, links: Ints) -> Flags:
         """For each row, whether all its links are up."""

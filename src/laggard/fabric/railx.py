@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Sequence
+from typing import get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from laggard.fabric.arrays import NO_LINK, Flags, Floats, Ints, mix, pack, pick, stack, widen
-from laggard.fabric.circuits import UNUSED
+from laggard.fabric.circuits import UNUSED, Circuits
 from laggard.fabric.distances import FAR, Distances, MeshRoutes, mesh_cables, node_distances
 from laggard.fabric.network import FIRST_SOURCE_PORT, Network, Routes, as_connections
-from laggard.fabric.settings import BYTES_PER_GBIT, RailXSettings
+from laggard.fabric.settings import BYTES_PER_GBIT, Parallelism, RailXSettings
 from laggard.schema.errors import LaggardError
 
 SIDES = ("east", "west", "north", "south")
@@ -23,28 +24,30 @@ _RAIL_CHOICES, _DETOUR_CHOICES = 8, 4
 
 
 class RailX(Network[Distances]):
-    """Nodes are numbered row by row. Port `side * rails + rail` of a node is named like `node5/east3`."""
+    """Nodes are numbered row by row. Port `side * slots + slot` of a node is named like `node5/east3`."""
 
     kind = "railx"
 
-    def __init__(self, settings: RailXSettings, nodes: Sequence[str], rows: Ints, columns: Ints):
-        self.settings = settings
-        self.height, self.width = len(rows), len(columns)
-        side, rails = settings.mesh, settings.rails
+    def __init__(self, settings: RailXSettings, nodes: Sequence[str], circuits: Circuits):
+        self.settings, self.circuits = settings, circuits
+        self.height, self.slots, self.width = circuits.x.shape
+        self.wired: Ints = circuits.rows[:, None] * self.width + circuits.columns
+        """The nodes that have circuits, by the topology's row and column."""
+        side, slots = settings.mesh, self.slots
         self._mesh_cables = mesh_cables(side)
         self.mesh_links = 2 * len(self._mesh_cables) * len(nodes)
         """The links below this number are inside nodes."""
 
-        lane = np.arange(rails) // settings.ports
+        lane = np.arange(slots) % settings.rails // settings.ports
         self.port_chip = np.concatenate([lane * side + side - 1, lane * side, (side - 1) * side + lane, lane])
-        self._link_port = self._rail_cables(rows, columns).ravel()
-        self.port_link: Ints = np.full((len(nodes), 4 * rails), NO_LINK)
+        self._link_port = self._rail_cables(circuits.x, circuits.y).ravel()
+        self.port_link: Ints = np.full((len(nodes), 4 * slots), NO_LINK)
         """By node and port, the link that leaves there."""
         self.port_link.ravel()[self._link_port] = self.mesh_links + np.arange(len(self._link_port))
 
         chips = side * side
         in_meshes = (np.arange(len(nodes))[:, None] * chips + self._mesh_cables.ravel()).ravel()
-        node, port = np.divmod(self._link_port, 4 * rails)
+        node, port = np.divmod(self._link_port, 4 * slots)
         self.link_start: Ints = np.concatenate([in_meshes, node * chips + self.port_chip[port]])
         """By link, its first chip's endpoint."""
         self.far_node, self._far_chip = np.divmod(self.link_start[self.port_link ^ 1], chips)
@@ -56,15 +59,38 @@ class RailX(Network[Distances]):
 
     def _rail_cables(self, rows: Ints, columns: Ints) -> Ints:
         """The plus and minus port of each cable, numbered across all nodes."""
-        rails, cables = self.settings.rails, []
+        cables = []
         for axis, (circuits, line_stride, stride) in enumerate(
             [(rows, self.width, 1), (columns, 1, self.width)]
         ):
             line, rail, position = np.nonzero(circuits != UNUSED)
             ends = np.stack([position, circuits[line, rail, position]], axis=1)
             node = line[:, None] * line_stride + ends * stride
-            cables.append((node * 4 + 2 * axis + np.arange(2)) * rails + rail[:, None])
+            cables.append((node * 4 + 2 * axis + np.arange(2)) * self.slots + rail[:, None])
         return np.concatenate(cables)
+
+    def rank_order(self) -> Ints:
+        """The wired nodes, so that each named dimension joins its own groups; without names, row by row."""
+        names = [each.name for each in (*self.settings.x, *self.settings.y)][::-1]
+        if not names or None in names:
+            return self.wired.ravel()
+        sizes = [each.size for each in (*self.settings.x, *self.settings.y)][::-1]
+        slowest_first = np.argsort([-get_args(Parallelism).index(name) for name in names], kind="stable")
+        return self.wired.reshape(sizes).transpose(slowest_first).ravel()
+
+    def link_turns(self) -> Ints:
+        """By link, 1 or 2 where its port has two circuits in turn, and otherwise 0."""
+        turns = np.zeros(len(self.nominal), np.int64)
+        if self.slots > self.settings.rails:
+            first, second = self.port_link.reshape(-1, 2, self.settings.rails).swapaxes(0, 1)
+            shared = (first != NO_LINK) & (second != NO_LINK)
+            turns[first[shared]], turns[second[shared]] = 1, 2
+        return turns
+
+    def links_in(self, rewired: "RailX", links: Ints) -> Ints:
+        """The links that leave the same chips and ports under other circuits. A port may have none."""
+        rails = rewired.port_link.ravel()[self._link_port[links[links >= self.mesh_links] - self.mesh_links]]
+        return np.concatenate([links[links < self.mesh_links], rails[rails != NO_LINK]])
 
     def _survey(self, cables_up: Flags) -> Distances:
         meshes = MeshRoutes(
@@ -186,8 +212,8 @@ class RailX(Network[Distances]):
     def _start_name(self, link: int) -> str:
         if link < self.mesh_links:
             return self._chip_name(int(self.link_start[link]))
-        node_and_side, rail = divmod(int(self._link_port[link - self.mesh_links]), self.settings.rails)
-        return f"{self.nodes[node_and_side // 4]}/{SIDES[node_and_side % 4]}{rail}"
+        node_and_side, slot = divmod(int(self._link_port[link - self.mesh_links]), self.slots)
+        return f"{self.nodes[node_and_side // 4]}/{SIDES[node_and_side % 4]}{slot % self.settings.rails}"
 
     def _chip_name(self, endpoint: int) -> str:
         return f"{self.nodes[endpoint // self.nics_per_node]}/chip{endpoint % self.nics_per_node}"
@@ -200,22 +226,23 @@ class RailX(Network[Distances]):
             return list(leaving[leaving != NO_LINK].tolist())
         return self._rail_between(start, end) or self._through_mesh(start, end, around_damage=False) or []
 
-    def _place(self, name: str) -> tuple[int, int, int] | None:
-        """A port's or a chip's node and chip, and the rail link that leaves there, if any."""
+    def _place(self, name: str) -> tuple[int, int, list[int]] | None:
+        """A port's or a chip's node and chip, and the rail links that leave there: one for each turn."""
         match = _PLACE.fullmatch(name)
         if not match or match[1] not in self.node_numbers:
             return None
         node, number = self.node_numbers[match[1]], int(match[3])
         if match[2] == "chip":
-            return (node, number, NO_LINK) if number < self.nics_per_node else None
+            return (node, number, []) if number < self.nics_per_node else None
         if number >= self.settings.rails:
             return None
-        port = SIDES.index(match[2]) * self.settings.rails + number
-        return node, int(self.port_chip[port]), int(self.port_link[node, port])
+        first = SIDES.index(match[2]) * self.slots
+        links = self.port_link[node, first + number : first + self.slots : self.settings.rails].tolist()
+        return node, int(self.port_chip[first + number]), [link for link in links if link != NO_LINK]
 
     def _rail_between(self, start: str, end: str) -> list[int] | None:
         place = self._place(start)
-        return [place[2]] if place and place[2] != NO_LINK and self._start_name(place[2] ^ 1) == end else None
+        return ([link for link in place[2] if self._start_name(link ^ 1) == end] or None) if place else None
 
     def _through_mesh(self, start: str, end: str, around_damage: bool) -> list[int] | None:
         first, last = self._place(start), self._place(end)

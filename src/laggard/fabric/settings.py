@@ -13,6 +13,8 @@ MAX_LINKS = 8_000_000
 
 Count = Annotated[int, Field(ge=1, le=1 << 20)]
 Gbps = Annotated[float, Field(ge=1e-3, le=1e9)]
+Parallelism = Literal["tp", "cp", "ep", "dp", "pp"]
+"""In rank order: TP's ranks are next to each other, and PP's are furthest apart."""
 Hosts = str | list[str]
 """Node names in order: a list, or a node set such as `gpu-[001-064]`."""
 
@@ -116,6 +118,10 @@ class Dimension(Settings):
     size: int = Field(ge=2, le=1024)
     rails: Count
     shape: Literal["ring", "all_to_all"] = "ring"
+    name: Parallelism | None = None
+    """The groups that it joins, which gives the nodes' rank order."""
+    in_turn: bool = False
+    """It takes turns with the dimension before it, on the same rails."""
 
 
 class RailXSettings(CommonSettings):
@@ -135,6 +141,16 @@ class RailXSettings(CommonSettings):
     x: list[Dimension] = Field(default_factory=list)
     y: list[Dimension] = Field(default_factory=list)
     routing: Literal["minimal", "adaptive"] = "minimal"
+    grid: tuple[Count, Count] | None = None
+    """The rows and columns that are installed. Those that the topology does not need are spare."""
+    rows: list[int] | None = None
+    columns: list[int] | None = None
+    """Those of `grid` that are wired, in the topology's order. By default, the first."""
+    failed_nodes: list[str] = Field(default_factory=list)
+    reconfigure_ms: float = Field(default=1, ge=0, le=1e6)
+    """How long a circuit switch takes to change, where dimensions take turns."""
+    gap_ms: float | None = Field(default=None, ge=0, le=1e6)
+    """The measured time between those dimensions' traffic. By default, the compute that separates them."""
 
     @property
     def rails(self) -> int:

@@ -26,6 +26,23 @@ class Demand:
     observed: Ints | None = None
     """The links that each connection was seen to take, where that is known for all of them."""
     notes: Sequence[str] = ()
+    phases: Sequence[str | None] | None = None
+    """Connections of one phase run together, and the phases one after another. None is all at once."""
+    striped: bool = False
+    """A RailX collective deals each phase's connections over the rails."""
+
+    def part(self, rows: Ints) -> "Demand":
+        observed = None if self.observed is None else self.observed[rows]
+        jobs = [self.jobs[row] for row in rows.tolist()]
+        return Demand(
+            self.src[rows], self.dst[rows], self.bytes[rows], jobs, observed=observed, striped=self.striped
+        )
+
+    def rows_by_phase(self) -> dict[str, Ints]:
+        if not self.phases:
+            return {"": np.arange(len(self.src))}
+        names = np.array([phase or "" for phase in self.phases])
+        return {str(name): np.flatnonzero(names == name) for name in dict.fromkeys(names.tolist())}
 
     @property
     def sizes(self) -> Floats:
@@ -39,7 +56,7 @@ class Demand:
 
 
 def demand_from_rows(fabric: Fabric, rows: Iterable[tuple[str, Mapping[str, Any]]], origin: str) -> Demand:
-    """Each row comes with its place. `src_nic`, `dst_nic` and `job` are optional."""
+    """Each row comes with its place. `src_nic`, `dst_nic`, `job` and `phase` are optional."""
     rows, numbers, jobs = list(rows), [], []
     # Where telemetry names no NIC it gives the GPU's index, and several GPUs may share one NIC.
     rails = rail_map(fabric, [row for _, row in rows], fold=origin == "store")
@@ -48,7 +65,8 @@ def demand_from_rows(fabric: Fabric, rows: Iterable[tuple[str, Mapping[str, Any]
             numbers.append((*endpoints(rails, row), _size(row["bytes"])))
         jobs.append(str(row["job"]) if row.get("job") else None)
     src, dst, sizes = np.array(numbers, np.int64).reshape(-1, 3).T
-    return Demand(src, dst, sizes, jobs, origin, notes=rails.notes)
+    phases = [str(row["phase"]) if row.get("phase") else None for _, row in rows]
+    return Demand(src, dst, sizes, jobs, origin, notes=rails.notes, phases=phases if any(phases) else None)
 
 
 def rail_map(fabric: Fabric, rows: Sequence[Mapping[str, Any]], fold: bool = False) -> RailMap:

@@ -1,13 +1,14 @@
 """C4P: one path per connection, for all jobs together."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
 
 import numpy as np
 
 from laggard.fabric.arrays import NO_LINK, Flags, Floats, Ints, link_loads, mix, pack, stack
 from laggard.fabric.clos import Clos
 from laggard.fabric.railx import RailX
+from laggard.fabric.striping import StripedRoutes, striped_routes
 from laggard.planner.bounds import cut_bound, split_flow_bound
 from laggard.planner.choices import Choices, ClosChoices, ProbedChoices, RailChoices
 from laggard.planner.colouring import coloured_paths
@@ -34,6 +35,8 @@ class Routing:
     ecmp_links: Ints
     """Under the hash seed with the median time."""
     seconds: Seconds
+    phases: dict[str, float] = field(default_factory=dict)
+    """The planned seconds of each, where the demand has any."""
 
 
 def choose_paths(
@@ -43,6 +46,27 @@ def choose_paths(
     earlier: Ints | None = None,
 ) -> Routing:
     """`probed` limits some connections to these paths. With `earlier` paths, as many as possible are kept."""
+    if not demand.phases:
+        return _at_once(fabric, demand, probed, earlier)
+    phases, parts = demand.rows_by_phase(), []
+    for rows in phases.values():
+        limits = (
+            {at: probed[row] for at, row in enumerate(rows.tolist()) if row in probed} if probed else None
+        )
+        parts.append(_at_once(fabric, demand.part(rows), limits, None if earlier is None else earlier[rows]))
+    place = np.argsort(np.concatenate(list(phases.values())))
+    return Routing(
+        stack([part.links for part in parts])[place],
+        np.concatenate([part.weights for part in parts])[place],
+        stack([part.ecmp_links for part in parts])[place],
+        Seconds(*np.sum([astuple(part.seconds) for part in parts], axis=0).tolist()),
+        {name: part.seconds.planned for name, part in zip(phases, parts, strict=True)},
+    )
+
+
+def _at_once(
+    fabric: Clos | RailX, demand: Demand, probed: Mapping[int, Ints] | None, earlier: Ints | None
+) -> Routing:
     moving = np.flatnonzero(demand.src != demand.dst)
     rows = {row: at for at, row in enumerate(moving.tolist())}
     limits = {rows[row]: paths for row, paths in (probed or {}).items() if row in rows}
@@ -52,7 +76,12 @@ def choose_paths(
     problem = _Problem(fabric, demand.src[moving], demand.dst[moving], demand.sizes[moving], limits)
     if demand.observed is not None:
         problem.observe(demand.observed[moving])
-    routing = problem.plan() if earlier is None else problem.replan(earlier[moving], demand.pairs()[moving])
+    if earlier is not None:
+        routing = problem.replan(earlier[moving], demand.pairs()[moving])
+    elif demand.striped and isinstance(fabric, RailX):
+        routing = problem.plan_striped(striped_routes(fabric, problem.src, problem.dst))
+    else:
+        routing = problem.plan()
 
     place = np.full(len(demand.src), -1)
     place[moving] = np.arange(len(moving))
@@ -149,6 +178,17 @@ class _Problem:
             split_s = split_flow_bound(self.choices, self.sizes, self.free_cost, state.seconds)
             self.floor_s = max(self.floor_s, split_s)
         state.improve(self.floor_s, PLAN_MOVES)
+        return self._routing(state.links, np.ones(len(self.src)), max(self.floor_s, self._bound(whole=True)))
+
+    def plan_striped(self, striped: StripedRoutes) -> Routing:
+        """Even stripes cannot be bettered on their own rails, so it searches only for what is slower."""
+        state = Assignment(striped.links, self.sizes, self.free_cost, self.choices)
+        state.place(self._unusable(striped.links))
+        settled = striped.in_lane | (
+            self.src // self.fabric.nics_per_node == self.dst // self.fabric.nics_per_node
+        )
+        load = link_loads(striped.links[settled], self.sizes[settled], len(self.cost))
+        state.improve(max(self.floor_s, float((load / self.fabric.nominal).max())), PLAN_MOVES)
         return self._routing(state.links, np.ones(len(self.src)), max(self.floor_s, self._bound(whole=True)))
 
     def replan(self, earlier: Ints, pair: Ints) -> Routing:

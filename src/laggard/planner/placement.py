@@ -67,15 +67,20 @@ def place(
     ):
         if names := [fabric.nodes[node] for node in chosen if marked[node]]:
             notes.append(f"There are too few better nodes, and these {drawback}: {listed(names)}.")
+    if isinstance(fabric, RailX):
+        wanted = set(chosen)
+        return [node for node in fabric.rank_order().tolist() if node in wanted]
     return chosen
 
 
 def nodes_with_bad_links(fabric: Clos | RailX) -> set[int]:
-    """Those with a NIC port or a mesh link that is missing, down, or slow by a fault of its own."""
+    """Those with a NIC port or a mesh link that is missing, down, or slow by a fault of its own, and those
+    with no circuits."""
     share = fabric.capacity / fabric.nominal
     if isinstance(fabric, RailX):
         own = np.flatnonzero(share[: fabric.mesh_links] < 1)
-        return set((fabric.link_start[own] // fabric.nics_per_node).tolist())
+        unwired = np.setdiff1d(np.arange(len(fabric.nodes)), fabric.wired)
+        return {*(fabric.link_start[own] // fabric.nics_per_node).tolist(), *unwired.tolist()}
     own = np.arange(fabric.host_links)
     leaf = fabric.link_start[own | 1] - len(fabric.nodes)
     bad = own[(share[own] == 0) | (share[own] < _switch_speeds(fabric)[leaf])]

@@ -52,6 +52,7 @@ def make_plan(
         path=pl.concat_list("src", switches, "dst"),
         source_port=pl.Series(ports, dtype=pl.Int64),
         weight=routing.weights,
+        phase=pl.Series(demand.phases or [None] * flows.height, dtype=pl.String),
     ).select(FLOWS.names())
 
     moved = None
@@ -68,6 +69,7 @@ def make_plan(
         flows=flows,
         links=_link_table(fabric, demand, routing),
         moved=moved,
+        phases=routing.phases,
         notes=notes,
     )
 

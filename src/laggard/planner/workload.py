@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, Self, get_args
 
 from pydantic import Field, model_validator
 
+from laggard.fabric.settings import Parallelism
 from laggard.schema.settings import Settings
 
-KINDS = ("tp", "cp", "ep", "dp", "pp")
-"""In rank order: TP's ranks are next to each other, and PP's are furthest apart."""
+KINDS: tuple[Parallelism, ...] = get_args(Parallelism)
+GRADIENT_KINDS = ("cp", "ep", "dp")
+"""Ranks that differ only in these hold the same weights, except that EP ranks have experts of their own."""
 
 _VALUE_BYTES = 2
 _ATTENTION_WEIGHTS, _MLP_WEIGHTS = 4, 8
@@ -24,6 +26,8 @@ class GroupTraffic:
 
     op: str
     size_bytes: float
+    expert_bytes: float = 0
+    """The part of the gradients that belongs to experts."""
 
 
 class Workload(Settings):
@@ -54,7 +58,7 @@ class Workload(Settings):
         return self
 
     @property
-    def degrees(self) -> dict[str, int]:
+    def degrees(self) -> dict[Parallelism, int]:
         return {kind: getattr(self, kind) for kind in KINDS}
 
     @property
@@ -84,23 +88,29 @@ class Workload(Settings):
         return 2 * self._tokens * self.hidden**2 / self.tp
 
     @property
-    def step_flops(self) -> float:
-        """Backward costs twice what forward does. Attention is causal."""
-        products = (
-            _ATTENTION_WEIGHTS + _MLP_WEIGHTS * self._active_experts + self.sequence_length / self.hidden
-        )
-        return 3 * self.layer_passes * products * self.projection_flops
+    def products(self) -> float:
+        """A layer's arithmetic, in projections. Attention is causal."""
+        return _ATTENTION_WEIGHTS + _MLP_WEIGHTS * self._active_experts + self.sequence_length / self.hidden
 
-    def exchanges(self) -> dict[str, GroupTraffic]:
+    @property
+    def weights(self) -> float:
+        """A layer's weights on one EP rank, in projections."""
+        return _ATTENTION_WEIGHTS + _MLP_WEIGHTS * (self.experts or self.ep) / self.ep
+
+    @property
+    def step_flops(self) -> float:
+        """Backward costs twice what forward does."""
+        return 3 * self.layer_passes * self.products * self.projection_flops
+
+    def exchanges(self) -> dict[Parallelism, GroupTraffic]:
         activations = _VALUE_BYTES * self._tokens * self.hidden
         shard = activations / self.tp
-        weights = _ATTENTION_WEIGHTS + _MLP_WEIGHTS * (self.experts or self.ep) / self.ep
-        gradients = _VALUE_BYTES * weights * self.hidden**2 * self.layers / self.pp / self.tp
+        gradients = _VALUE_BYTES * self.weights * self.hidden**2 * self.layers / self.pp / self.tp
         return {
             "tp": GroupTraffic("all_reduce", 4 * self.layer_passes * activations),
-            # Keys and values go round once forward; backward, they and their gradients do.
-            "cp": GroupTraffic("all_gather", 3 * self.layer_passes * 2 * self.kv_share * shard * self.cp),
+            # Keys and values are gathered forward and kept. Backward, their gradients are scattered.
+            "cp": GroupTraffic("all_gather", 2 * self.layer_passes * 2 * self.kv_share * shard * self.cp),
             "ep": GroupTraffic("all_to_all", 4 * self.layer_passes * self._active_experts * shard),
-            "dp": GroupTraffic("all_reduce", gradients),
+            "dp": GroupTraffic("all_reduce", gradients, gradients * (1 - _ATTENTION_WEIGHTS / self.weights)),
             "pp": GroupTraffic("send", self.microbatches * shard),
         }

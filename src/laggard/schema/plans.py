@@ -17,9 +17,10 @@ _TEXT, _INT, _REAL = pl.String(), pl.Int64(), pl.Float64()
 # fmt: off
 FLOWS = pl.Schema({
     "src": _TEXT, "dst": _TEXT, "bytes": _INT, "path": pl.List(_TEXT),
-    "src_nic": _INT, "dst_nic": _INT, "job": _TEXT, "source_port": _INT, "weight": _REAL,
+    "src_nic": _INT, "dst_nic": _INT, "job": _TEXT, "source_port": _INT, "weight": _REAL, "phase": _TEXT,
 })
-"""A row per connection. `path` runs from `src` to `dst`. The connection is to carry `bytes` x `weight`."""
+"""A row per connection. `path` runs from `src` to `dst`. The connection is to carry `bytes` x `weight`.
+Connections of different phases do not run at the same time."""
 
 LINKS = pl.Schema({
     "link": _TEXT, "start": _TEXT, "end": _TEXT, "tier": _TEXT, "gbps": _REAL, "nominal_gbps": _REAL,
@@ -32,7 +33,7 @@ host, leaf-spine, spine-core, mesh or rail. `ecmp_bytes` is for the hash seed wi
 
 @dataclass(frozen=True)
 class Seconds:
-    """How long the busiest link needs."""
+    """How long the busiest link needs, summed over the phases."""
 
     planned: float
     ecmp: float
@@ -53,6 +54,8 @@ class _Head:
     moved: int | None = None
     """In a re-plan, the connections whose path changed."""
     notes: list[str] = field(default_factory=list)
+    phases: dict[str, float] = field(default_factory=dict)
+    """The planned seconds of each."""
 
 
 @dataclass(kw_only=True, repr=False)
@@ -105,7 +108,7 @@ class Plan(_Head):
                     f"{source}: a plan in format {document['format']}; upgrade Laggard to read it"
                 )
             flows = pl.DataFrame(document["flows"], FLOWS)
-            if flows.drop("job", "source_port").drop_nulls().height < flows.height:
+            if flows.drop("job", "source_port", "phase").drop_nulls().height < flows.height:
                 raise KeyError("flows")
             return cls.from_head(document, flows, pl.DataFrame(document.get("links", []), LINKS))
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError, pl.exceptions.PolarsError):

@@ -5,19 +5,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
+from laggard.fabric.railx import RailX
 from laggard.sim.arrays import Flags, Floats, Ints
 from laggard.sim.counters import CounterModel, Load
 from laggard.sim.faults import Fault, Levels
 from laggard.sim.hardware import Hardware
 from laggard.sim.layout import ParallelLayout
-from laggard.sim.network import EmulatedNetwork, Traffic, Wire
+from laggard.sim.network import EmulatedNetwork, Wire
 from laggard.sim.outbox import Outbox
 from laggard.sim.positions import SequenceCounts, behind_rank, inside_collective
 from laggard.sim.reporter import Reporter, RowWriter, StepBatch, sample_times
 from laggard.sim.scenario import WIRE_KINDS, Scenario
 from laggard.sim.stacks import standing_still
 from laggard.sim.stops import CLOCK_JUMP_S, SIGTERM, last_words, pause_s
+from laggard.sim.switching import switching_waits
 from laggard.sim.timeline import build_timeline
+from laggard.sim.traffic import Traffic
 from laggard.sim.workload import WorkModel
 
 
@@ -54,7 +57,7 @@ class EmulatedAttempt:
         self._shared, self._layout = shared, layout
         self.number, self.first_step, self._started_s = number, step, now_s
         self.gpus = hardware.gpus_of(nodes)
-        self.traffic = Traffic(layout, self.gpus, hardware.gpus_per_node)
+        self.traffic = Traffic(layout, self.gpus, hardware.gpus_per_node, hardware.fabric)
         self.workload = WorkModel(scenario, layout, number, hardware.slowness[self.gpus])
         writer = RowWriter(shared.outbox, name, number)
         self.reporter = Reporter(scenario, hardware, layout, self.gpus, writer)
@@ -88,6 +91,9 @@ class EmulatedAttempt:
             + latency_s
             for kind, latency_s in self.traffic.latency_s.items()
         }
+        if isinstance(fabric := self._shared.hardware.fabric, RailX):
+            waits_s = switching_waits(self._layout, fabric.settings, wires[0].turns, work.compute_s)
+            wire_s |= {kind: wire_s[kind] + wait_s for kind, wait_s in waits_s.items()}
         timeline = build_timeline(self._layout, work, wire_s)
         bounds_s = np.concatenate([[now_s], timeline.step_s]).cumsum()
         idle_s = launching_s + work.input_s + work.gc_s + work.saving_s

@@ -1,16 +1,22 @@
 """A running cluster: it yields telemetry, and takes commands in between."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import polars as pl
 
+from laggard.fabric import RailXSettings
+from laggard.fabric.build import build_railx, expand_hosts
+from laggard.fabric.clos import Clos
+from laggard.fabric.railx import RailX
 from laggard.schema.errors import LaggardError
 from laggard.schema.tables import Batch
 from laggard.schema.truth import Truth
-from laggard.sim.arrays import stream
+from laggard.sim.arrays import Ints, stream
 from laggard.sim.attempt import SharedCluster
 from laggard.sim.faults import Fault
 from laggard.sim.hardware import Hardware
@@ -46,14 +52,29 @@ class Emulation:
         self._placer = Placer(hardware, network)
         self._sweeps = stream(scenario.seed, "sweeps")
         self.nodes: list[str] = hardware.node_names.to_list()
-        *shares, _ = np.split(np.arange(hardware.node_count), np.cumsum(scenario.job_nodes()))
         self.jobs = {
             spec.name: EmulatedJob(self._shared, spec, nodes)
-            for spec, nodes in zip(scenario.jobs, shares, strict=True)
+            for spec, nodes in zip(scenario.jobs, self._first_nodes(), strict=True)
         }
         for job in self.jobs.values():
             job.check()
         self._add_scheduled_faults()
+
+    def _first_nodes(self) -> list[Ints]:
+        """Jobs that name no hosts take, in order, the nodes that the others leave."""
+        hardware, jobs = self._hardware, self.scenario.jobs
+        named = [[hardware.node_number(name) for name in expand_hosts(job.hosts or ())] for job in jobs]
+        taken = Counter(node for nodes in named for node in nodes)
+        for node in taken:
+            if taken[node] > 1 or node not in hardware.order:
+                raise LaggardError(
+                    f"hosts: {self.nodes[node]} {'is named twice' if taken[node] > 1 else 'has failed'}"
+                )
+        free = (node for node in hardware.order.tolist() if node not in taken)
+        counts = self.scenario.job_nodes()
+        return [
+            np.array(nodes or list(islice(free, count))) for nodes, count in zip(named, counts, strict=True)
+        ]
 
     def _add_scheduled_faults(self) -> None:
         """Those that name their node come first, so that the others can avoid it."""
@@ -126,6 +147,23 @@ class Emulation:
         if nodes is not None:
             restarted.nodes = np.array([self._hardware.node_number(node) for node in nodes])
         restarted.restart(self.now_s, delay_s)
+
+    @property
+    def fabric(self) -> Clos | RailX:
+        """A copy, without what the faults do to it."""
+        return self._shared.network.healthy_fabric()
+
+    def rewire(self, settings: RailXSettings) -> None:
+        """Sets other circuits on the same RailX. First stop the jobs that must move. A plan lapses."""
+        old, new = self._hardware.fabric, build_railx(settings)
+        if not isinstance(old, RailX) or (old.nodes, old.port_link.shape) != (new.nodes, new.port_link.shape):
+            raise LaggardError("only the circuits of a RailX can change, and not its nodes or ports")
+        self._hardware.fabric = new
+        self._shared.network.take_fabric()
+        for fault in self._shared.faults:
+            links = old.links_in(new, np.array(fault.place.links, np.int64)).tolist()
+            names = tuple(map(new.link_name, links)) if fault.place.link_names else ()
+            fault.place = replace(fault.place, links=tuple(links), link_names=names)
 
     def connections(self) -> pl.DataFrame:
         """The running jobs' connections between nodes, with their bytes and healthy wire time per step."""

@@ -7,7 +7,9 @@ import numpy as np
 import polars as pl
 
 from laggard.fabric import ClosSettings, build_fabric
+from laggard.fabric.railx import RailX
 from laggard.schema.errors import LaggardError
+from laggard.schema.tables import MAX_RANKS
 from laggard.sim.arrays import Floats, Ints, nanoseconds, stream
 from laggard.sim.scenario import Scenario
 
@@ -41,8 +43,12 @@ class Hardware:
         cluster, seed = scenario.cluster, scenario.seed
         self.node_count = cluster.nodes + cluster.spares
         self.gpus_per_node = cluster.gpus_per_node
-        self.gpu_count = self.node_count * self.gpus_per_node
         self.fabric = build_fabric(scenario.fabric or default_fabric(self.node_count, self.gpus_per_node))
+        self.order = np.arange(self.node_count)
+        """The nodes that jobs take, and then the spares."""
+        if isinstance(self.fabric, RailX):
+            self._arrange(self.fabric, cluster.nodes)
+        self.gpu_count = self.node_count * self.gpus_per_node
         self.nics_per_node = self.fabric.nics_per_node
         self._check_fabric()
         self.node_names = pl.Series(self.fabric.nodes[: self.node_count])
@@ -57,6 +63,20 @@ class Hardware:
         self._serials = stream(seed, "serials").integers(1 << 62, size=self.gpu_count)
         self.nic_sent = np.zeros(self.node_count * self.nics_per_node)
         self.nic_errors = np.zeros(self.node_count * self.nics_per_node, np.int64)
+
+    def _arrange(self, fabric: RailX, wanted: int) -> None:
+        """Spare rows and columns belong to the cluster, since new circuits may need any of them."""
+        wired = fabric.rank_order()
+        if fabric.settings.grid and wanted > len(wired):
+            raise LaggardError(f"the fabric has {len(wired)} wired nodes, and the cluster needs {wanted}")
+        if fabric.settings.grid:
+            self.node_count = len(fabric.nodes)
+            failed = [fabric.node_number(name) for name in fabric.settings.failed_nodes]
+            self.order = np.append(wired, np.setdiff1d(np.arange(self.node_count), [*wired, *failed]))
+        else:
+            self.order = wired[wired < self.node_count]
+        if self.node_count * self.gpus_per_node > MAX_RANKS:
+            raise LaggardError(f"the grid has over {MAX_RANKS:,} chips")
 
     def _check_fabric(self) -> None:
         if len(self.fabric.nodes) < self.node_count:

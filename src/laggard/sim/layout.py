@@ -11,6 +11,8 @@ from laggard.sim.scenario import JobSpec
 
 _VALUE_BYTES = 2
 _FLOPS_PER_PARAMETER_AND_TOKEN = 6
+_ATTENTION_WEIGHTS = 4
+"""Per layer, in units of hidden squared. The other weights are the experts'."""
 _EXPERTS_PER_TOKEN = 2
 _QUERY_HEADS_PER_KEY = 8
 
@@ -77,11 +79,14 @@ class ParallelLayout:
         self.replica = self.ranks // self.cell % self.dp
         self.microbatch_tokens = spec.sequence_length // spec.cp
 
-        tokens, passes = self.microbatch_tokens, 2 * spec.microbatches
+        self.layer_passes = spec.layer_count // spec.pp * spec.microbatches
+        """Forward passes through a layer, per rank and step."""
+
+        tokens = self.microbatch_tokens
         activations = tokens * spec.hidden_size * _VALUE_BYTES
         shard = max(activations // spec.tp, 1)
         # Each pass through a layer has two of every exchange: for CP, the keys and then the values.
-        in_step = 2 * (spec.layer_count // spec.pp) * passes
+        in_step = 4 * self.layer_passes
         keys = shard * spec.cp // _QUERY_HEADS_PER_KEY
         gradients = int(spec.parameters_b * 1e9 * _VALUE_BYTES / (spec.tp * spec.pp))
         buckets = spec.gradient_buckets
@@ -112,8 +117,20 @@ class ParallelLayout:
     @property
     def rank_flops(self) -> float:
         """One rank's work in one step."""
-        parameters = self.spec.parameters_b * 1e9 / (self.spec.tp * self.spec.pp)
+        spec = self.spec
+        parameters = (spec.active_parameters_b or spec.parameters_b) * 1e9 / (spec.tp * spec.pp)
         return _FLOPS_PER_PARAMETER_AND_TOKEN * parameters * self.rank_tokens
+
+    @property
+    def projection_flops(self) -> float:
+        """One hidden x hidden product of one microbatch, forward."""
+        return 2 * self.microbatch_tokens * self.spec.hidden_size**2 / self.spec.tp
+
+    @property
+    def expert_share(self) -> float:
+        """Of a rank's weights."""
+        attention = _ATTENTION_WEIGHTS * self.spec.layer_count * self.spec.hidden_size**2
+        return max(1 - attention / (self.spec.parameters_b * 1e9), 0)
 
     @property
     def rank_tokens(self) -> int:

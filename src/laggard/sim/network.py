@@ -1,25 +1,25 @@
 """Wire times: the jobs' collectives become flows, which share the links at max-min fair rates."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import polars as pl
 
-from laggard.fabric import FIRST_SOURCE_PORT, collectives, max_min_rates
+from laggard.fabric import FIRST_SOURCE_PORT, finish_times, max_min_rates
 from laggard.fabric.arrays import NO_LINK, link_loads, stack
-from laggard.fabric.collectives import Flows
+from laggard.fabric.clos import Clos
+from laggard.fabric.railx import RailX
 from laggard.fabric.settings import BYTES_PER_GBIT
+from laggard.fabric.striping import striped_routes
 from laggard.schema.errors import LaggardError
 from laggard.sim.arrays import Flags, Floats, Ints
 from laggard.sim.hardware import Hardware
-from laggard.sim.layout import ParallelLayout
+from laggard.sim.traffic import Traffic
 
-_HOP_LATENCY_S = 3e-6
 _SOLUTIONS_KEPT = 40
-PIPELINE_TRAFFIC = ("forward", "backward")
 
 
 @dataclass(frozen=True)
@@ -44,47 +44,7 @@ class Pin:
 
 
 Pins = Mapping[tuple[int, int], Sequence[Pin]]
-"""By source and destination endpoint, for the connections between them in order."""
-
-
-class Traffic:
-    """All connections of one attempt, as arrays of ranks, with each one's bytes per step."""
-
-    def __init__(self, layout: ParallelLayout, gpus: Ints, gpus_per_node: int) -> None:
-        self.world = layout.world
-        parts = dict(_flows(layout, gpus_per_node))
-        self.latency_s = {
-            kind: flows.steps * count * _HOP_LATENCY_S for kind, (flows, count) in parts.items()
-        }
-        self.latency_s["world"] = 2 * math.log2(layout.world + 1) * _HOP_LATENCY_S
-        none = np.zeros(0, np.int64)
-        src = np.concatenate([none, *(flows.src for flows, _ in parts.values())])
-        dst = np.concatenate([none, *(flows.dst for flows, _ in parts.values())])
-        sizes = np.concatenate([none, *(flows.bytes * count for flows, count in parts.values())])
-        kinds = np.repeat(np.array(list(parts), str), [len(flows.src) for flows, _ in parts.values()])
-        split = np.where(src // gpus_per_node == dst // gpus_per_node, 1, layout.spec.connections)
-        self.src, self.dst, self.kind = src.repeat(split), dst.repeat(split), kinds.repeat(split)
-        self.bytes: Floats = (sizes / split).repeat(split)
-        self.lane = np.arange(split.sum()) - (split.cumsum() - split).repeat(split)
-        """Which of the connections of one flow it is."""
-        self.rows = {kind: np.flatnonzero(self.kind == kind) for kind in self.latency_s}
-        self.src_gpu, self.dst_gpu = gpus[self.src], gpus[self.dst]
-        self.remote = np.flatnonzero(self.src // gpus_per_node != self.dst // gpus_per_node)
-        """The connections between nodes."""
-        # Pipeline messages are short bursts: only those of one block leave at the same moment.
-        sender = gpus[self.src // layout.block * layout.block]
-        self.cohort = np.where(np.isin(self.kind, PIPELINE_TRAFFIC), sender + 1, 0)
-
-
-def _flows(layout: ParallelLayout, gpus_per_node: int) -> Iterator[tuple[str, tuple[Flows, int]]]:
-    for exchange in layout.collectives[:-1]:
-        flows = collectives.as_nccl_does(exchange.op, exchange.axis.members, exchange.op_bytes, gpus_per_node)
-        yield exchange.kind, (flows, exchange.count)
-    if layout.spec.pp > 1:
-        message, hop = layout.activations, layout.stage_ranks
-        earlier, later = layout.ranks[:-hop], layout.ranks[hop:]
-        yield "forward", (collectives.send(earlier, later, message.op_bytes), message.count)
-        yield "backward", (collectives.send(later, earlier, message.op_bytes), message.count)
+"""By source and destination endpoint, for the connections between them in order, and then over again."""
 
 
 @dataclass(frozen=True)
@@ -109,21 +69,27 @@ class Wire:
     def __init__(
         self, traffic: Traffic, hardware: Hardware, routing: ConnectionRoutes, rates: Floats
     ) -> None:
-        self._hardware, remote = hardware, traffic.remote
+        self._fabric, remote = hardware.fabric, traffic.remote
         self.fabric_links = routing.fabric_links[remote]
         self.bytes: Floats = traffic.bytes * routing.weights
         self.connection_s: Floats = self.bytes / rates
         self.nic_bytes = np.bincount(routing.nics[remote], self.bytes[remote], len(hardware.nic_sent))
-        self.rank_s: dict[str, Floats] = {}
-        """By kind of traffic, each rank's slowest outgoing connection."""
-        for kind, rows in traffic.rows.items():
-            self.rank_s[kind] = np.zeros(traffic.world)
-            np.maximum.at(self.rank_s[kind], traffic.src[rows], self.connection_s[rows])
+        self.rank_s: dict[str, Floats] = {kind: np.zeros(traffic.world) for kind in traffic.latency_s}
+        """By kind of traffic, each rank's slowest outgoing connection, summed over the phases."""
+        self.turns: dict[str, int] = {}
+        """By kind of traffic, the setting of RailX's switches that it needs, or 0 for any."""
+        turns = np.append(self._fabric.link_turns(), 0) if isinstance(self._fabric, RailX) else None
+        for kind, rows in traffic.phases:
+            slowest_s = np.zeros(traffic.world)
+            np.maximum.at(slowest_s, traffic.src[rows], self.connection_s[rows])
+            self.rank_s[kind] += slowest_s
+            if turns is not None:
+                self.turns[kind] = int(turns[routing.links[rows]].max(initial=self.turns.get(kind, 0)))
 
     @cached_property
     def paths(self) -> pl.Series:
         """Of the connections between nodes."""
-        path = self._hardware.fabric.switch_path
+        path = self._fabric.switch_path
         return pl.Series([">".join(path(row)) for row in self.fabric_links.tolist()], dtype=pl.String)
 
 
@@ -131,17 +97,28 @@ class EmulatedNetwork:
     """The fabric's links, then a way out and a way in for each GPU's NVLink and for its PCIe slot."""
 
     def __init__(self, hardware: Hardware, nvlink_gbps: float) -> None:
-        self._hardware, self._fabric = hardware, hardware.fabric
+        self._hardware, self._nvlink_gbps = hardware, nvlink_gbps
+        self._jobs: dict[str, Traffic] = {}
+        self.take_fabric()
+
+    def take_fabric(self) -> None:
+        """Starts afresh on the hardware's fabric, which may have new circuits. The jobs stay."""
+        hardware, nvlink_gbps = self._hardware, self._nvlink_gbps
+        self._fabric = hardware.fabric
         self._first_nvlink = len(self._fabric.capacity)
         self._first_pcie = self._first_nvlink + 2 * hardware.gpu_count
         # A PCIe slot is as fast as a NIC.
         nic_speed = self._fabric.nominal[self._fabric.nic_links(0)].sum()
         inside = np.repeat([nvlink_gbps * BYTES_PER_GBIT, nic_speed], 2 * hardware.gpu_count)
         self._healthy: Floats = np.concatenate([self._fabric.capacity, inside])
-        self._jobs: dict[str, Traffic] = {}
         self._pins: Pins = {}
         self._solved: dict[tuple[Damage, ...], dict[str, Wire]] = {}
         self._usual_load = np.zeros(len(self._healthy))
+
+    def healthy_fabric(self) -> Clos | RailX:
+        fabric = self._fabric.copy()
+        fabric.capacity[:] = self._healthy[: self._first_nvlink]
+        return fabric
 
     def nvlinks(self, gpus: Ints) -> Ints:
         """The ways out. XOR with 1 gives the ways in, as for all links."""
@@ -181,17 +158,19 @@ class EmulatedNetwork:
         return _rates(routing.links, capacity, cohort)
 
     def _solve(self, damage: tuple[Damage, ...]) -> dict[str, Wire]:
-        """Each kind of traffic is solved for all jobs together, as if they were in step."""
-        src, dst, lanes, kinds, cohort = (
+        """Each phase of the traffic is solved for all jobs together, as if they were in step."""
+        src, dst, lanes, names, cohort, sizes = (
             np.concatenate([getattr(traffic, name) for traffic in self._jobs.values()])
-            for name in ("src_gpu", "dst_gpu", "lane", "kind", "cohort")
+            for name in ("src_gpu", "dst_gpu", "lane", "phase", "cohort", "bytes")
         )
         capacity = self._capacity(damage)
-        routing = self._route(src, dst, lanes, capacity, damage)
+        phases = [np.flatnonzero(names == name) for name in np.unique(names)]
+        routing = self._route(src, dst, lanes, capacity, damage, phases)
         rates, load = np.zeros(len(src)), np.zeros(len(capacity))
-        for kind in np.unique(kinds):
-            rows = np.flatnonzero(kinds == kind)
-            rates[rows] = _rates(routing.links[rows], capacity, cohort[rows])
+        for rows in phases:
+            # Stripes differ in size, and the large ones inherit the rails that the small ones leave.
+            to_end = (sizes * routing.weights)[rows] if isinstance(self._fabric, RailX) else None
+            rates[rows] = _rates(routing.links[rows], capacity, cohort[rows], to_end)
             load = np.maximum(load, link_loads(routing.links[rows], rates[rows], len(capacity)))
         self._check_connected(src, dst, rates <= 0)
         if not damage:
@@ -218,9 +197,15 @@ class EmulatedNetwork:
         return capacity
 
     def _route(
-        self, src: Ints, dst: Ints, lanes: Ints, capacity: Floats, damage: tuple[Damage, ...]
+        self,
+        src: Ints,
+        dst: Ints,
+        lanes: Ints,
+        capacity: Floats,
+        damage: tuple[Damage, ...],
+        phases: Sequence[Ints] = (),
     ) -> ConnectionRoutes:
-        """`src` and `dst` are GPUs."""
+        """`src` and `dst` are GPUs. On RailX, the rows of each of `phases` are striped over the rails."""
         hardware = self._hardware
         self._fabric.capacity[:] = capacity[: self._first_nvlink]
         working = np.arange(len(hardware.nic_sent))
@@ -229,17 +214,19 @@ class EmulatedNetwork:
         src_nic, dst_nic = working[hardware.nic_of(src)], working[hardware.nic_of(dst)]
         local = src // hardware.gpus_per_node == dst // hardware.gpus_per_node
         if self._fabric.kind == "railx":
-            links, weights = self._cross(src_nic, dst_nic, lanes, ~local)
+            links, weights = self._cross(src_nic, dst_nic, lanes, ~local, phases)
             return ConnectionRoutes(links, links, src_nic, weights)
         links, weights = self._cross(src_nic, np.where(local, src_nic, dst_nic), lanes, ~local)
         leaving = np.where(local, self.nvlinks(src), self.pcie_links(src))
         entering = np.where(local, self.nvlinks(dst), self.pcie_links(dst)) ^ 1
         return ConnectionRoutes(np.column_stack([leaving, entering, links]), links, src_nic, weights)
 
-    def _cross(self, src: Ints, dst: Ints, lanes: Ints, remote: Flags) -> tuple[Ints, Floats]:
+    def _cross(
+        self, src: Ints, dst: Ints, lanes: Ints, remote: Flags, phases: Sequence[Ints] = ()
+    ) -> tuple[Ints, Floats]:
         """Pinned paths while they are up, and the fabric's own choice for the rest; and the weights."""
         ports, weights, pinned = FIRST_SOURCE_PORT + lanes, np.ones(len(src)), {}
-        unused = {pair: iter(pins) for pair, pins in self._pins.items()}
+        unused = {pair: itertools.cycle(pins) for pair, pins in self._pins.items()}
         for row in np.flatnonzero(remote).tolist() if unused else ():
             pair = int(src[row]), int(dst[row])
             if pair in unused and (pin := next(unused[pair], None)):
@@ -247,7 +234,11 @@ class EmulatedNetwork:
                 path = np.array(self._fabric.pin(*pair, pin.switches) if pin.switches else [], np.int64)
                 if len(path) and self._fabric.alive(path):
                     pinned[row] = path[None]
-        links = self._fabric.route(src, dst, ports).links
+        if isinstance(fabric := self._fabric, RailX) and phases:
+            links = stack([striped_routes(fabric, src[rows], dst[rows]).links for rows in phases])
+            links = links[np.argsort(np.concatenate(phases))]
+        else:
+            links = fabric.route(src, dst, ports).links
         if pinned:
             both = stack([links, *pinned.values()])
             links = both[: len(src)]
@@ -255,12 +246,17 @@ class EmulatedNetwork:
         return links, weights
 
 
-def _rates(links: Ints, capacity: Floats, cohort: Ints) -> Floats:
-    """Each cohort gets its own copy of the links, so that cohorts do not compete."""
+def _rates(links: Ints, capacity: Floats, cohort: Ints, sizes: Floats | None = None) -> Floats:
+    """Each cohort gets its own copy of the links, so that cohorts do not compete.
+
+    These are the first rates, or with `sizes` the means until each connection has moved its bytes.
+    """
     if cohort.any():
         used = links != NO_LINK
         copies, numbers = np.unique((links + cohort[:, None] * len(capacity))[used], return_inverse=True)
         links, capacity = links.copy(), capacity[copies % len(capacity)]
         links[used] = numbers
     rates = max_min_rates(links, capacity)
+    if sizes is not None and rates.all():
+        rates = sizes / finish_times(links, capacity, sizes)
     return np.where(np.isfinite(rates), rates, 0)

@@ -4,7 +4,9 @@ from collections.abc import Collection
 
 import numpy as np
 
+from laggard.fabric import Fabric
 from laggard.fabric.arrays import NO_LINK
+from laggard.fabric.railx import RailX
 from laggard.schema.errors import LaggardError
 from laggard.sim.arrays import Ints
 from laggard.sim.faults import FaultSite
@@ -18,7 +20,11 @@ _WHOLE_NODE_KINDS = ("cpu", "input", "node_down")
 
 class Placer:
     def __init__(self, hardware: Hardware, network: EmulatedNetwork) -> None:
-        self._hardware, self._network, self._fabric = hardware, network, hardware.fabric
+        self._hardware, self._network = hardware, network
+
+    @property
+    def _fabric(self) -> Fabric:
+        return self._hardware.fabric
 
     def _named_node(self, spec: FaultSpec, job: EmulatedJob) -> int | None:
         if spec.rank is None:
@@ -86,13 +92,16 @@ class Placer:
         return FaultSite(links=links, link_names=tuple(dict.fromkeys(map(name_of, links))))
 
     def _busy_link(self, job: EmulatedJob, rng: np.random.Generator) -> int:
-        """One of the links that carry the job's large flows, other than a path's first and last."""
+        """One of the links that carry the job's large flows, other than a path's ends or a mesh's."""
         if job.state != "running":
             raise LaggardError(f"job '{job.name}' is not running, so say which link or switch")
         traffic, paths = job.attempt.traffic, self._network.wire(job.name).fabric_links
         lengths = (paths != NO_LINK).sum(axis=1, keepdims=True)
         hops = np.arange(paths.shape[1])
-        rows, columns = np.nonzero((hops > 0) & (hops < lengths - 1))
+        between = (hops > 0) & (hops < lengths - 1)
+        rows, columns = np.nonzero(
+            paths >= self._fabric.mesh_links if isinstance(self._fabric, RailX) else between
+        )
         if not len(rows):
             raise LaggardError(f"no traffic of job '{job.name}' passes between switches, so say which link")
         sizes = traffic.bytes[traffic.remote][rows]

@@ -12,11 +12,12 @@ from laggard.sim import stacks
 from laggard.sim.arrays import Flags, Floats, Ints, nanoseconds, stream
 from laggard.sim.hardware import Hardware
 from laggard.sim.layout import ParallelLayout
-from laggard.sim.network import PIPELINE_TRAFFIC, Traffic, Wire
+from laggard.sim.network import Wire
 from laggard.sim.outbox import Outbox
 from laggard.sim.positions import MESSAGES, SequenceCounts, while_running
 from laggard.sim.scenario import Scenario
 from laggard.sim.timeline import StepTimeline
+from laggard.sim.traffic import PIPELINE_TRAFFIC, Traffic
 from laggard.sim.workload import Work
 
 _PHASES = pl.Series(["train", "warmup", "checkpoint"])

@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from laggard.fabric import FabricSettings
-from laggard.fabric.settings import fabric_section
+from laggard.fabric.build import expand_hosts
+from laggard.fabric.settings import Hosts, fabric_section
 from laggard.schema.errors import LaggardError
 from laggard.schema.settings import Settings, parse_settings, read_toml
 from laggard.schema.tables import MAX_RANKS
@@ -131,11 +132,17 @@ class JobSpec(Settings):
     name: str = Field(default="train", min_length=1)
     nodes: int | None = Field(default=None, ge=1)
     """By default an equal share of what the other jobs leave."""
+    hosts: Hosts | None = None
+    """In rank order."""
     tp: Degree = 4
     cp: Degree = 1
     ep: Degree = 1
     pp: Degree = 1
     parameters_b: float = Field(default=16, ge=1e-3, le=1e5)
+    """Of one EP rank's part of the model."""
+    active_parameters_b: float | None = Field(default=None, ge=1e-3, le=1e6)
+    """Those that a token costs the arithmetic of; by default `parameters_b`."""
+    hidden: int | None = Field(default=None, ge=1, le=1 << 20)
     layers: int | None = Field(default=None, ge=1, le=10_000)
     sequence_length: int = Field(default=4096, ge=1, le=1 << 24)
     microbatches: Degree = 24
@@ -165,7 +172,18 @@ class JobSpec(Settings):
 
     @property
     def hidden_size(self) -> int:
-        return round(float((self.parameters_b * 1e9 / _PARAMETERS_PER_CELL / self.layer_count) ** 0.5))
+        squared = self.parameters_b * 1e9 / _PARAMETERS_PER_CELL / self.layer_count
+        return self.hidden or round(float(squared**0.5))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_hosts(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and isinstance(keys.get("hosts"), str | list):
+            count = len(expand_hosts(keys["hosts"]))
+            if keys.get("nodes") not in (None, count):
+                raise ValueError(f"hosts names {count} nodes, and nodes = {keys['nodes']}")
+            return keys | {"nodes": count}
+        return keys
 
     @model_validator(mode="after")
     def _possible(self) -> Self:

@@ -1,30 +1,30 @@
 """The split of a node's rails over TP, CP, EP, DP and PP that gives the shortest step.
 
-A step is compute + max(overlappable compute, overlappable communication) + exposed communication. DP and PP
-traffic can hide behind compute; TP, CP and EP traffic cannot.
+A step is compute + max(overlappable compute, overlappable communication) + exposed communication. Gradients
+and PP traffic can hide behind compute; TP, CP and EP traffic cannot.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import product
-from typing import Any, Literal
+from functools import cache
+from itertools import combinations, count, product
+from typing import Any
 
 import numpy as np
 from pydantic import Field
 
-from laggard.fabric.arrays import Floats
-from laggard.fabric.circuits import dimension_circuits
-from laggard.fabric.rings import IMPOSSIBLE, MAX_NODES
-from laggard.fabric.settings import BYTES_PER_GBIT, Dimension, RailXSettings
-from laggard.planner.workload import GroupTraffic, Workload
+from laggard.fabric.arrays import Floats, Ints
+from laggard.fabric.settings import Dimension, RailXSettings
+from laggard.planner.railx.needs import Need, needs_of
+from laggard.planner.workload import KINDS, Workload
 from laggard.schema.errors import LaggardError
 from laggard.schema.settings import Settings
 
-OVERLAPPABLE = ("dp", "pp")
-_PASSES = {"all_reduce": 2, "all_gather": 1, "all_to_all": 1}
 _TIE_BREAK = 1e-9
 """Among equal step times, the split with the least communication leaves the most margin."""
+_MOST_SPLITS = 600_000
+"""Of one axis. That is every split of 63 rails among all five kinds; more rails are dealt in bundles."""
 
 
 class Timing(Settings):
@@ -34,22 +34,6 @@ class Timing(Settings):
     reconfigure_ms: float = Field(default=1, ge=0, le=1e6)
     gap_ms: float | None = Field(default=None, ge=0, le=1e6)
     """Between CP and EP traffic. By default, the time of the projection that separates them."""
-
-
-@dataclass(frozen=True)
-class Need:
-    """One kind of parallelism: how many nodes a group spans, and its time by the number of rails."""
-
-    kind: str
-    nodes: int
-    seconds: Floats
-    all_to_all: list[bool]
-    """By the number of rails, whether that beats a ring."""
-
-    def dimension(self, rails: int) -> Dimension:
-        shape: Literal["ring", "all_to_all"] = "all_to_all" if self.all_to_all[rails] else "ring"
-        unused = rails % (self.nodes - 1) if self.all_to_all[rails] else 0
-        return Dimension(size=self.nodes, rails=rails - unused, shape=shape)
 
 
 Lane = tuple[Need, ...]
@@ -68,90 +52,51 @@ class Allocation:
     step_s: float
     compute_s: float
     reconfiguring_s: float
+    bubbles_s: float
+    """The pipeline's, on top of `step_s`."""
     shares: list[Share]
-    on_mesh_s: dict[str, float]
-    """The kinds that never leave the mesh."""
+    traffic_s: dict[str, float]
+    """By kind. DP's is that of the gradients, on whichever rails they are reduced."""
+    settings: RailXSettings
 
     def rails(self, kind: str) -> int:
         return sum(share.rails for share in self.shares for need in share.lane if need.kind == kind)
 
     def dimensions(self) -> list[dict[str, Any]]:
+        wired = {
+            each.name: {"axis": axis, "size": each.size, "rails": each.rails, "shape": each.shape}
+            for axis, dimensions in (("x", self.settings.x), ("y", self.settings.y))
+            for each in dimensions
+        }
+        on_mesh = {"axis": "mesh", "size": 1, "rails": 0, "shape": "mesh"}
+        borrows = {"axis": "shared", "shape": "ring"} if {"cp", "ep"} & wired.keys() else {}
+        rows = {
+            kind: on_mesh | (borrows if kind == "dp" else {}) for kind in self.traffic_s if kind not in wired
+        }
         return [
-            {"name": kind, "axis": "mesh", "size": 1, "rails": 0, "shape": "mesh", "seconds": seconds}
-            for kind, seconds in self.on_mesh_s.items()
-        ] + [
-            {"name": need.kind, "axis": share.axis, **need.dimension(share.rails).model_dump()}
-            | {"seconds": float(need.seconds[share.rails])}
-            for share in self.shares
-            for need in share.lane
+            {"name": kind, **row, "seconds": self.traffic_s[str(kind)]}
+            for kind, row in (rows | wired).items()
         ]
 
     def document(self) -> dict[str, Any]:
-        seconds = {"step": self.step_s, "compute": self.compute_s, "reconfiguring": self.reconfiguring_s}
-        return {
-            "seconds": seconds,
-            "dimensions": self.dimensions(),
-            "switches": self._port_maps("x") + self._port_maps("y"),
+        seconds = {
+            "step": self.step_s,
+            "compute": self.compute_s,
+            "traffic": sum(self.traffic_s.values()),
+            "reconfiguring": self.reconfiguring_s,
+            "bubbles": self.bubbles_s,
         }
-
-    def _port_maps(self, axis: str) -> list[dict[str, Any]]:
-        """One rail's switches are set alike in every row, or column. Position p has ports 2p and 2p + 1."""
-        shares = [share for share in self.shares if share.axis == axis]
-        sizes = [need.nodes for share in shares for need in share.lane]
-        maps, first_rail, digit = [], 0, 0
-        for share in shares:
-            for need in share.lane:
-                dimension, stride = need.dimension(share.rails), math.prod(sizes[:digit])
-                circuits = dimension_circuits(dimension, stride, math.prod(sizes))
-                for rail, following in enumerate(circuits.tolist(), first_rail):
-                    ports = [[2 * at, 2 * to + 1] for at, to in enumerate(following)]
-                    maps.append({"axis": axis, "rail": rail, "dimension": need.kind, "ports": ports})
-                digit += 1
-            first_rail += share.rails
-        return maps
+        return {"seconds": seconds, "dimensions": self.dimensions()}
 
 
-def needs_of(hardware: RailXSettings, job: Workload) -> list[Need]:
-    """Ranks fill the mesh in rank order, so TP stays on it if it fits."""
-    room, needs = hardware.mesh**2, []
-    for kind, exchange in job.exchanges().items():
-        local = math.gcd(job.degrees[kind], room)
-        room //= local
-        if job.degrees[kind] > 1:
-            needs.append(_need(hardware, kind, exchange, local, job.degrees[kind] // local))
-    if room > 1:
-        raise LaggardError(
-            f"{job.layout} is {job.ranks:,} chips, which do not fill nodes of {hardware.mesh**2}"
-        )
-    return needs
-
-
-def _need(hardware: RailXSettings, kind: str, exchange: GroupTraffic, local: int, nodes: int) -> Need:
-    """A group has `local` chips in each of `nodes` nodes."""
-    port_speed = hardware.link_gbps * BYTES_PER_GBIT
-    size = exchange.size_bytes
-    if exchange.op == "send":
-        inside, outside = 2 * size * (local > 1), 2 * size / local * (nodes > 1)
-    else:
-        size *= _PASSES[exchange.op]
-        inside = size * (local - 1) / local
-        outside = size * (nodes - 1) / nodes / (1 if exchange.op == "all_to_all" else local)
-    mesh_s = inside / (2 * hardware.mesh_speedup * hardware.ports * port_speed)
-    one_rail_s = outside * hardware.mesh**2 / (2 * port_speed)
-
-    rails = np.arange(hardware.rails + 1, dtype=np.float64)
-    direct = np.zeros(len(rails))
-    if exchange.op == "all_to_all" and nodes > 1:
-        if nodes not in IMPOSSIBLE and nodes <= MAX_NODES:
-            direct = rails - rails % (nodes - 1)
-        rails /= nodes**2 // 4 / (nodes - 1)  # On a ring, each byte crosses this many hops.
-    with np.errstate(divide="ignore"):
-        seconds = mesh_s + (one_rail_s / np.maximum(rails, direct) if nodes > 1 else 0 * rails)
-    return Need(kind, nodes, seconds, (direct > rails).tolist())
-
-
-def allocate(hardware: RailXSettings, job: Workload, timing: Timing, reconfigure: bool) -> Allocation:
-    """The exact optimum, by enumerating the axes and min-plus convolution over the rails.
+def allocate(
+    hardware: RailXSettings,
+    job: Workload,
+    timing: Timing,
+    reconfigure: bool,
+    fits: Callable[[int, int], bool] = lambda rows, columns: True,
+) -> Allocation:
+    """The exact optimum among the splits whose grid `fits`, by enumerating the axes and their rails.
 
     With `reconfigure`, CP and EP take turns on the same rails.
     """
@@ -164,65 +109,97 @@ def allocate(hardware: RailXSettings, job: Workload, timing: Timing, reconfigure
         if len(turns) < 2:
             raise LaggardError("reconfiguring helps only where both CP and EP cross nodes")
         lanes = [turns, *(lane for lane in lanes if lane[0].kind not in ("cp", "ep"))]
-        gap_s = job.projection_flops / flops if timing.gap_ms is None else timing.gap_ms / 1e3
-        # To EP and back in every layer, forward and backward.
-        reconfiguring_s = 4 * job.layer_passes * max(timing.reconfigure_ms / 1e3 - gap_s, 0)
+        # To EP and back in every layer, forward and then backward, where a projection takes twice as long.
+        for work in (1, 2):
+            gap_s = work * job.projection_flops / flops if timing.gap_ms is None else timing.gap_ms / 1e3
+            reconfiguring_s += 2 * job.layer_passes * max(timing.reconfigure_ms / 1e3 - gap_s, 0)
 
-    on_mesh = {need.kind: float(need.seconds[0]) for need in needs if need.nodes == 1}
-    mesh_hidden_s = sum(seconds for kind, seconds in on_mesh.items() if kind in OVERLAPPABLE)
-    fixed_s = (1 - timing.overlap) * compute_s + reconfiguring_s + sum(on_mesh.values()) - mesh_hidden_s
-    best_s, best = math.inf, []
+    @cache
+    def front(on_axis: tuple[int, ...]) -> _Front:
+        return _Front([lanes[at] for at in on_axis], hardware.rails)
+
+    on_mesh = [need for need in needs if need.nodes == 1]
+    mesh_hidden_s, mesh_exposed_s = (
+        float(times[0]) for times in _hidden_and_exposed(on_mesh, hardware.rails)
+    )
+    best_score, step_s, best = math.inf, math.inf, []
     for axes in product("xy", repeat=len(lanes)):
-        x, y = (
-            _Axis(name, [lane for lane, on in zip(lanes, axes, strict=True) if on == name], hardware)
-            for name in "xy"
-        )
-        if max(x.nodes, y.nodes) > hardware.radix // 2:
+        x, y = (front(tuple(at for at, on in enumerate(axes) if on == name)) for name in "xy")
+        if max(x.nodes, y.nodes) > hardware.radix // 2 or not fits(y.nodes, x.nodes):
             continue
         hidden_s = mesh_hidden_s + x.hidden_s[:, None] + y.hidden_s
         total_s = np.maximum(timing.overlap * compute_s, hidden_s) + x.exposed_s[:, None] + y.exposed_s
         score = total_s + _TIE_BREAK * hidden_s
-        if score.min() < best_s * (1 - 1e-14):
+        if score.min(initial=math.inf) < best_score * (1 - 1e-14):
             on_x, on_y = np.unravel_index(score.argmin(), score.shape)
-            best_s, step_s = score.min(), fixed_s + total_s[on_x, on_y]
-            best = x.shares(int(on_x)) + y.shares(int(on_y))
-    if best_s == math.inf:
+            best_score, best = score.min(), x.shares("x", int(on_x)) + y.shares("y", int(on_y))
+            step_s = (1 - timing.overlap) * compute_s + reconfiguring_s + mesh_exposed_s + total_s[on_x, on_y]
+    if best_score == math.inf:
         spans = ", ".join(f"{need.kind} {need.nodes}" for lane in lanes for need in lane)
         together = " with CP and EP on the same one" if reconfigure else ""
+        most = hardware.radix // 2
+        limit = f"at most {most} nodes" if fits(most, most) else "no more nodes than the healthy grid"
         raise LaggardError(
             f"no split fits {job.layout}: its sizes in nodes ({spans}) must go on two axes{together}, "
-            f"each with at most {hardware.radix // 2} nodes and {hardware.rails} rails"
+            f"each with {limit} and {hardware.rails} rails"
         )
-    return Allocation(float(step_s), compute_s, reconfiguring_s, best, on_mesh)
+    traffic_s = _traffic_s(needs, best)
+    in_layers_s = compute_s + reconfiguring_s + sum(traffic_s.get(kind, 0) for kind in ("tp", "cp", "ep"))
+    bubbles_s = in_layers_s * (job.pp - 1) / job.microbatches
+    settings = _settings(hardware, best, timing)
+    return Allocation(float(step_s), compute_s, reconfiguring_s, bubbles_s, best, traffic_s, settings)
 
 
-class _Axis:
-    """By the number of rails that go to overlappable traffic, the least time of each class of traffic."""
+def _traffic_s(needs: Sequence[Need], shares: Sequence[Share]) -> dict[str, float]:
+    rails = {need.kind: share.rails for share in shares for need in share.lane}
+    seconds = {need.kind: float(need.seconds[rails.get(need.kind, 0)]) for need in needs}
+    seconds["dp"] = float(sum(need.gradients_s[rails.get(need.kind, 0)] for need in needs))
+    return {kind: seconds[kind] for kind in KINDS if seconds.get(kind)}
 
-    def __init__(self, name: str, lanes: Sequence[Lane], hardware: RailXSettings):
-        self._name, self._rails = name, hardware.rails
+
+def _settings(hardware: RailXSettings, shares: Sequence[Share], timing: Timing) -> RailXSettings:
+    axes: dict[str, list[Dimension]] = {"x": [], "y": []}
+    for share in shares:
+        for turn, need in enumerate(share.lane):
+            axes[share.axis].append(need.dimension(share.rails).model_copy(update={"in_turn": turn > 0}))
+    switching = timing.model_dump(include={"reconfigure_ms", "gap_ms"})
+    return hardware.model_copy(update={"topology": "split", **axes, **switching})
+
+
+def _hidden_and_exposed(needs: Sequence[Need], rails: int) -> tuple[Floats, Floats]:
+    """By the number of rails that these needs have."""
+    hidden_s, exposed_s = np.zeros((2, rails + 1))
+    for need in needs:
+        hidden_s += need.gradients_s
+        (hidden_s if need.kind == "pp" else exposed_s)[:] += need.seconds
+    return hidden_s, exposed_s
+
+
+class _Front:
+    """The Pareto front of one axis: the splits that no other beats in both classes of traffic."""
+
+    def __init__(self, lanes: Sequence[Lane], rails: int):
+        self._lanes = lanes
         self.nodes = math.prod(need.nodes for lane in lanes for need in lane)
-        self._hidden = [lane for lane in lanes if lane[0].kind in OVERLAPPABLE]
-        self._exposed = [lane for lane in lanes if lane[0].kind not in OVERLAPPABLE]
-        self.hidden_s = self._least(self._hidden)
-        self.exposed_s = self._least(self._exposed)[::-1]
+        splits = _splits(rails, len(lanes))
+        hidden_s, exposed_s = np.zeros((2, len(splits)))
+        for lane, own in zip(lanes, splits.T, strict=True):
+            its_hidden_s, its_exposed_s = _hidden_and_exposed(lane, rails)
+            hidden_s, exposed_s = hidden_s + its_hidden_s[own], exposed_s + its_exposed_s[own]
+        order = np.lexsort((exposed_s, hidden_s))
+        kept = order[exposed_s[order] < np.minimum.accumulate(np.append(np.inf, exposed_s[order]))[:-1]]
+        self._splits, self.hidden_s, self.exposed_s = splits[kept], hidden_s[kept], exposed_s[kept]
 
-    def _least(self, lanes: Sequence[Lane]) -> Floats:
-        """By the number of rails that these lanes share."""
-        if not lanes:
-            return np.zeros(self._rails + 1)
-        own, rest = _seconds(lanes[0]), self._least(lanes[1:])
-        return np.array([(own[: rails + 1] + rest[rails::-1]).min() for rails in range(self._rails + 1)])
-
-    def shares(self, hidden_rails: int) -> list[Share]:
-        shares = []
-        for lanes, rails in ((self._exposed, self._rails - hidden_rails), (self._hidden, hidden_rails)):
-            for index, lane in enumerate(lanes, 1):
-                own = int((_seconds(lane)[: rails + 1] + self._least(lanes[index:])[rails::-1]).argmin())
-                shares.append(Share(lane, self._name, own))
-                rails -= own
-        return shares
+    def shares(self, axis: str, split: int) -> list[Share]:
+        return [
+            Share(lane, axis, int(own)) for lane, own in zip(self._lanes, self._splits[split], strict=True)
+        ]
 
 
-def _seconds(lane: Lane) -> Floats:
-    return np.asarray(np.sum([need.seconds for need in lane], axis=0))
+def _splits(rails: int, lanes: int) -> Ints:
+    """Every way to give each lane at least one of the rails, and leave none."""
+    if lanes < 2:
+        return np.full((1, lanes), rails)
+    bundle = next(size for size in count(1) if math.comb((rails - 1) // size, lanes - 1) <= _MOST_SPLITS)
+    cuts = np.fromiter(combinations(range(bundle, rails, bundle), lanes - 1), np.dtype((np.int64, lanes - 1)))
+    return np.diff(cuts.reshape(-1, lanes - 1), prepend=0, append=rails)

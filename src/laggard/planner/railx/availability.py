@@ -36,14 +36,18 @@ def largest_grid(size: int, failed: Iterable[tuple[int, int]]) -> tuple[Grid, bo
 
     This is the maximum edge biclique problem, which is NP-hard (Peeters, 2003).
     """
-    failures, search = frozenset(failed), _Search()
-    options = search.options(failures)
-    _, dropped = options[max(options, key=lambda rows: (size - rows) * (size - options[rows][0]))]
-    lost_columns = {column for row, column in failures if row not in dropped}
-    grid = Grid(
-        [r for r in range(size) if r not in dropped], [c for c in range(size) if c not in lost_columns]
-    )
+    search = _Search()
+    grid = max(healthy_grids(size, size, frozenset(failed), search), key=lambda grid: grid.nodes)
     return grid, search.branches <= MAX_BRANCHES
+
+
+def healthy_grids(height: int, width: int, failures: Failures, search: "_Search | None" = None) -> list[Grid]:
+    """For each number of rows given up, the grid with the most columns."""
+    grids = []
+    for _, dropped in (search or _Search()).options(failures).values():
+        lost = {column for row, column in failures if row not in dropped}
+        grids.append(Grid([r for r in range(height) if r not in dropped], sorted({*range(width)} - lost)))
+    return grids
 
 
 class _Search:

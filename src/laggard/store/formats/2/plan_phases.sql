@@ -1,0 +1,1 @@
+ALTER TABLE plan_flows ADD COLUMN phase VARCHAR;
