@@ -52,7 +52,10 @@ def worked(state):
     for number, (saved, writer) in parse_checkpoints(state, TOPICS, [0, 1]).items():
         jobs = JobPipelines(Config(), None, saved.parts)
         unread = [one for one in kafka_records("telemetry") if one.partition == number][saved.next_offset :]
-        Partition(number, TOPICS, outbox, jobs, saved, writer).process(unread)
+        partition = Partition(number, TOPICS, outbox, jobs, saved, writer)
+        partition.process(unread)
+        partition.run(None)
+        partition.publish()
     return outbox
 
 
@@ -105,7 +108,8 @@ def test_a_misrouted_message_is_passed_on_as_release_1_expects_it(from_the_start
 def test_checkpoints_load_whole():
     for number, (saved, _) in parse_checkpoints(kafka_records("state"), TOPICS, [0, 1]).items():
         stored = EXPECTED["checkpoints"][str(number)]
-        assert (saved.next_offset, saved.flush_offsets) == (stored["next_offset"], stored["cuts"])
+        assert saved.next_offset == stored["next_offset"]
+        assert saved.flushes == [(offset, None) for offset in stored["cuts"]]
         jobs = JobPipelines(Config(), None, saved.parts)
         parts, names = jobs.checkpoint()
         assert sorted(names) == stored["parts"]

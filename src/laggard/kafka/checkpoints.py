@@ -4,8 +4,8 @@ A checkpoint is chunks, then a manifest that lists them. No key is ever written 
 checkpoints are deleted only once the new one is confirmed. So whenever a worker dies, and even while one that
 has lost the partition writes on, compaction leaves at least one whole checkpoint. Any whole one is right.
 
-Each checkpoint has flush offsets: the later offsets at which its owner ran the detectors. A stall is seen
-only if they run while it lasts, so the next owner runs them at the same offsets to get the same findings.
+Each checkpoint has flushes: the later offsets at which its owner ran the detectors, and for which job.
+A stall is seen only if they run while it lasts, so the next owner repeats them to get the same findings.
 """
 
 import logging
@@ -13,7 +13,8 @@ import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
-from typing import TypeVar
+from itertools import chain, repeat
+from typing import NamedTuple, TypeVar
 
 from laggard.kafka.broker import Broker, Topics, read_to_end
 from laggard.kafka.results import pack, unpack
@@ -27,12 +28,18 @@ FORMAT = 1
 _MANIFEST, _FLUSH_OFFSETS = "manifest", "cuts"
 
 
+class Flush(NamedTuple):
+    offset: int
+    job: str | None
+    """None stands for every job."""
+
+
 @dataclass
 class Checkpoint:
     next_offset: int = 0
     parts: dict[str, bytes] = field(default_factory=dict)
     name: str = ""
-    flush_offsets: list[int] = field(default_factory=list)
+    flushes: list[Flush] = field(default_factory=list)
 
 
 @dataclass
@@ -48,6 +55,8 @@ class _FlushOffsets:
     topic_id: str
     after: str
     cuts: list[int]
+    jobs: list[str | None] = field(default_factory=list)
+    """For each cut. Release 1 ran every job, and names none."""
 
 
 T = TypeVar("T", _Manifest, _FlushOffsets)
@@ -76,9 +85,10 @@ class CheckpointWriter:
             self._send(sender, key, None)
         self._live = current
 
-    def write_flush_offsets(self, sender: Sender, offsets: list[int]) -> None:
+    def write_flushes(self, sender: Sender, flushes: list[Flush]) -> None:
         """All since the latest checkpoint. Returns when they are safe."""
-        record = _FlushOffsets(self._topics.telemetry.id, self._latest, offsets)
+        offsets, jobs = [one.offset for one in flushes], [one.job for one in flushes]
+        record = _FlushOffsets(self._topics.telemetry.id, self._latest, offsets, jobs)
         self._live.add(self._put(sender, _FLUSH_OFFSETS, pack(asdict(record))))
         sender.flush()
 
@@ -117,7 +127,7 @@ def parse_checkpoints(
         latest = _latest(own, topics)
         for _, offsets in _readable(own, _FLUSH_OFFSETS, _FlushOffsets, topics):
             if offsets.after == latest.name:
-                latest.flush_offsets = offsets.cuts
+                latest.flushes = list(map(Flush, offsets.cuts, chain(offsets.jobs, repeat(None))))
         loaded[number] = latest, CheckpointWriter(topics, number, own, latest.name)
     return loaded
 

@@ -61,8 +61,15 @@ class Received:
             self.progress.append(from_plain(Progress, unpack(record.value)))
 
 
+def is_finding(record: Any) -> bool:
+    return ("kind", b"finding") in record.headers
+
+
 def send_results(sender: Sender, topic: Topic, results: Results, progress: Progress) -> None:
-    messages = [(name, part) for name, rows in results.frames for part in arrow_parts(rows, room(topic))]
+    messages = []
+    for name in dict(results.frames):
+        rows = pl.concat(frame for of, frame in results.frames if of == name)
+        messages += [(name, part) for part in arrow_parts(rows, room(topic))]
     messages += [("finding", pack(asdict(finding))) for finding in results.findings]
     messages += [("job", pack(asdict(job))) for job in results.jobs]
     for kind, value in [*messages, ("progress", pack(asdict(progress)))]:

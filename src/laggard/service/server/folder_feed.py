@@ -17,6 +17,7 @@ from laggard.schema.records import from_plain
 from laggard.service.context import Service
 from laggard.service.server.silence import check_silence
 from laggard.service.worker.jobs import JobPipelines
+from laggard.service.worker.turns import Turns
 from laggard.store import stream
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,8 @@ class FolderFeed:
         self._jobs = JobPipelines(service.config, model, saved)
         self._tailer = Tailer(self._positions.tailed)
         self._unsettled: dict[str, Stamp] = {}
-        self._unsaved = False
+        self._turns = Turns(service.config.detection)
+        self._unstored = self._unsaved = False
 
     def run(self, stop: threading.Event) -> None:
         status = self._service.status
@@ -65,8 +67,8 @@ class FolderFeed:
             elif self._read():
                 busy_at_s = time.time()
             if is_read := status.reachable and not (self._tailer.behind or self._unsettled):
-                read_until_s = status.processed_until_s = polled_at_s
-            status.report_lag([time.time() - read_until_s], {})
+                read_until_s = polled_at_s
+            self._give_turns(read_until_s)
             if is_read:
                 self._jobs.pass_time(min(polled_at_s - before_s, 4 * _POLL_S))
                 if self._jobs.has_results:
@@ -79,8 +81,28 @@ class FolderFeed:
             if polled_at_s - saved_at_s >= _CHECKPOINT_EVERY_S:
                 self._save()
                 saved_at_s = polled_at_s
-            stop.wait(0 if self._tailer.behind and status.reachable else _POLL_S)
+            round_s = max(_POLL_S, self._turns.round_s(len(self._jobs.inboxes)))
+            stop.wait(0 if self._tailer.behind and status.reachable else polled_at_s + round_s - time.time())
         self._save()
+
+    def _give_turns(self, read_until_s: float) -> None:
+        inboxes = self._jobs.inboxes
+        for job in self._turns.due(dict(inboxes)):
+            is_pressing = inboxes[job].urgent or inboxes[job].stands
+            self._jobs.detect([job])
+            self._unstored = True
+            if is_pressing and self._jobs.has_findings:
+                self._store_results()
+        if self._unstored:
+            self._store_results()
+        self._report_lag(read_until_s)
+        if not any(inbox.rows for inbox in inboxes.values()):
+            self._service.status.processed_until_s = max(read_until_s, 0.0)
+
+    def _report_lag(self, read_until_s: float) -> None:
+        self._service.status.report_lag(
+            [time.time() - read_until_s], self._turns.overdue_s(self._jobs.inboxes)
+        )
 
     def _read(self) -> bool:
         """Returns whether there was anything new."""
@@ -92,9 +114,8 @@ class FolderFeed:
         whole = self._settled([path for path in files if not can_be_tailed(path)])
         if whole:
             self._read_whole(whole)
-        if found := bool(whole or live.batches() or live.notes):
-            self._jobs.detect()
-            self._store_results()
+        found = bool(whole or live.batches() or live.notes)
+        self._unstored |= found
         return found
 
     def _settled(self, files: list[Path]) -> list[Path]:
@@ -116,7 +137,7 @@ class FolderFeed:
                 for batch in logs.batches():
                     self._jobs.feed(batch)
                     if batch.table == "steps":
-                        self._jobs.detect()
+                        self._jobs.detect(batch.rows["job"].unique())
                         self._store_results()
         except LaggardError as error:
             self._jobs.note(str(error))
@@ -126,9 +147,9 @@ class FolderFeed:
         results, heard = self._jobs.take_results()
         with store.transaction():
             self._service.write(results)
-            store.write_stream_inputs({str(self._folder): self._jobs.ingest.input})
+            store.write_stream_inputs({str(self._folder): self._jobs.input})
             stream.write_heard(store, heard, time.time())
-        self._unsaved = True
+        self._unstored, self._unsaved = False, True
 
     def _save(self) -> None:
         if self._unsaved:

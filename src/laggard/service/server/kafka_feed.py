@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import closing, suppress
 from typing import Any
 
@@ -13,7 +13,7 @@ from kafka.errors import KafkaError
 
 from laggard.files.input_file import READ_ERRORS
 from laggard.kafka.broker import Broker, Topics, held_offsets
-from laggard.kafka.results import NewerFormatError, Progress, Received
+from laggard.kafka.results import NewerFormatError, Progress, Received, is_finding
 from laggard.kafka.routing import send_correction, send_end_of_input
 from laggard.kafka.sender import Sender
 from laggard.kafka.telemetry import Record
@@ -29,6 +29,9 @@ log = logging.getLogger(__name__)
 
 _POLL_EVERY_S = 0.5
 _POLLS_KEPT = 1000
+# A transaction costs much the same however little it holds, so summaries are gathered between two.
+_IDLE_PER_STORE, _LONGEST_WAIT_S = 10, 2.0
+_MOST_UNSTORED = 1000
 
 
 def results_task(broker: Broker, topics: Topics, service: Service, until_idle_s: float | None) -> Task:
@@ -81,9 +84,18 @@ class ResultsConsumer:
         for part in results:
             self._consumer.seek(part, self._stored[part])
         polled_at, ending, sent = 0.0, False, None
+        unstored: dict[TopicPartition, list[Record]] = defaultdict(list)
+        store_at = 0.0
         while not stop.is_set():
-            if polled := self._consumer.poll(100):
-                self._store(polled)
+            for part, records in self._consumer.poll(100).items():
+                unstored[part] += records
+            if unstored and (time.monotonic() >= store_at or _is_pressing(unstored)):
+                began = time.monotonic()
+                self._store(unstored)
+                unstored.clear()
+                store_at = time.monotonic() + min(
+                    _IDLE_PER_STORE * (time.monotonic() - began), _LONGEST_WAIT_S
+                )
             if time.monotonic() - polled_at < _POLL_EVERY_S:
                 continue
             if (learned := self._service.learned) and learned != sent:
@@ -179,3 +191,9 @@ class ResultsConsumer:
             max(0, offsets.stop - max(self._stored[part], offsets.start)) for part, offsets in held.items()
         )
         return not status.lag_messages
+
+
+def _is_pressing(unstored: dict[TopicPartition, list[Record]]) -> bool:
+    return any(
+        len(records) > _MOST_UNSTORED or any(map(is_finding, records)) for records in unstored.values()
+    )

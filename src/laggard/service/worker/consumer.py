@@ -1,6 +1,6 @@
 """One member of the consumer group: reads telemetry, and publishes results.
 
-The order of writing is always: flush offsets, results, checkpoint, offset. After a crash between any two, the
+The order of writing is always: flushes, results, checkpoint, offset. After a crash between any two, the
 next owner reads some telemetry again and publishes the same results, whose storing is idempotent.
 The offset in the checkpoint is the one that counts; the group's is for Kafka's own tools.
 """
@@ -27,10 +27,11 @@ from laggard.service.reconnect import PROBE_TIMEOUT_MS, reconnecting
 from laggard.service.tasks import Task
 from laggard.service.worker.jobs import JobPipelines
 from laggard.service.worker.partition import Partition
+from laggard.service.worker.turns import Turns
 
 log = logging.getLogger(__name__)
 
-# Running the detectors has a fixed cost, so messages are gathered for a moment first.
+# Decoding has a fixed cost, so messages are gathered for at least this long.
 _GATHER_S = 0.25
 _GATHER_BYTES = 64 << 20
 _POLL_ENDS_EVERY_S = 1.0
@@ -91,6 +92,8 @@ class Worker:
         self._broker, self._topics, self._consumer, self._sender = broker, topics, consumer, sender
         self._config, self._model = config, model
         self._owned: dict[int, Partition] = {}
+        self._turns = Turns(config.detection)
+        self._next_round_s = 0.0
         self._rebalances = _Rebalances()
         self._polled_at = time.monotonic()
         self._last_ends: dict[TopicPartition, int] = {}
@@ -108,10 +111,19 @@ class Worker:
                     self._owned[number].process(records)
             if self._rebalances.joining:
                 continue
+            self._give_turns()
             if time.monotonic() - self._polled_at >= _POLL_ENDS_EVERY_S:
                 self._poll_end_offsets()
             self._save(self._broker.config.snapshot_every_s)
         self._save(0)
+
+    def _give_turns(self) -> None:
+        owners = {job: owned for owned in self._owned.values() for job in owned.inboxes}
+        self._next_round_s = time.monotonic() + self._turns.round_s(len(owners))
+        for job in self._turns.due({job: owned.inboxes[job] for job, owned in owners.items()}):
+            owners[job].run(job)
+        for owned in self._owned.values():
+            owned.report_overdue(self._turns.overdue_s(owned.inboxes))
 
     def _join(self, stop: threading.Event) -> None:
         """Polls without a pause, because the client drops an assignment that comes between two polls."""
@@ -129,7 +141,7 @@ class Worker:
 
     def _gather(self) -> dict[int, list[Record]]:
         gathered: dict[int, list[Record]] = defaultdict(list)
-        size, deadline = 0, time.monotonic() + _GATHER_S
+        size, deadline = 0, max(time.monotonic() + _GATHER_S, self._next_round_s)
         while size < _GATHER_BYTES and (left_s := deadline - time.monotonic()) > 0:
             polled = self._consumer.poll(left_s * 1000)
             if self._rebalances.joining or self._rebalances.assignments:
@@ -191,6 +203,8 @@ class Worker:
                 owned.pass_time(min(elapsed_s, 2 * _POLL_ENDS_EVERY_S))
 
     def _save(self, every_s: float) -> None:
+        for owned in self._owned.values():
+            owned.publish()
         self._sender.flush()
         saved = [owned for owned in self._owned.values() if owned.save(every_s)]
         if saved:

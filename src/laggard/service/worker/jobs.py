@@ -3,8 +3,8 @@
 import json
 import logging
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import TypeVar
 
 import polars as pl
@@ -22,15 +22,15 @@ from laggard.schema.results import Results
 from laggard.schema.tables import Batch, split_by_attempt
 from laggard.service.data_gaps import gap_finding
 from laggard.service.worker.idle_nodes import IdleNodes
+from laggard.service.worker.inbox import SAMPLE_TABLES, Inbox, dump_inboxes, has_xid, load_inboxes
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 FORMAT = 1
-# Agents go on sampling a node whatever its job does, so these say nothing of whether the job is alive.
-SAMPLE_TABLES = ("gpus", "nics")
 _INGEST = " books"
 """The checkpoint part that holds the `IngestState`. No job's name starts with a space."""
+_INBOXES = " inboxes"
 _MAX_NOTES = 30
 _MAX_ENDED = 10_000
 _MAX_HELD_BATCHES = 10_000
@@ -64,7 +64,8 @@ class JobPipelines:
         self._pipelines: dict[str, Pipeline] = {}
         self._quiet_s: dict[str, float] = {}
         self._unsaved: set[str] = set()
-        self._fed: dict[str, list[Batch]] = {}
+        self.inboxes: dict[str, Inbox] = {}
+        self._ended: dict[str, bool] = {}
         self._heard: set[str] = set()
         self._results = Results()
         self._idle_nodes = IdleNodes(config, model)
@@ -86,6 +87,24 @@ class JobPipelines:
             except _FAILURES as error:
                 episode = f"not loaded {self.ingest.input.rows}"
                 self._start_afresh(job, episode, "This job's saved state could not be loaded", error)
+        if _INBOXES in checkpoint:
+            self._refill(checkpoint[_INBOXES])
+
+    def _refill(self, saved: bytes) -> None:
+        try:
+            for batch in load_inboxes(saved):
+                for (job, attempt), rows in split_by_attempt(batch.rows).items():
+                    self._feed_job(job, attempt, Batch(batch.table, rows))
+        except _FAILURES as error:
+            summary = f"The last rows before a checkpoint could not be loaded, and are not analysed: {error}"
+            self.report_loss(f"inboxes {self.ingest.input.rows}", summary, "Detection goes on without them.")
+        self._heard.clear()
+
+    @property
+    def input(self) -> InputReport:
+        """Rows count once they have been through the detectors."""
+        waiting = sum(inbox.rows for inbox in self.inboxes.values())
+        return replace(self.ingest.input, rows=max(0, self.ingest.input.rows - waiting))
 
     @property
     def _model(self) -> Model:
@@ -110,9 +129,9 @@ class JobPipelines:
                 self._reopen(job, batch.table, rows)
             if job is not None and attempt > self.ingest.ended.get(job, -1):
                 self._feed_job(job, attempt, Batch(batch.table, self._since_last_run(job, batch.table, rows)))
-                if batch.table == "gpus":
+                if batch.table == "gpus" and has_xid(rows):
                     self._idle_nodes.note(rows)
-            elif batch.table == "gpus":
+            elif batch.table == "gpus" and has_xid(rows):
                 self._results.findings += self._idle_nodes.findings(rows)
             elif batch.table not in SAMPLE_TABLES:
                 self.ingest.input.late_rows += rows.height
@@ -126,8 +145,9 @@ class JobPipelines:
             return
         if job not in self._pipelines:
             self._pipelines[job], self._quiet_s[job] = self._new_pipeline(job), 0.0
+            self._unsaved.add(job)
         self.ingest.attempts[job] = max(attempt, self.ingest.attempts.get(job, 0))
-        self._fed.setdefault(job, []).append(batch)
+        self.inboxes.setdefault(job, Inbox()).add(batch)
         if batch.table not in SAMPLE_TABLES:
             self._heard.add(job)
             self._quiet_s[job] = 0.0
@@ -171,10 +191,11 @@ class JobPipelines:
             log.warning("%s", text)
             notes[:] = [*notes[1 - _MAX_NOTES :], text]
 
-    def detect(self) -> None:
-        fed, self._fed = self._fed, {}
-        for job, batches in fed.items():
-            self._advance(job, batches, finish=False)
+    def detect(self, jobs: Iterable[str] | None = None) -> None:
+        """Gives these jobs their turn, or else all."""
+        for job in list(self.inboxes if jobs is None else jobs):
+            if job in self.inboxes and self.inboxes[job].rows:
+                self._advance(job, finish=False)
 
     def report_loss(self, episode: str, summary: str, advice: str) -> None:
         """Telemetry is gone for good. It may have been any of these jobs'."""
@@ -189,14 +210,19 @@ class JobPipelines:
         limits = self._config.service
         for job, pipeline in list(self._pipelines.items()):
             self._quiet_s[job] += seconds
-            ended = pipeline.ended(job)
-            if self._quiet_s[job] > (limits.ended_grace_s if ended else limits.abandon_after_s):
-                self._free(job, ended)
+            if self._quiet_s[job] <= min(limits.ended_grace_s, limits.abandon_after_s):
+                continue
+            if job in self.inboxes and (not pipeline.jobs() or self.inboxes[job].shows_life):
+                continue
+            if job not in self._ended:
+                self._ended[job] = pipeline.ended(job)
+            if self._quiet_s[job] > (limits.ended_grace_s if self._ended[job] else limits.abandon_after_s):
+                self._free(job, self._ended[job])
 
     def _free(self, job: str, ended: bool) -> None:
         ingest, stored = self.ingest, len(self._results.jobs)
         declared, last_run = ingest.attempts[job], self._pipelines[job].last_run(job)
-        self._advance(job, [], finish=True)
+        self._advance(job, finish=True)
         self._drop(job)
         for summary in self._results.jobs[stored:]:
             if not ended and summary.attempt == last_run[0]:
@@ -231,19 +257,25 @@ class JobPipelines:
         """The parts that have changed since the last checkpoint, and the names of all parts."""
         changed = {job: self._pipelines[job].snapshot(job) for job in self._unsaved}
         self._unsaved = set()
-        return changed | {_INGEST: json.dumps(asdict(self.ingest)).encode()}, [_INGEST, *self._pipelines]
+        shared = {_INGEST: json.dumps(asdict(self.ingest)).encode()}
+        if any(inbox.rows for inbox in self.inboxes.values()):
+            shared[_INBOXES] = dump_inboxes(self.inboxes.values())
+        return changed | shared, [*shared, *self._pipelines]
 
-    def _advance(self, job: str, batches: list[Batch], finish: bool) -> None:
-        pipeline = self._pipelines[job]
+    def _advance(self, job: str, finish: bool) -> None:
+        pipeline, inbox = self._pipelines[job], self.inboxes.setdefault(job, Inbox())
         late_before = pipeline.late_rows
         self._unsaved.add(job)
+        self._ended.pop(job, None)
         try:
-            for batch in batches:
+            for batch in inbox.take():
                 pipeline.feed(batch)
-            self._results.extend(pipeline.finish(job) if finish else pipeline.flush())
+            results = pipeline.finish(job) if finish else pipeline.flush()
         except _FAILURES as error:
             self._start_afresh(job, "failed", "The detectors failed on this job's telemetry", error)
         else:
+            self._results.extend(results)
+            inbox.step_s = max((one.step_seconds or 0 for one in results.jobs), default=0) or inbox.step_s
             self.ingest.input.late_rows += max(0, pipeline.late_rows - late_before)
 
     def _start_afresh(self, job: str, episode: str, what: str, error: BaseException) -> None:
@@ -258,7 +290,7 @@ class JobPipelines:
         self._drop(job)
 
     def _drop(self, job: str) -> None:
-        for by_job in (self._pipelines, self._quiet_s, self.ingest.attempts):
+        for by_job in (self._pipelines, self._quiet_s, self.ingest.attempts, self.inboxes, self._ended):
             by_job.pop(job, None)
         self._unsaved.discard(job)
 
