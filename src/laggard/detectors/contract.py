@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import polars as pl
 
 from laggard.detectors.context import Context
+from laggard.detectors.signals.collective_waits import Cells
+from laggard.detectors.signals.connection_sums import ConnectionSums
 from laggard.detectors.signals.own_time import OwnTime
 from laggard.detectors.signals.step_sample import StepSample
 from laggard.detectors.stats.arrays import Ints
@@ -22,8 +24,10 @@ class ClosedSteps:
     window: Window
     steps: Ints
     samples: list[StepSample]
-    cells: pl.DataFrame | None
-    """The window's `group_cells`, if it has collectives."""
+    cells: Cells | None
+    """If it has collectives."""
+    waits: CollectiveTimes
+    transfers: ConnectionSums | None
 
 
 @dataclass

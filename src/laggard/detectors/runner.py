@@ -12,6 +12,7 @@ from laggard.detectors.hardware.fatal_xids import FatalXidDetector
 from laggard.detectors.hardware.monitor import HardwareMonitor
 from laggard.detectors.hardware.warnings import HardwareWarningDetector
 from laggard.detectors.model import Model
+from laggard.detectors.signals.connection_sums import connection_sums
 from laggard.detectors.signals.layout import Layout
 from laggard.detectors.signals.own_time import TokenCost
 from laggard.detectors.signals.recent_steps import RecentSteps
@@ -87,19 +88,23 @@ class DetectorRunner:
         return Context(config, layout, model, *shared, self.steps_seen, self.step, self.now_ns)
 
     @np.errstate(invalid="ignore", divide="ignore")
-    def update(self, context: Context, window: Window) -> None:
+    def reduce(self, window: Window, layout: Layout, numbered: bool) -> ClosedSteps:
+        """The work on a window's rows. It touches only the reducer, so it may run ahead of `update`."""
         steps = steps_of(window)
-        closed = ClosedSteps(window, steps, [], None)
-        if steps.size:
-            numbered = self.findings.numbered
-            closed.samples, closed.cells = self.reducer.reduce(window, steps, context.layout, numbered)
+        samples, cells = self.reducer.reduce(window, steps, layout, numbered) if steps.size else ([], None)
+        waits = CollectiveTimes.of(cells, steps.size, layout.size)
+        transfers = connection_sums(window.transfers, steps) if window.transfers.height else None
+        return ClosedSteps(window, steps, samples, cells, waits, transfers)
+
+    @np.errstate(invalid="ignore", divide="ignore")
+    def update(self, context: Context, closed: ClosedSteps) -> None:
         for detector in self.detectors:
             detector.read(context, closed)
-        waits = CollectiveTimes.of(closed.cells, steps.size, context.layout.size)
         for index, sample in enumerate(closed.samples):
             self.steps_seen = context.steps_seen = self.steps_seen + 1
             self.step, self.now_ns = context.step, context.now_ns = sample.step, sample.end_ns or self.now_ns
-            step = Step(index, sample, self.token_cost.own_time(sample, context.layout), waits.in_step(index))
+            own = self.token_cost.own_time(sample, context.layout)
+            step = Step(index, sample, own, closed.waits.in_step(index))
             if sample.training:
                 self.recent.append(sample, step.own)
                 step.replayed = self.what_if.timed.append(sample, step.own, step.waits, context.layout)

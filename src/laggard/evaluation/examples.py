@@ -77,7 +77,8 @@ def examples_of(case: Case, config: Config) -> Examples:
             runs[key][1].detectors = [HardwareMonitor(), runs[key][2]]
         runner = runs[key][1]
         runner.findings.numbered = buffer.numbered
-        runner.update(runner.context(config.detection, buffer.layout(), UNTRAINED), window)
+        closed = runner.reduce(window, buffer.layout(), buffer.numbered)
+        runner.update(runner.context(config.detection, buffer.layout(), UNTRAINED), closed)
 
     frames, healthy_nodes = [], 0
     for (job, attempt), (buffer, _, collector) in runs.items():

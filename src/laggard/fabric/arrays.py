@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -78,6 +76,10 @@ def occurrences(keys: Ints) -> Ints:
 
 def components(count: int, item: Ints, shared: Ints) -> Ints:
     """Connected components: a label for each of `count` items, joined by (item, shared) pairs."""
+    # SciPy takes a while to load, and a replay imports this module without needing it.
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
     vertices = count + int(shared.max(initial=-1)) + 1
     graph = coo_array((np.ones(len(item), bool), (item, count + shared)), shape=(vertices, vertices))
     return np.asarray(connected_components(graph, directed=False)[1][:count], np.int64)

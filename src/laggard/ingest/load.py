@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import groupby
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,7 +12,7 @@ import polars as pl
 
 from laggard.files.discovery import find_sources
 from laggard.ingest.hosts import Hosts, load_hosts
-from laggard.ingest.merge.order import AttemptRows
+from laggard.ingest.merge.order import AttemptRows, SortedAttempt
 from laggard.ingest.merge.sink import RowSink
 from laggard.ingest.merge.spool import Spool
 from laggard.ingest.readers import read_sources
@@ -27,21 +28,46 @@ from laggard.schema.tables import TABLES, Batch
 _REASONS_SHOWN = 5
 
 
-class Logs:
-    def __init__(self, out: RowSink, report: InputReport) -> None:
-        self.report, self._out = report, out
-        self._attempts = sorted(
-            out.attempts.values(), key=lambda each: (each.job is None, each.job, each.attempt)
-        )
+@dataclass(eq=False)
+class JobRows:
+    """The attempts of one job, or the samples from nodes that run none."""
+
+    attempts: list[SortedAttempt]
+
+    @property
+    def rows(self) -> int:
+        return sum(run.height for attempt in self.attempts for run in attempt.runs)
+
+    @property
+    def steps(self) -> int:
+        return sum(attempt.step_ends.height for attempt in self.attempts)
+
+    def copied(self) -> "JobRows":
+        """One that can be sent to another process."""
+        return JobRows([attempt.copied() for attempt in self.attempts])
 
     def batches(self) -> Iterator[Batch]:
         """Attempt by attempt: its layout, then ranges of whole steps, each with its `steps` rows last.
 
-        Rows without a step come in time order, before the first range that ends after them. Samples from
-        nodes that run no job come last, with a null job.
+        Rows without a step come in time order, before the first range that ends after them.
         """
-        for attempt in self._attempts:
+        for attempt in self.attempts:
             yield from attempt.batches()
+
+
+class Logs:
+    def __init__(self, out: RowSink, report: InputReport) -> None:
+        self.report, self._out = report, out
+        attempts = sorted(out.attempts.values(), key=lambda each: (each.job is None, each.job, each.attempt))
+        self.jobs = [
+            JobRows([attempt.sorted() for attempt in own])
+            for _, own in groupby(attempts, lambda each: each.job)
+        ]
+        """In the order of their names. Samples from nodes that run no job come last, with a null job."""
+
+    def batches(self) -> Iterator[Batch]:
+        for job in self.jobs:
+            yield from job.batches()
 
     def annotate(self, finding: Finding) -> Finding:
         """Adds the lines behind a finding from these rows, and whether a plain restart is likely to help."""

@@ -11,10 +11,11 @@ from laggard.detectors.finding_log import FindingLog
 from laggard.detectors.model import Model, load_model
 from laggard.detectors.runner import DetectorRunner
 from laggard.pipeline import snapshot
-from laggard.pipeline.attempt import AttemptState, DeadAttempt
+from laggard.pipeline.attempt import AttemptState, Closing, DeadAttempt
 from laggard.pipeline.runs import LAYOUT, Run
 from laggard.pipeline.step_buffer import StepBuffer
 from laggard.schema.config import Config
+from laggard.schema.prefetch import prefetched
 from laggard.schema.results import Results
 from laggard.schema.tables import Batch, split_by_attempt
 
@@ -81,7 +82,11 @@ class Pipeline:
 
     def flush(self) -> Results:
         """Runs the detectors on the closed steps and the latest heartbeats, and returns what changed."""
-        results = self._flush(check_open_step=True)
+        results = Results()
+        for closing in self._close_changed():
+            self._detect(closing)
+            self._check_open_step(closing.attempt)
+            results.extend(self._results(closing))
         for key in filter(self._is_outlived, list(self._attempts)):
             results.extend(self._retire(key))
         return results
@@ -99,17 +104,6 @@ class Pipeline:
             self._late_rows_of_finished += self._dead.pop(oldest).buffer.late_rows
         return self._finish(key)
 
-    def _flush(self, check_open_step: bool) -> Results:
-        results = Results()
-        for attempt in self._attempts.values():
-            if attempt.changed:
-                attempt.changed = False
-                self._close_steps(attempt, everything=False)
-                if check_open_step:
-                    self._check_open_step(attempt)
-                results.extend(self._results(attempt))
-        return results
-
     def finish(self, job: str | None = None) -> Results:
         """The end of input, for one job or for all: closes every step and frees the state."""
         results = Results()
@@ -121,20 +115,28 @@ class Pipeline:
 
     def _finish(self, key: tuple[str, int]) -> Results:
         attempt = self._attempts.pop(key)
-        self._close_steps(attempt, everything=False)
+        self._detect(self._close(attempt, everything=False))
         self._check_open_step(attempt)
-        self._close_steps(attempt, everything=True)
+        self._detect(closing := self._close(attempt, everything=True))
         attempt.runner.finish(self._context(attempt))
         self._late_rows_of_finished += attempt.buffer.late_rows
-        return self._results(attempt)
+        return self._results(closing)
 
     def run(self, batches: Iterable[Batch]) -> Iterator[Results]:
-        """For input that ends. A stall that is over needs no alarm, so the open step is checked once."""
+        """For input that ends. A stall that is over needs no alarm, so the open step is checked once.
+
+        One thread reads, buffers and reduces rows, while this one runs the detectors on earlier steps.
+        """
+        for closing in prefetched(self._closings(batches)):
+            self._detect(closing)
+            yield self._results(closing)
+        yield self.finish()
+
+    def _closings(self, batches: Iterable[Batch]) -> Iterator[Closing]:
         for batch in batches:
             self.feed(batch)
             if batch.table == "steps" or any(attempt.buffer.crowded for attempt in self._attempts.values()):
-                yield self._flush(check_open_step=False)
-        yield self.finish()
+                yield from self._close_changed()
 
     def jobs(self) -> list[str]:
         return sorted({job for job, _ in self._attempts})
@@ -176,10 +178,34 @@ class Pipeline:
     def _context(self, attempt: AttemptState) -> Context:
         return attempt.runner.context(self._config, attempt.buffer.layout(), attempt.model)
 
-    def _close_steps(self, attempt: AttemptState, everything: bool) -> None:
-        for window in attempt.buffer.windows(self._config, everything):
-            attempt.runner.findings.numbered = attempt.buffer.numbered
-            attempt.runner.update(self._context(attempt), window)
+    def _close_changed(self) -> Iterator[Closing]:
+        for attempt in self._attempts.values():
+            if attempt.changed:
+                attempt.changed = False
+                yield self._close(attempt, everything=False)
+
+    def _close(self, attempt: AttemptState, everything: bool) -> Closing:
+        buffer = attempt.buffer
+        windows = [
+            attempt.runner.reduce(window, buffer.layout(), buffer.numbered)
+            for window in buffer.windows(self._config, everything)
+        ]
+        placed, buffer.placements_changed = buffer.placements_changed, False
+        return Closing(
+            attempt, windows, buffer.layout(), buffer.numbered, placed, buffer.rank_count(), buffer.late_rows
+        )
+
+    def _context_of(self, closing: Closing) -> Context:
+        return closing.attempt.runner.context(self._config, closing.layout, closing.attempt.model)
+
+    def _detect(self, closing: Closing) -> None:
+        runner = closing.attempt.runner
+        while closing.windows:
+            runner.findings.numbered = closing.numbered
+            runner.update(self._context_of(closing), closing.windows.pop(0))
+        if closing.placements_changed:
+            placed = closing.layout.ranks.filter(pl.col("job").is_not_null())
+            self._context_of(closing).store("placements", placed)
 
     def _check_open_step(self, attempt: AttemptState) -> None:
         buffer = attempt.buffer
@@ -187,16 +213,12 @@ class Pipeline:
         open_step = OpenStep(buffer.last_steps.frame, *pending)
         attempt.runner.check(self._context(attempt), open_step)
 
-    def _results(self, attempt: AttemptState) -> Results:
-        buffer, context = attempt.buffer, self._context(attempt)
-        if buffer.placements_changed:
-            buffer.placements_changed = False
-            placed = context.layout.ranks.filter(pl.col("job").is_not_null())
-            context.store("placements", placed)
-        results = attempt.runner.take_results()
-        if buffer.job != NO_JOB:
-            job = attempt.runner.summary(context)
-            results.jobs = [replace(job, ranks=buffer.rank_count(), late_rows=buffer.late_rows)]
+    def _results(self, closing: Closing) -> Results:
+        runner = closing.attempt.runner
+        results = runner.take_results()
+        if runner.findings.job != NO_JOB:
+            job = runner.summary(self._context_of(closing))
+            results.jobs = [replace(job, ranks=closing.ranks, late_rows=closing.late_rows)]
         return results
 
 

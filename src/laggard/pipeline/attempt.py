@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from laggard.detectors.contract import ClosedSteps
 from laggard.detectors.model import Model
 from laggard.detectors.runner import DetectorRunner
+from laggard.detectors.signals.layout import Layout
 from laggard.pipeline.runs import Run
 from laggard.pipeline.step_buffer import StepBuffer
 
@@ -25,3 +27,16 @@ class DeadAttempt:
     buffer: StepBuffer
     """It holds only layout, which may be the first sign of a new run."""
     run: Run
+
+
+@dataclass
+class Closing:
+    """Closed steps, with all that the detectors need of the buffer, which may then go on filling."""
+
+    attempt: AttemptState
+    windows: list[ClosedSteps]
+    layout: Layout
+    numbered: bool
+    placements_changed: bool
+    ranks: int
+    late_rows: int

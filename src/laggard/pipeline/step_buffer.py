@@ -230,5 +230,4 @@ def _between(rows: pl.DataFrame, first: int, last: int) -> pl.DataFrame:
 def _distinct(table: str, rows: pl.DataFrame) -> pl.DataFrame:
     # Repeats are rare, and equal hashes are far cheaper to rule out than equal keys.
     key = [name for name in _KEYS[table] if rows[name].null_count() < rows.height]
-    hashes = np.sort(rows.select(key).hash_rows().to_numpy())
-    return rows.unique(key) if (hashes[1:] == hashes[:-1]).any() else rows
+    return rows.unique(key) if rows.select(key).hash_rows().n_unique() < rows.height else rows

@@ -6,9 +6,8 @@ import numpy as np
 import polars as pl
 
 from laggard.detectors.stats.arrays import Ints, grown
+from laggard.detectors.stats.grouping import MISSING, nullable
 from laggard.schema.config.detection import DetectionConfig
-
-_NEVER = np.iinfo(np.int64).min
 
 
 @dataclass
@@ -20,22 +19,22 @@ class LastSteps:
 
     def add(self, steps: pl.DataFrame) -> None:
         step, slot = steps["step"].to_numpy(), steps["rank"].fill_null(-1).to_numpy() + 1
-        self.rows = grown(self.rows, int(slot.max()) + 1, _NEVER)
+        self.rows = grown(self.rows, int(slot.max()) + 1, MISSING)
         np.maximum.at(self.rows[0], slot, step)
         newest = step == self.rows[0, slot]
         for row, name in ((1, "end_ns"), (2, "duration_ns")):
-            self.rows[row, slot[newest]] = steps[name].fill_null(_NEVER).to_numpy()[newest]
+            self.rows[row, slot[newest]] = steps[name].fill_null(MISSING).to_numpy()[newest]
 
     @property
     def positions(self) -> Ints:
         step = self.rows[0]
-        ranks: Ints = step[1:][step[1:] != _NEVER]
-        return ranks if ranks.size else step[step != _NEVER]
+        ranks: Ints = step[1:][step[1:] != MISSING]
+        return ranks if ranks.size else step[step != MISSING]
 
     @property
     def frame(self) -> pl.DataFrame:
-        ranks = np.flatnonzero(self.rows[0, 1:] != _NEVER)
-        step, end_ns, duration_ns = (pl.Series(row).replace(_NEVER, None) for row in self.rows[:, ranks + 1])
+        ranks = np.flatnonzero(self.rows[0, 1:] != MISSING)
+        step, end_ns, duration_ns = map(nullable, self.rows.take(ranks + 1, axis=1))
         return pl.DataFrame({"rank": ranks, "step": step, "end_ns": end_ns, "duration_ns": duration_ns})
 
 

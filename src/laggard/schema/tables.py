@@ -97,10 +97,16 @@ class Batch:
         return cls(table, TABLES[table].frame(data))
 
 
+def is_constant(column: pl.Series) -> bool:
+    """Whether a column that is not empty holds one value. Far cheaper to ask than for its distinct values."""
+    first = column[0]
+    return bool(first == column[-1] and column.eq_missing(first).all())
+
+
 def split_by_attempt(rows: pl.DataFrame) -> dict[tuple[Any, ...], pl.DataFrame]:
     if rows.is_empty():
         return {}
-    job, attempt = rows["job"][0], rows["attempt"][0]
-    if rows["job"].eq_missing(job).all() and rows["attempt"].eq_missing(attempt).all():
-        return {(job, attempt): rows}
+    job, attempt = rows["job"], rows["attempt"]
+    if is_constant(job) and is_constant(attempt):
+        return {(job[0], attempt[0]): rows}
     return rows.partition_by("job", "attempt", as_dict=True)

@@ -3,13 +3,23 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import polars as pl
 
 from laggard.schema.coercion import NO_VALUE_WORDS, coerce
 from laggard.schema.errors import LaggardError
 from laggard.schema.exit_reasons import REASONS
-from laggard.schema.tables import DEFAULTS, EVENTS, FORMAT, GROUP_KINDS, MAX_RANKS, PHASES, TABLES
+from laggard.schema.tables import (
+    DEFAULTS,
+    EVENTS,
+    FORMAT,
+    GROUP_KINDS,
+    MAX_RANKS,
+    PHASES,
+    TABLES,
+    is_constant,
+)
 
 MAX_NAME_BYTES = 4096
 MAX_MESSAGE_CHARS = 16_384
@@ -173,7 +183,7 @@ class _Review:
             frames = values.str.strip_chars("; \t").str.tail(MAX_MESSAGE_CHARS)
             return frames.set((frames == "").fill_null(False), None)
         # Names repeat, so each is looked at once.
-        distinct = values.drop_nulls().unique()
+        distinct = (values.head(1) if values.len() and is_constant(values) else values.unique()).drop_nulls()
         if (distinct.str.len_bytes() > MAX_NAME_BYTES).any():
             too_long = values.str.len_bytes() > MAX_NAME_BYTES
             self.flag(too_long, f"`{name}` is longer than {MAX_NAME_BYTES} bytes", values)
@@ -208,5 +218,8 @@ class _Review:
 
 def _outside(values: pl.Series, bounds: tuple[int, int] | None) -> Iterator[pl.Series]:
     """The mask of values out of bounds, if there are any."""
-    if bounds is not None and (mask := ~values.is_between(*bounds)).any():
-        yield mask.fill_null(False)
+    if bounds is None or values.null_count() == values.len():
+        return
+    least, most = cast(tuple[float, float], (values.min(), values.max()))
+    if least < bounds[0] or most > bounds[1]:
+        yield (~values.is_between(*bounds)).fill_null(False)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import polars as pl
 
 from laggard.detectors.context import Context
@@ -13,10 +14,12 @@ from laggard.detectors.failures.signs import Signs
 from laggard.detectors.failures.stalls import Stalls, median_time
 from laggard.detectors.hardware.monitor import HardwareMonitor
 from laggard.detectors.slow_network.transfers import SlowTransferDetector
+from laggard.detectors.stats.grouping import factorize
 from laggard.detectors.whole_job.step_time import StepTimeDetector
 from laggard.detectors.window import Window
 from laggard.schema.exit_reasons import ECHOES, end_reason
 from laggard.schema.findings import EndReason, Evidence, Finding, JobSummary, timestamp
+from laggard.schema.tables import is_constant
 
 
 @dataclass
@@ -63,13 +66,20 @@ class FailureDetector(JobDetector):
     def _finished_mismatches(self, window: Window) -> dict[int, str]:
         """By step, a call that finished under different names. A backend that allows it corrupts data."""
         rows = window.collectives
-        if self.mismatch_seen or rows.is_empty() or not (rows["count"] == 1).any():
+        if self.mismatch_seen or rows.is_empty():
+            return {}
+        rows = rows.select("group", "seq", "step", "op").filter((rows["count"] == 1) & rows["peer"].is_null())
+        if rows.is_empty() or is_constant(rows["op"]):
+            return {}
+        call, one = factorize(rows.select("group", "seq").hash_rows().to_numpy())
+        op, disputed = rows["op"].hash().to_numpy(), np.zeros(one.size, bool)
+        disputed[call[op != op[one][call]]] = True
+        if not disputed.any():
             return {}
         calls = (
-            rows.lazy()
-            .filter(
-                pl.col("count") == 1, pl.col("peer").is_null(), ~pl.col("op").is_in(["send", "recv", "mixed"])
-            )
+            rows.filter(disputed[call])
+            .lazy()
+            .filter(~pl.col("op").is_in(["send", "recv", "mixed"]))
             .group_by("group", "seq")
             .agg(pl.col("step").min(), first=pl.col("op").min(), last=pl.col("op").max())
             .filter(pl.col("first") != pl.col("last"))

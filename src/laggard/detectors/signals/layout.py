@@ -1,6 +1,6 @@
 """Where ranks run, and which of them do the same work."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 
 import numpy as np
@@ -16,9 +16,11 @@ from laggard.detectors.stats.arrays import (
     medians_of_others,
     pair_labels,
 )
+from laggard.schema.tables import GROUP_KINDS
 
 _MIN_TWIN_HOSTS = 3
 _MIN_ROLE_GPUS = 24
+_KINDS = (None, *GROUP_KINDS)
 
 
 class Peers:
@@ -165,9 +167,8 @@ class Layout:
     def members(self) -> dict[str, list[int]]:
         return dict(self.groups.group_by("group").agg(pl.col("rank").sort()).iter_rows())
 
-    @cached_property
-    def groups_of(self) -> dict[int, list[str]]:
-        return dict(self.groups.group_by("rank").agg("group").iter_rows())
+    def groups_of(self, rank: int) -> list[str]:
+        return self.groups["group"].filter(self.groups["rank"] == rank).to_list()
 
     @cached_property
     def group_facts(self) -> pl.DataFrame:
@@ -178,6 +179,31 @@ class Layout:
             .group_by("group")
             .agg(pl.col("kind").max(), size=pl.len(), host=pl.when(host.min() == host.max()).then(host.min()))
         )
+
+    @cached_property
+    def _facts(self) -> tuple[dict[str, int], Ints]:
+        facts = self.group_facts
+        columns = [
+            [_KINDS.index(kind) for kind in facts["kind"].to_list()],
+            facts["size"].to_list(),
+            facts["host"].fill_null(-1).to_list(),
+        ]
+        places = {name: place for place, name in enumerate(facts["group"].to_list())}
+        return places, np.column_stack([np.array(columns, np.int64), [0, 0, -1]])
+
+    def facts_of(self, groups: Iterable[str]) -> Ints:
+        """`group_facts` as three rows: a code for `are_kinds`, the size or 0, and the host or -1."""
+        places, facts = self._facts
+        return facts.take([places.get(name, -1) for name in groups], axis=1)
+
+    @staticmethod
+    def are_kinds(codes: Ints, kinds: Collection[str | None]) -> Mask:
+        return np.array([kind in kinds for kind in _KINDS])[codes]
+
+    @cached_property
+    def blocks(self) -> Ints:
+        """A label for the ranks that meet in every layer, and so advance together."""
+        return self._linked("tp", "cp", "ep")
 
     @cached_property
     def ranks_on(self) -> dict[str, list[int]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from laggard.detectors.signals.collective_waits import group_cells, overlap
+from laggard.detectors.signals.collective_waits import Cells, group_cells, overlap
 from laggard.detectors.signals.layout import Layout
 from laggard.detectors.stats.arrays import (
     Floats,
@@ -20,9 +20,8 @@ from laggard.detectors.stats.arrays import (
     no_floats,
     no_ints,
 )
+from laggard.detectors.stats.grouping import MISSING, ints
 from laggard.detectors.window import Window
-
-_NO_TIME = np.iinfo(np.int64).min
 
 
 @dataclass
@@ -64,15 +63,15 @@ class StepReducer:
 
     def reduce(
         self, window: Window, steps: Ints, layout: Layout, numbered: bool
-    ) -> tuple[list[StepSample], pl.DataFrame | None]:
+    ) -> tuple[list[StepSample], Cells | None]:
         """The samples, and the window's `group_cells` if it has collectives."""
-        rows = window.steps.filter(pl.col("rank").is_not_null())
-        at = (np.searchsorted(steps, rows["step"].to_numpy()), rows["rank"].to_numpy())
+        rows = window.steps.drop_nulls("rank") if window.steps["rank"].has_nulls() else window.steps
+        at = np.searchsorted(steps, ints(rows["step"])) * layout.size + ints(rows["rank"])
         shape = (steps.size, layout.size)
 
-        def table(values: Floats | Ints | float, fill: float = np.nan, dtype: type = np.float64) -> Floats:
-            result: Floats = np.full(shape, fill, dtype)
-            result[at] = values
+        def table(values: Floats | float, fill: float = np.nan) -> Floats:
+            result = np.full(shape, fill)
+            result.ravel()[at] = values
             return result
 
         duration, compute, waited_for_input, gc, tokens = (
@@ -80,13 +79,14 @@ class StepReducer:
         )
         for positive in (duration, compute, tokens):
             positive[positive <= 0] = np.nan
-        ends = table(rows["end_ns"].fill_null(_NO_TIME).to_numpy(), _NO_TIME, np.int64).astype(np.int64)
+        ends = np.full(shape, MISSING)
+        ends.ravel()[at] = ints(rows["end_ns"])
         period = self._periods(steps, ends, duration)
 
         cells, unblocked, dp_wait = None, np.full(shape, np.nan), np.full(shape, np.nan)
         exact = np.ones(steps.size, bool)
         if window.collectives.height:
-            cells = group_cells(window.collectives, steps, layout, _needs_untangling(window))
+            cells = group_cells(window.collectives, steps, layout)
             measured = np.asarray(np.isfinite(compute).any(axis=1))
             unblocked, dp_wait, exact = self._infer(cells, period, ends, layout, numbered, measured)
 
@@ -94,12 +94,13 @@ class StepReducer:
         off_duty = _steps_not_training(window.steps)
         reported, listed = (
             table(1.0, 0.0),
-            {*window.steps["step"].unique(), *window.collectives["step"].unique()},
+            {*_distinct_steps(window.steps), *_distinct_steps(window.collectives)},
         )
         samples = []
         for index, step in enumerate(steps.tolist()):
             logged_ns, logged_end_ns = whole_job.get(step, (None, None))
-            known_ends = np.sort(ends[index][ends[index] != _NO_TIME])
+            known_ends = ends[index][ends[index] != MISSING]
+            known_ends.partition(known_ends.size // 2)
             logged = logged_ns or np.nan
             typical = median(duration[index])
             samples.append(
@@ -124,49 +125,46 @@ class StepReducer:
 
     def _periods(self, steps: Ints, ends: Ints, duration: Floats) -> Floats:
         """Time between steps belongs to the next one: a rank that dawdles there makes its peers wait."""
-        before = np.vstack([grown(self.last_end_ns, ends.shape[1], _NO_TIME), ends[:-1]])
+        before = np.vstack([grown(self.last_end_ns, ends.shape[1], MISSING), ends[:-1]])
         follows = np.diff(steps, prepend=steps[0] if self.last_step is None else self.last_step) == 1
-        known = follows[:, None] & (before != _NO_TIME) & (ends != _NO_TIME)
+        known = follows[:, None] & (before != MISSING) & (ends != MISSING)
         self.last_step, self.last_end_ns = int(steps[-1]), ends[-1].copy()
         return np.where(known, np.fmax(np.where(known, ends - before, 0), duration), duration)
 
     def _infer(
         self,
-        cells: pl.DataFrame,
+        cells: Cells,
         period: Floats,
         ends: Ints,
         layout: Layout,
         numbered: bool,
         measured: Mask,
     ) -> tuple[Floats, Floats, Mask]:
-        index, rank = cells["index"].to_numpy(), cells["rank"].to_numpy()
-        flat = index * layout.size + rank
+        flat = cells.owner
 
         def total(values: Floats) -> Floats:
             # Whole nanoseconds add up exactly, so the order of rows cannot change a sum.
             sums = np.bincount(flat, np.rint(values), period.size)
             return np.asarray(sums, np.float64).reshape(period.shape)
 
-        counted = total(np.ones(flat.size))
-        has_blocked = total(floats(cells["has_blocked"])) > 0
-        late = floats(cells["duration_ns"]) - floats(cells["wire_ns"])
-        in_dp = floats((cells["kind"] == "dp").fill_null(False))
-        dp_wait = np.where(total(in_dp) > 0, total(late * in_dp), np.nan)
-        unblocked = period - total(floats(cells["blocked_ns"]))
-        exact = np.asarray(has_blocked.any(axis=1))
+        counted = np.bincount(flat, minlength=period.size).reshape(period.shape).astype(np.float64)
+        in_dp = cells.in_groups("dp")
+        dp_wait = np.full(period.shape, np.nan)
+        dp_wait.ravel()[flat[in_dp]] = 0
+        dp_wait += total((cells.duration_ns - cells.wire_ns) * in_dp)
+        unblocked = period - total(cells.blocked_ns)
+        exact = np.zeros(len(period), bool)
+        exact[cells.index[cells.has_blocked]] = True
 
         unblocked[~exact] = np.nan
         if (guessed := np.flatnonzero(~exact & ~measured)).size:
-            share, aside = np.ones(flat.size), np.zeros(flat.size)
-            if numbered:
-                step_end_ns = pl.Series(ends[index, rank]).replace(_NO_TIME, None)
-                share, aside = overlap(cells, flat, step_end_ns, period[index, rank])
-            busy, known = floats(cells["busy_ns"]), np.where(counted > 0, period, np.nan)
+            share, aside = overlap(cells, ends.take(flat), period.take(flat)) if numbered else (1.0, 0.0)
+            busy, known = cells.busy_ns, np.where(counted > 0, period, np.nan)
             blocking, beside = (
                 (known - total(waits), known - total(waits * share + aside))
-                for waits in (busy, busy - floats(cells["sending_ns"]))
+                for waits in (busy, busy - cells.sending_ns)
             )
-            on_wire = total(floats(cells["wire_ns"]) * ~cells["p2p"].to_numpy())
+            on_wire = total(cells.wire_ns * ~cells.p2p)
             for row in guessed:
                 overlaps = self._sends_overlap(blocking[1][row], beside[1][row], layout)
                 gaps, sampled = beside if overlaps else blocking
@@ -192,7 +190,14 @@ class StepReducer:
 
 def steps_of(window: Window) -> Ints:
     tables = (window.steps, window.collectives, window.transfers, window.gpus, window.nics)
-    return np.unique(np.concatenate([table["step"].unique().to_numpy() for table in tables]))
+    return np.array(sorted({step for table in tables for step in _distinct_steps(table)}), np.int64)
+
+
+def _distinct_steps(rows: pl.DataFrame) -> list[int]:
+    step = rows["step"].to_numpy()
+    # Rows come in long runs of one step.
+    found: list[int] = np.unique(np.append(step[:1], step[1:][step[1:] != step[:-1]])).tolist()
+    return found
 
 
 def _own_from_gaps(gaps: Floats, sampled: Floats, on_wire: Floats, layout: Layout) -> Floats:
@@ -205,11 +210,6 @@ def _own_from_gaps(gaps: Floats, sampled: Floats, on_wire: Floats, layout: Layou
     return gaps + np.fmax(shortfall, 0)
 
 
-def _needs_untangling(window: Window) -> bool:
-    collectives = window.collectives
-    return bool(collectives["blocked_ns"].null_count()) and bool((collectives["count"] == 1).any())
-
-
 def _whole_job_rows(steps: pl.DataFrame) -> dict[int, tuple[int | None, int | None]]:
     if not steps["rank"].null_count():
         return {}
@@ -220,6 +220,6 @@ def _whole_job_rows(steps: pl.DataFrame) -> dict[int, tuple[int | None, int | No
 
 
 def _steps_not_training(steps: pl.DataFrame) -> set[int]:
-    if steps["phase"].null_count() == steps.height:
+    if not (steps["phase"] != "train").any():
         return set()
     return set(steps.filter(pl.col("phase") != "train")["step"].unique())

@@ -8,6 +8,7 @@ import polars as pl
 from laggard.detectors.context import Context
 from laggard.detectors.contract import ClosedSteps, JobDetector, Step
 from laggard.detectors.hardware.monitor import HardwareMonitor
+from laggard.detectors.signals.collective_waits import Cells
 from laggard.detectors.signals.layout import Layout
 from laggard.detectors.slow_network.episode import (
     NetworkEpisode,
@@ -20,7 +21,7 @@ from laggard.detectors.slow_network.episode import (
 )
 from laggard.detectors.slow_network.exchanges import NORMAL, SLOW, exchange_rows, ring_connections
 from laggard.detectors.slow_network.location import locate
-from laggard.detectors.slow_network.sends import IN_LAYERS, SURE, SendTimes, blocks
+from laggard.detectors.slow_network.sends import IN_LAYERS, SURE, SendTimes
 from laggard.detectors.slow_network.tomography import Tomography
 from laggard.detectors.slow_network.transfers import SlowTransferDetector
 from laggard.detectors.stats.arrays import (
@@ -29,7 +30,6 @@ from laggard.detectors.stats.arrays import (
     Mask,
     column_medians,
     extremes_by,
-    floats,
     grown,
     mean,
     median,
@@ -38,6 +38,7 @@ from laggard.detectors.stats.arrays import (
     no_ints,
     step_slices,
 )
+from laggard.detectors.stats.grouping import factorize, largest_by, least_by
 from laggard.detectors.stats.history import DEPTH
 from laggard.detectors.stats.tracker import Candidate, Tracker
 from laggard.schema.wording import listed
@@ -104,34 +105,29 @@ class SlowCollectiveDetector(JobDetector):
     def finish(self, context: Context) -> None:
         self._report(context)
 
-    def _reduce(self, cells: pl.DataFrame, steps: Ints, context: Context) -> list[GroupSample]:
+    def _reduce(self, cells: Cells, steps: Ints, context: Context) -> list[GroupSample]:
+        layout, groups = context.layout, cells.groups
         # If the latest member is not among those who report, the shortest duration is a wait too.
-        whole = pl.col("reporting") >= pl.col("size").fill_null(2).clip(2)
-        groups = (
-            cells.with_columns(skew_ns=_skew_ns(cells, context.layout))
-            .lazy()
-            .filter(~pl.col("p2p"), whole, pl.col("wire_ns") > 0)
-            .group_by("meeting")
-            .agg(
-                pl.col("step", "group", "kind", "size", "host", "wire_ns").first(),
-                pl.col("rank").min(),
-                pl.col("rank").max().alias("last_rank"),
-                pl.col("bytes", "skew_ns").max(),
-            )
-            .sort("meeting")
-            .collect()
+        whole = np.bincount(cells.meeting)[cells.meeting] >= np.maximum(groups.size, 2)[cells.group]
+        chosen = np.flatnonzero(~cells.p2p & whole & (cells.wire_ns > 0))
+        label, members = cells.meeting[chosen], cells.rank[chosen]
+        meetings = np.flatnonzero(np.bincount(label))
+        size = int(meetings.max(initial=-1)) + 1
+        rank = least_by(members, label, size)[meetings]
+        last_rank = largest_by(members, label, size)[meetings]
+        wire_ns, moved, skew_ns = (
+            extremes_by(np.fmax, values[chosen], label)[meetings]
+            for values in (cells.wire_ns, np.maximum(cells.bytes, 1), _skew_ns(cells, layout))
         )
-        names = groups["group"].unique(maintain_order=True)
-        ids = np.array([self.index.setdefault(name, len(self.index)) for name in names], np.int64)
-        unit = ids[groups["group"].cast(pl.Enum(names)).to_physical().to_numpy()]
-        rank, local = groups["rank"].to_numpy(), groups["host"].is_not_null().to_numpy()
-        host = context.layout.host
-        span = np.where(local, -1, host[rank] * host.size + host[groups["last_rank"].to_numpy()])
-        classes = groups.select("kind", "size", role=context.layout.role[rank], span=span)
-        like = classes.to_struct().rank("dense").to_numpy().astype(np.int64)
-        wire_ns, moved = floats(groups["wire_ns"]), np.maximum(floats(groups["bytes"]), 1)
-        parts = step_slices(groups["step"].to_numpy(), steps)
-        skew_ns = floats(groups["skew_ns"])
+        index, group = np.divmod(meetings, max(len(groups.names), 1))
+        ids = np.zeros(len(groups.names), np.int64)
+        met = list(dict.fromkeys(group.tolist()))
+        ids[met] = [self.index.setdefault(groups.names[one], len(self.index)) for one in met]
+        unit, local = ids[group], groups.host[group] >= 0
+        like = np.where(local, -1, layout.host[rank] * layout.size + layout.host[last_rank])
+        for trait in (groups.kind[group], groups.size[group], layout.role[rank]):
+            like = factorize(like * (trait.max(initial=0) + 1) + trait)[0]
+        parts = step_slices(index, np.arange(steps.size))
         return [
             GroupSample(unit[p], wire_ns[p], moved[p], rank[p], like[p], local[p], skew_ns[p]) for p in parts
         ]
@@ -345,12 +341,12 @@ class SlowCollectiveDetector(JobDetector):
         )
 
 
-def _skew_ns(cells: pl.DataFrame, layout: Layout) -> Floats:
+def _skew_ns(cells: Cells, layout: Layout) -> Floats:
     """For each cell, how much longer the network holds up some ranks of its block than others."""
-    skew_ns, index, rank = np.zeros(cells.height), cells["index"].to_numpy(), cells["rank"].to_numpy()
-    across = (cells["kind"].is_in(IN_LAYERS) & cells["host"].is_null()).fill_null(False)
-    for marked in (one for one in (cells["p2p"], across) if one.any()):
-        owner, block = index * layout.size + rank, index * layout.size + blocks(layout)[rank]
-        total_ns = np.bincount(owner, floats(cells["duration_ns"] * marked))[owner]
+    skew_ns, owner = np.zeros(cells.rank.size), cells.owner
+    across = cells.in_groups(*IN_LAYERS) & (cells.groups.host < 0)[cells.group]
+    for marked in (one for one in (cells.p2p, across) if one.any()):
+        block = cells.index * layout.size + layout.blocks[cells.rank]
+        total_ns = np.asarray(np.bincount(owner, cells.duration_ns * marked), np.float64)[owner]
         skew_ns += (extremes_by(np.fmax, total_ns, block) - extremes_by(np.fmin, total_ns, block))[block]
     return skew_ns

@@ -16,12 +16,11 @@ from laggard.detectors.stats.arrays import (
     column_medians,
     extremes_by,
     floats,
-    linked_labels,
     median,
     no_floats,
     no_ints,
-    step_slices,
 )
+from laggard.detectors.stats.grouping import factorize, ints, rows_by_step
 from laggard.schema.tables import MAX_RANKS
 
 IN_LAYERS = ["tp", "cp", "ep"]
@@ -66,25 +65,28 @@ class SendTimes(JobDetector):
         collectives = closed.window.collectives
         if collectives["peer"].null_count() == collectives.height or closed.window.transfers.height:
             return
-        rows = collectives.select("step", "rank", "peer", "op", "duration_ns", "count", "bytes")
-        rows = rows.filter(pl.col("peer").is_between(0, context.layout.size - 1), pl.col("duration_ns") >= 0)
-        rows = rows.sort("step")
-        rank, peer = rows["rank"].to_numpy(), rows["peer"].to_numpy()
-        receives, sends = ((rows["op"] == op).to_numpy() for op in ("recv", "send"))
+        host, rank, peer = context.layout.host, ints(collectives["rank"]), ints(collectives["peer"])
+        rows = np.flatnonzero((peer >= 0) & (peer < host.size) & (ints(collectives["duration_ns"]) >= 0))
+        rows = rows[host[rank[rows]] != host[peer[rows]]]
+        rank, peer = rank[rows], peer[rows]
+        receives, sends = (collectives["op"].eq_missing(op).to_numpy()[rows] for op in ("recv", "send"))
         both_ways = ~receives & ~sends
         second = np.where(both_ways, rank > peer, receives)
         src, dst = np.where(second, peer, rank), np.where(second, rank, peer)
-        key = 2 * (src * MAX_RANKS + dst) + both_ways
-        remote = context.layout.host[rank] != context.layout.host[peer]
-        count, duration_ns, moved = (floats(rows[name])[remote] for name in ("count", "duration_ns", "bytes"))
-        key, end = key[remote], second[remote].astype(np.int64)
-        for part in step_slices(rows["step"].to_numpy()[remote], closed.steps):
-            cells, cell = np.unique(2 * key[part] + end[part], return_inverse=True)
+        ends = 2 * (2 * (src * MAX_RANKS + dst) + both_ways) + second
+        label, one = factorize(ends)
+        order = np.argsort(ends[one])
+        ends = ends[one][order]
+        columns = [floats(collectives[name])[rows] for name in ("count", "duration_ns", "bytes")]
+        index = np.searchsorted(closed.steps, ints(collectives["step"])[rows])
+        for part in rows_by_step(index, closed.steps.size):
+            labels = label[part]
+            heard = np.flatnonzero(np.bincount(labels, minlength=one.size)[order])
             messages, total_ns, total_bytes = (
-                np.bincount(cell, column[part]) for column in (count, duration_ns, moved)
+                np.bincount(labels, column[part], one.size)[order[heard]] for column in columns
             )
             self._samples.append(
-                SendSample(cells // 2, cells % 2, total_ns / messages, total_bytes / messages)
+                SendSample(ends[heard] >> 1, ends[heard] & 1, total_ns / messages, total_bytes / messages)
             )
 
     def update(self, context: Context, step: Step) -> None:
@@ -171,7 +173,7 @@ class SendTimes(JobDetector):
 
     def _between_blocks(self, layout: Layout) -> Ints:
         """By pair, a label for the pairs that join the same two blocks in the same direction."""
-        src, dst = blocks(layout)[np.stack(np.divmod(self.keys // 2, MAX_RANKS))]
+        src, dst = layout.blocks[np.stack(np.divmod(self.keys // 2, MAX_RANKS))]
         return np.unique(2 * (src * MAX_RANKS + dst) + self.keys % 2, return_inverse=True)[1]
 
     def _over_neighbours(self, labels: Ints) -> Floats:
@@ -182,12 +184,6 @@ class SendTimes(JobDetector):
             over[end, slot] = times - extremes_by(np.fmin, times, labels)[labels]
         alone = np.bincount(labels)[labels] == 1
         return np.where(alone, np.nan, np.fmin(*over))
-
-
-def blocks(layout: Layout) -> Ints:
-    """By rank, a label for the ranks that meet in every layer, and so advance together."""
-    rows = layout.groups.filter(pl.col("kind").is_in(IN_LAYERS))
-    return linked_labels(layout.size, rows["rank"].to_numpy(), rows["group"].rank("dense").to_numpy())
 
 
 def _log_ratio(

@@ -1,6 +1,6 @@
 """Communication slow, from `transfers`: follows each connection's time per byte."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
@@ -8,6 +8,7 @@ import polars as pl
 from laggard.detectors.context import REFRESH_STEPS, Context
 from laggard.detectors.contract import ClosedSteps, JobDetector, Step
 from laggard.detectors.hardware.monitor import HardwareMonitor
+from laggard.detectors.signals.connection_sums import ConnectionSums, TransferSample
 from laggard.detectors.slow_network.delay_matrix import DelayMatrix
 from laggard.detectors.slow_network.episode import (
     NetworkEpisode,
@@ -22,12 +23,10 @@ from laggard.detectors.stats.arrays import (
     Ints,
     Mask,
     column_means,
-    floats,
     grown,
     medians_by,
     no_floats,
     no_ints,
-    step_slices,
 )
 from laggard.detectors.stats.tracker import Candidate, Tracker
 from laggard.schema.findings import Evidence, Finding
@@ -41,16 +40,6 @@ _LOCATED_PER_STEP = 32
 _NAMED = 8
 _TRAFFIC_EVERY_STEPS = 200
 _PLAINLY_SLOW = float(np.log(1.25))
-
-
-@dataclass
-class TransferSample:
-    """One step's transfers, summed by connection."""
-
-    unit: Ints
-    bytes: Floats
-    duration_ns: Floats
-    path: Ints
 
 
 @dataclass
@@ -74,8 +63,7 @@ class SlowTransferDetector(JobDetector):
     _samples: list[TransferSample] = field(default_factory=list, init=False)
 
     def read(self, context: Context, closed: ClosedSteps) -> None:
-        transfers = closed.window.transfers
-        self._samples = self._reduce(transfers, closed.steps) if transfers.height else []
+        self._samples = [] if closed.transfers is None else self._numbered(closed.transfers)
 
     def update(self, context: Context, step: Step) -> None:
         if step.sample.training and self._samples:
@@ -93,34 +81,25 @@ class SlowTransferDetector(JobDetector):
         self.report(context, context.detector(HardwareMonitor))
         self._store_traffic(context)
 
-    def _reduce(self, transfers: pl.DataFrame, steps: Ints) -> list[TransferSample]:
-        sums = (
-            transfers.lazy()
-            .filter(pl.col("bytes") > 0, pl.col("duration_ns") > 0)
-            .with_columns(pl.col("connection", "path").fill_null(""))
-            .group_by("step", *_KEY)
-            .agg(pl.col("bytes", "duration_ns").sum(), pl.col("path").max())
-            .collect()
-        )
-        new = (
-            sums.join(self.known, on=_KEY, how="anti")
-            .group_by(_KEY)
-            .agg(pl.col("step").min())
-            .sort("step", *_KEY)
-        )
-        numbered = new.select(*_KEY, unit=pl.int_range(pl.len()) + self.known.height)
-        self.known = pl.concat([self.known, numbered], rechunk=True)
+    def _numbered(self, sums: ConnectionSums) -> list[TransferSample]:
+        """The samples, with connections and paths under the numbers that they keep for the whole job."""
+        found = sums.connections.join(self.known, on=_KEY, how="left", maintain_order="left")
+        unit = found["unit"].fill_null(-1).to_numpy(writable=True)
+        if found["unit"].has_nulls():
+            new = found.with_row_index("place").filter(unit < 0).sort("step", *_KEY)
+            numbers = np.arange(new.height) + self.known.height
+            unit[new["place"].to_numpy()] = numbers
+            self.known = pl.concat([self.known, new.select(*_KEY, unit=numbers)], rechunk=True)
         size = self.known.height
         self.path, self.usual = grown(self.path, size, 0), grown(self.usual, size, 0)
         self.bytes, self.duration_ns = grown(self.bytes, size, np.nan), grown(self.duration_ns, size, np.nan)
 
-        names = sums["path"].unique().sort()
-        ids = np.array([self.paths.setdefault(name, len(self.paths)) for name in names], np.int64)
-        sums = sums.join(self.known, on=_KEY).sort("step")
-        path = ids[sums["path"].cast(pl.Enum(names)).to_physical().to_numpy()]
-        unit, moved, duration_ns = sums["unit"].to_numpy(), floats(sums["bytes"]), floats(sums["duration_ns"])
-        parts = step_slices(sums["step"].to_numpy(), steps)
-        return [TransferSample(unit[part], moved[part], duration_ns[part], path[part]) for part in parts]
+        path, taken = np.zeros((2, len(sums.paths)), np.int64)
+        for sample in sums.samples:
+            taken[sample.path] = 1
+        used = np.flatnonzero(taken).tolist()
+        path[used] = [self.paths.setdefault(sums.paths[one], len(self.paths)) for one in used]
+        return [replace(one, unit=unit[one.unit], path=path[one.path]) for one in sums.samples]
 
     def _track(self, context: Context, moved: TransferSample, hardware: HardwareMonitor) -> None:
         if not moved.unit.size:

@@ -198,7 +198,7 @@ def _series(context: Context, rank: int, peers: Ints) -> Series:
 def _chain(context: Context, ranks: list[int], lead: int) -> list[Wait]:
     """The groups through which the delay first spreads, smallest first."""
     members = context.layout.members
-    groups = sorted(context.layout.groups_of.get(lead, ()), key=lambda name: (len(members[name]), name))
+    groups = sorted(context.layout.groups_of(lead), key=lambda name: (len(members[name]), name))
     links = [
         Wait(name, [r for r in members[name] if r not in ranks][: wording.LISTED], ranks) for name in groups
     ]

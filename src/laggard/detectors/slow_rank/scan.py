@@ -47,17 +47,25 @@ class View:
         """Each rank's `CHANGE`, `HOST_CHANGE` and `LEVEL` in their best windows, over `critical`."""
         level, count, past, past_count = self.history.means()
         filled = 2 * count > WINDOWS[:, None, None]
-        change = np.where(filled & (past_count >= MIN_PAST_STEPS), level - past, np.nan)
-        change = np.concatenate([change, _host_means(change[:, FINE], host)[:, None]], axis=1)
-        score = change * np.sqrt(count * past_count / np.maximum(count + past_count, 1))
-        self._learn_null(score)
-        limits = critical * self.sigmas(host)[..., None]
-        changed = np.where(change >= min_change, score / limits, 0).max(axis=0)
+        change = np.empty((len(WINDOWS), 3, host.size))
+        change[:, :_HOST] = level - past
+        np.copyto(change[:, :_HOST], np.nan, where=~(filled & (past_count >= MIN_PAST_STEPS)))
+        change[:, _HOST] = _host_means(change[:, FINE], host)
+        weight = np.sqrt(count * past_count / np.maximum(count + past_count, 1))
+        sampled = slice(None, None, 1 + host.size // _NULL_UNITS)
+        self._learn_null(change[..., sampled] * weight[..., sampled])
+        limits, margins = critical * self.sigmas(host), np.zeros((3, host.size))
+
+        # Few ranks pass the floors, so only theirs are worked out.
+        window, channel, rank = at = _positions(change >= min_change)
+        margin = change[at] * weight[window, 0, rank] / limits[window, channel]
+        np.maximum.at(margins, (np.where(channel == _HOST, HOST_CHANGE, CHANGE), rank), margin)
 
         # A fault that was there from the start shows no change, only a level beyond the healthy range.
-        level, error = level[:, COARSE], limits[:, COARSE] / np.sqrt(np.maximum(count[:, 0], 1))
-        beyond = np.where(filled[:, 0] & (level >= healthy_most), level / np.hypot(healthy_most, error), 0)
-        return np.stack([changed[:_HOST].max(axis=0), changed[_HOST], beyond.max(axis=0)])
+        window, rank = _positions(filled[:, 0] & (level[:, COARSE] >= healthy_most))
+        error = limits[window, COARSE] / np.sqrt(count[window, 0, rank])
+        np.maximum.at(margins[LEVEL], rank, level[window, COARSE, rank] / np.hypot(healthy_most, error))
+        return margins
 
     def lately_slow(self, host: Ints) -> Mask:
         level, count, _, _ = self.history.means()
@@ -73,7 +81,7 @@ class View:
         return np.maximum.accumulate(np.maximum(self.scale, independent), axis=0)
 
     def _learn_null(self, score: Floats) -> None:
-        sizes = np.abs(score[..., :: 1 + score.shape[-1] // _NULL_UNITS])
+        sizes = np.abs(score)
         scale = MAD_TO_SIGMA * column_medians(sizes.reshape(-1, sizes.shape[-1]).T).reshape(self.scale.shape)
         known = np.isfinite(scale)
         self.samples = np.minimum(self.samples + known, _NULL_MEMORY_STEPS)
@@ -162,10 +170,15 @@ def preferences(margins: Floats) -> Floats:
     return worth
 
 
+def _positions(marked: Mask) -> tuple[Ints, ...]:
+    """As `np.nonzero`, which is ten times as slow with more than one axis."""
+    return np.unravel_index(np.flatnonzero(marked), marked.shape)
+
+
 def _host_means(values: Floats, host: Ints) -> Floats:
     """For each row, each rank's value replaced by the mean over its host."""
     known, hosts = np.isfinite(values), int(host.max()) + 1
     cells = (np.arange(len(values))[:, None] * hosts + host).ravel()
     sums, counts = (np.bincount(cells, part.ravel()) for part in (np.where(known, values, 0), known))
-    means: Floats = (sums / counts)[cells].reshape(values.shape)
+    means: Floats = (sums / counts).take(cells).reshape(values.shape)
     return means

@@ -1,5 +1,6 @@
 """Array helpers. NaN means "not measured" throughout."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ Ints = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
 
 MAD_TO_SIGMA = 1.4826
+# NumPy sorts rows of up to this many values in registers. For more, selection is faster than a sort.
+_SORTED_MOST = 256
 
 
 def no_floats() -> Floats:
@@ -40,8 +43,12 @@ def zeroed(values: Floats) -> Floats:
 
 
 def median(values: Floats) -> float:
-    known = np.sort(values[np.isfinite(values)])
-    return float(known[(known.size - 1) // 2] + known[known.size // 2]) / 2 if known.size else np.nan
+    known = values[np.isfinite(values)]
+    if not known.size:
+        return np.nan
+    low, high = (known.size - 1) // 2, known.size // 2
+    known.partition(high)
+    return float((known[high] if low == high else known[:high].max()) + known[high]) / 2
 
 
 def mean(values: Floats) -> float:
@@ -79,51 +86,75 @@ def column_medians(table: Floats) -> Floats:
     return middle
 
 
-def _sorted_by_label(values: Floats, labels: Ints) -> tuple[Ints, Ints, Ints]:
-    """The measured positions ordered by label and value, and each label's start and count in that order."""
-    known = np.flatnonzero(np.isfinite(values))
-    known = known[np.argsort(values[known])]
-    narrow = np.uint16 if labels.size and labels.max() < 1 << 16 else np.int64  # NumPy radix-sorts 16 bits
-    order = known[np.argsort(labels[known].astype(narrow), kind="stable")]
-    counts = np.bincount(labels[order], minlength=int(labels.max(initial=-1)) + 1)
-    return order, np.cumsum(counts) - counts, counts
+def order_by_label(labels: Ints) -> Ints:
+    """The stable order of labels that are not negative."""
+    narrow = np.uint16 if labels.max(initial=0) < 1 << 16 else np.int64  # NumPy radix-sorts 16 bits
+    return labels.astype(narrow).argsort(kind="stable")
+
+
+def _order_statistics(values: Floats, labels: Ints, places: Callable[[Ints], list[Ints]]) -> Floats:
+    """By place and label, the label's measured value at that place in their order. NaN beyond the last.
+
+    `places` gives them from each label's count of measured values.
+    """
+    size, known = int(labels.max(initial=-1)) + 1, np.isfinite(values)
+    if not known.all():
+        values, labels = values[known], labels[known]
+    counts, order = np.bincount(labels, minlength=size), order_by_label(labels)
+    values, wanted = values[order], np.maximum(places(counts), 0)
+    large = counts > _SORTED_MOST
+    few = np.where(large, 0, counts)
+    # The labels with few values are the rows of one table. Its last column is never filled.
+    table = np.full((size, few.max(initial=0) + 1), np.nan, np.result_type(values, np.float16))
+    table[np.arange(table.shape[1]) < few[:, None]] = values[~large.repeat(counts)]
+    table.sort()
+    found: Floats = table[np.arange(size), np.minimum(wanted, few)]
+    ends = counts.cumsum()
+    for label in large.nonzero()[0]:
+        own = values[ends[label] - counts[label] : ends[label]]
+        found[:, label] = _selected(own, wanted[:, label])
+    return found
+
+
+def _selected(values: Floats, places: Ints) -> Floats:
+    """The values at `places` in their order, which lie close together. It reorders `values`."""
+    first, last = places.min(), places.max()
+    values.partition(first)
+    for place in range(first + 1, last + 1):
+        least = place + values[place:].argmin()
+        values[place], values[least] = values[least], values[place]
+    return values[places]
 
 
 def medians_by(values: Floats, labels: Ints) -> Floats:
     """The median for each label, indexed by label."""
-    order, starts, counts = _sorted_by_label(values, labels)
-    result, some = np.full(counts.size, np.nan), counts > 0
-    starts, counts = starts[some], counts[some]
-    result[some] = (values[order[starts + (counts - 1) // 2]] + values[order[starts + counts // 2]]) / 2
-    return result
+    low, high = _order_statistics(values, labels, lambda counts: [(counts - 1) // 2, counts // 2])
+    return np.asarray((low + high) / 2, np.float64)
 
 
 def lower_quartiles_by(values: Floats, labels: Ints) -> Floats:
     """The first quartile for each label, without interpolation, indexed by label."""
-    order, starts, counts = _sorted_by_label(values, labels)
-    result, some = np.full(counts.size, np.nan), counts > 0
-    result[some] = values[order[(starts + (counts - 1) // 4)[some]]]
-    return result
+    return np.asarray(_order_statistics(values, labels, lambda counts: [(counts - 1) // 4])[0], np.float64)
 
 
 def extremes_by(pick: np.ufunc, values: Floats, labels: Ints) -> Floats:
     """With `np.fmin` or `np.fmax`, the least or the greatest for each label, indexed by label."""
     result = np.full(int(labels.max(initial=-1)) + 1, np.nan)
-    pick.at(result, labels, values)
+    pick.at(result, labels, values.astype(np.float64, copy=False))  # With a cast, `at` is 20 times slower.
     return result
 
 
 def medians_of_others(values: Floats, labels: Ints) -> Floats:
     """Leave-one-out medians: for each value, the median of the other values with its label."""
-    order, starts, counts = _sorted_by_label(values, labels)
-    start, others = starts[labels[order]], counts[labels[order]] - 1
-    place = np.arange(order.size) - start
-    low, high = (others - 1) // 2, others // 2
-    low, high = low + (low >= place), high + (high >= place)
-    some, result = others > 0, np.full(values.size, np.nan)
-    ordered = values[order]
-    result[order[some]] = (ordered[(start + low)[some]] + ordered[(start + high)[some]]) / 2
-    return result
+
+    def middles(counts: Ints) -> list[Ints]:
+        low, high = np.maximum(counts - 2, 0) // 2, (counts - 1) // 2
+        return [low, low + 1, high, high + 1]
+
+    # Leaving a value out moves those from its place on down by one.
+    low, after_low, high, after_high = _order_statistics(values, labels, middles).take(labels, axis=1)
+    middle = (np.where(values <= low, after_low, low) + np.where(values <= high, after_high, high)) / 2
+    return np.asarray(np.where(np.isfinite(values), middle, np.nan), np.float64)
 
 
 def pair_labels(first: Ints, second: Ints) -> Ints:

@@ -58,7 +58,8 @@ class History:
 
         new = self._channels(values, learned, self.centre)
         self.older += self.cut[slot]
-        self.older[:, self.older[_COUNT] > _PAST_STEPS] *= np.float32(1 - 1 / _PAST_STEPS)
+        if self.length > _PAST_STEPS:
+            self.older *= np.where(self.older[_COUNT] > _PAST_STEPS, np.float32(1 - 1 / _PAST_STEPS), 1)
         self.sums += new
         self.sums -= self.cut[(self.length - WINDOWS) % DEPTH]
         self.cut[slot] = new
@@ -76,13 +77,17 @@ class History:
         inside = self.sums.astype(np.float32)
         before = inside[-1] + self.older - inside
         count, past_count = inside[:, _COUNT:], before[:, _COUNT:]
-        level = inside[:, :_COUNT] / (np.maximum(count, 1) * _SCALE)
-        return level, count, before[:, :_COUNT] / (np.maximum(past_count, 1) * _SCALE), past_count
+        level, past = inside[:, :_COUNT], before[:, :_COUNT]
+        level /= np.maximum(count, 1) * _SCALE
+        past /= np.maximum(past_count, 1) * _SCALE
+        return level, count, past, past_count
 
     def table(self, units: Ints | slice, latest: int = DEPTH) -> Floats:
         """The latest steps (oldest first) by units."""
-        raw = self.raw[:, units][self._slots(latest)]
-        return np.where(raw == _MISSING, np.nan, raw / _SCALE)
+        raw = _of_units(self.raw, units)[self._slots(latest)]
+        values = raw * (1 / _SCALE)
+        values[raw == _MISSING] = np.nan
+        return values
 
     def series(self, unit: int, latest: int = DEPTH) -> Floats:
         return self.table(slice(unit, unit + 1), latest)[:, 0]
@@ -97,14 +102,14 @@ class History:
 
     def baselines(self, units: Ints) -> tuple[Floats, Floats]:
         """For each of `latest_steps` by units: the winsorised mean of all before that step, and its count."""
-        since = self.cut[..., units][self._slots(DEPTH)[::-1]].cumsum(axis=0)
+        since = _of_units(self.cut, units)[self._slots(DEPTH)[::-1]].cumsum(axis=0)
         total = self.sums[-1][:, units] + self.older[:, units] - since
         count = total[:, _COUNT]
         return np.where(count >= 1, total[:, FINE] / np.maximum(count, 1) / _SCALE, np.nan), count
 
     def bases(self, before: int, units: Ints | slice = slice(None)) -> Floats:
         """The units' baselines (winsorised means), leaving out the latest `before` steps."""
-        latest = self.cut[..., units][self._slots(before)].sum(axis=0)
+        latest = _of_units(self.cut, units)[self._slots(before)].sum(axis=0)
         total = self.sums[-1][:, units] + self.older[:, units] - latest
         return np.where(
             total[_COUNT] >= 1, total[FINE] / np.maximum(total[_COUNT], 1) / _SCALE, self.centre[units]
@@ -119,7 +124,7 @@ class History:
         else:
             self.centre[unit] = self.base(unit, latest)
         self.cut[self._slots(latest or DEPTH), :, unit] = 0
-        self._sum_again(np.array([unit]))
+        self._set_sums(np.array([unit]), self.cut[self._slots(DEPTH)[::-1], :, unit, None])
 
     def restart(self, unit: int, calm_steps: int) -> None:
         """Hides an episode that has ended, so that it is not found a second time."""
@@ -129,11 +134,15 @@ class History:
         return np.arange(self.length - min(latest, self.length, DEPTH), self.length) % DEPTH
 
     def _channels(self, values: Floats, learned: Mask, centre: Floats) -> Ints:
-        reaches = (min(_FINE_SIGMAS * self.noise, _COARSE_REACH), _COARSE_REACH)
-        cuts = [np.where(learned, np.clip(values, centre - reach, centre + reach), 0) for reach in reaches]
-        return np.stack([np.rint(cuts[FINE] * _SCALE), np.rint(cuts[COARSE] * _SCALE), learned], -2).astype(
-            np.int16
-        )
+        channels = np.zeros((*values.shape[:-1], 3, values.shape[-1]), np.int16)
+        reaches = {FINE: min(_FINE_SIGMAS * self.noise, _COARSE_REACH), COARSE: _COARSE_REACH}
+        for channel, reach in reaches.items():
+            cut = np.maximum(values, centre - reach)
+            np.minimum(cut, centre + reach, out=cut)
+            cut *= _SCALE
+            np.copyto(channels[..., channel, :], np.rint(cut, out=cut), "unsafe", learned)
+        channels[..., _COUNT, :] = learned
+        return channels
 
     def _measure_noise(self, deviations: Floats) -> None:
         """The moving median of each step's scaled median absolute deviation (MAD) across units."""
@@ -143,19 +152,27 @@ class History:
 
     def _recentre(self, units: Ints) -> None:
         slots = self._slots(DEPTH)
-        learned = self.cut[:, _COUNT, units][slots] > 0
-        values = np.where(learned, self.table(units), np.nan)
+        learned = self.cut[slots, _COUNT].take(units, axis=1) > 0
+        values = self.table(units)
+        values[~learned] = np.nan
         self.centre[units] = column_medians(values)
-        self.cut[np.ix_(slots, np.arange(3), units)] = self._channels(values, learned, self.centre[units])
-        self._sum_again(units)
+        channels = self._channels(values, learned, self.centre[units])
+        for slot, cut in zip(slots, channels, strict=True):
+            for row, channel in zip(self.cut[slot], cut, strict=True):
+                row[units] = channel
+        self._set_sums(units, channels[::-1])
 
-    def _sum_again(self, units: Ints) -> None:
-        slots = self._slots(DEPTH)[::-1]
-        totals = np.cumsum(self.cut[..., units][slots], axis=0, dtype=np.int32)
-        self.sums[..., units] = totals[np.minimum(WINDOWS, slots.size) - 1]
+    def _set_sums(self, units: Ints, latest_first: Ints) -> None:
+        for window, steps in enumerate(WINDOWS):
+            self.sums[window][:, units] = latest_first[:steps].sum(axis=0, dtype=np.int32)
 
     def _grow(self, size: int) -> None:
         if size > self.seen.size:
             self.raw = grown(self.raw, size, _MISSING)
             self.cut, self.sums, self.older = (grown(a, size, 0) for a in (self.cut, self.sums, self.older))
             self.centre, self.seen = grown(self.centre, size, 0), grown(self.seen, size, 0)
+
+
+def _of_units(array: Ints, units: Ints | slice) -> Ints:
+    """Indexing the last axis by an array would give the result in column order, which is slow to work on."""
+    return array[..., units] if isinstance(units, slice) else array.take(units, axis=-1)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, fields
 
 import numpy as np
-import polars as pl
 
-from laggard.detectors.stats.arrays import Floats, Mask, extremes_by, floats
+from laggard.detectors.signals.collective_waits import Cells
+from laggard.detectors.stats.arrays import Floats, Mask, extremes_by
 from laggard.detectors.whatif.schedule import IN_LAYERS
 
 
@@ -25,33 +25,28 @@ class CollectiveTimes:
     """How many sends and receives the rank made."""
 
     @classmethod
-    def of(cls, cells: pl.DataFrame | None, steps: int, size: int) -> "CollectiveTimes":
-        """From a window's `group_cells`."""
+    def of(cls, cells: Cells | None, steps: int, size: int) -> "CollectiveTimes":
         if cells is None:
             return cls(*np.broadcast_to(np.nan, (len(fields(cls)), steps, size)))
-        flat = cells["index"].to_numpy() * size + cells["rank"].to_numpy()
 
         def total(values: Floats, chosen: Mask | slice) -> Floats:
+            owner, sums = cells.owner[chosen], np.full(steps * size, np.nan)
+            sums[owner] = 0
             # Whole nanoseconds add up exactly, so the order of rows cannot change a sum.
-            sums = np.bincount(flat[chosen], np.rint(values[chosen]), steps * size)
-            seen = np.zeros(steps * size, bool)
-            seen[flat[chosen]] = True
-            return np.where(seen, sums, np.nan).reshape(steps, size)
+            np.add.at(sums, owner, np.rint(values[chosen]))
+            return sums.reshape(steps, size)
 
-        has_blocked, p2p = cells["has_blocked"].to_numpy(), cells["p2p"].to_numpy()
-        sending = floats(cells["sending_ns"])
-        held = np.where(has_blocked, floats(cells["blocked_ns"]), floats(cells["busy_ns"]) - sending)
-        meeting = cells["meeting"].to_numpy()
+        p2p, meeting = cells.p2p, cells.meeting
+        held = np.where(cells.has_blocked, cells.blocked_ns, cells.busy_ns - cells.sending_ns)
         wire = np.where(p2p, 0, extremes_by(np.fmin, held, meeting)[meeting])
-        in_layers = cells["kind"].is_in(IN_LAYERS).fill_null(False).to_numpy()
         # A sum that mixes sends with receives does not say how long compute stood still.
-        between_stages = p2p & (has_blocked | (sending > 0))
+        between_stages = p2p & (cells.has_blocked | (cells.sending_ns > 0))
         return cls(
             held=total(held, slice(None)),
             wire=total(wire, slice(None)),
-            layer_wire=total(wire, in_layers),
+            layer_wire=total(wire, cells.in_groups(*IN_LAYERS)),
             pipeline=total(held, between_stages),
-            messages=total(floats(cells["count"]), p2p),
+            messages=total(cells.count, p2p),
         )
 
     def in_step(self, index: int) -> "CollectiveTimes":

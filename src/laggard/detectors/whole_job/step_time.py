@@ -1,6 +1,9 @@
 """The job's step time: its baseline, its change points, and slowdowns that no finding explains."""
 
+import importlib.util
 from dataclasses import dataclass, field
+from functools import cache
+from importlib.resources import files
 from typing import Any
 
 import numpy as np
@@ -103,9 +106,7 @@ class StepTimeDetector(JobDetector):
         if len(self.fed) >= 4 * _KEPT_STEPS:
             self.fed, self._detector = self.fed[-_KEPT_STEPS:], None
         if self._detector is None:
-            from river.drift import PageHinkley
-
-            self._detector = PageHinkley(min_instances=_MIN_BASELINE_STEPS, delta=0.01, threshold=0.1)
+            self._detector = _page_hinkley()(min_instances=_MIN_BASELINE_STEPS, delta=0.01, threshold=0.1)
             for earlier in self.fed:
                 self._detector.update(earlier)
         self.fed.append(value)
@@ -254,3 +255,13 @@ def _explained(context: Context, first_step: int, factor: float) -> bool:
         ):
             return True
     return False
+
+
+@cache
+def _page_hinkley() -> Any:
+    """River's `PageHinkley`, from its own file. Its package loads SciPy, which takes over half a second."""
+    path = files("river") / "drift" / "page_hinkley.py"
+    spec = importlib.util.spec_from_file_location("page_hinkley", str(path))
+    assert spec and spec.loader
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module.PageHinkley

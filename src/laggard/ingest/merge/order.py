@@ -1,11 +1,13 @@
 """Puts one attempt's rows, added in any order, into the order that a live job would send them in."""
 
 from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
-from laggard.ingest.merge.spool import Ints, SortedRun, Spool
+from laggard.ingest.merge.spool import Ints, RunReader, SortedRun, Spool
 from laggard.schema.tables import TABLES, Batch
 
 RANGE_ROWS = 500_000
@@ -34,8 +36,8 @@ class AttemptRows:
         self.latest_ns = 0
         self.has_rank_steps = False
         self._spool = spool
-        self._by_step: dict[str, list[SortedRun]] = {table: [] for table in _BY_STEP}
-        self._by_time: dict[str, list[SortedRun]] = {table: [] for table in _TIME_COLUMN}
+        self._by_step: dict[str, list[Future[SortedRun]]] = {table: [] for table in _BY_STEP}
+        self._by_time: dict[str, list[Future[SortedRun]]] = {table: [] for table in _TIME_COLUMN}
         self._step_ends = pl.DataFrame(schema={"step": pl.Int64, "end_ns": pl.Int64})
 
     @property
@@ -75,21 +77,52 @@ class AttemptRows:
         """One of the layout tables."""
         return pl.concat([TABLES[name].frame(), *self.layout[name]])
 
+    def sorted(self) -> "SortedAttempt":
+        """Call it once all rows are added."""
+        by_step, by_time = (
+            {table: [run.result() for run in runs] for table, runs in tables.items()}
+            for tables in (self._by_step, self._by_time)
+        )
+        layout = {name: self.table(name) for name in LAYOUT_TABLES}
+        return SortedAttempt(self.job, self.attempt, layout, by_step, by_time, self._step_ends, self._spool)
+
     def batches(self) -> Iterator[Batch]:
-        for name in LAYOUT_TABLES:
-            if (rows := self.table(name)).height:
+        return self.sorted().batches()
+
+
+@dataclass
+class SortedAttempt:
+    job: str | None
+    attempt: int
+    layout: dict[str, pl.DataFrame]
+    by_step: dict[str, list[SortedRun]]
+    by_time: dict[str, list[SortedRun]]
+    step_ends: pl.DataFrame
+    reader: RunReader
+
+    @property
+    def runs(self) -> list[SortedRun]:
+        return [run for tables in (self.by_step, self.by_time) for runs in tables.values() for run in runs]
+
+    def copied(self) -> "SortedAttempt":
+        """With its rows in memory, so that it can be sent to another process."""
+        return replace(self, reader=self.reader.copy(self.runs))
+
+    def batches(self) -> Iterator[Batch]:
+        for name, rows in self.layout.items():
+            if rows.height:
                 yield Batch(name, rows.sort("time_ns", maintain_order=True) if name == "events" else rows)
-        stepped = [_Cursor(self, self._spool, table, runs) for table, runs in self._by_step.items()]
-        timed = [_Cursor(self, self._spool, table, runs) for table, runs in self._by_time.items()]
-        ends = self._step_ends.sort("step")
+        stepped = [_Cursor(self, table, runs) for table, runs in self.by_step.items()]
+        timed = [_Cursor(self, table, runs) for table, runs in self.by_time.items()]
+        ends = self.step_ends.sort("step")
         steps, watermarks = ends["step"].to_numpy(), ends["end_ns"].cum_max().to_numpy()
-        times, time_rows = _fences(self._by_time)
+        times, time_rows = _fences(self.by_time)
         time_bounds = _bounds(times, time_rows)
 
         # Rows without a step count towards the size of the range that their time falls in.
         falls_in = np.searchsorted(watermarks, times)
         inside = falls_in < len(steps)
-        keys, key_rows = _fences(self._by_step)
+        keys, key_rows = _fences(self.by_step)
         weighted = np.append(keys, steps[falls_in[inside]]), np.append(key_rows, time_rows[inside])
 
         def timed_up_to(watermark: int) -> Iterator[Batch]:
@@ -107,20 +140,20 @@ class AttemptRows:
 class _Cursor:
     """How far the runs of one table have been sent."""
 
-    def __init__(self, owner: AttemptRows, spool: Spool, table: str, runs: list[SortedRun]) -> None:
-        self._owner, self._spool, self._table, self._runs = owner, spool, table, runs
+    def __init__(self, owner: SortedAttempt, table: str, runs: list[SortedRun]) -> None:
+        self._owner, self._reader, self._table, self._runs = owner, owner.reader, table, runs
         self._sent = [0] * len(runs)
 
     def take(self, key: int) -> Batch | None:
         slices = []
         for index, run in enumerate(self._runs):
             start = self._sent[index]
-            if start < run.height and (stop := self._spool.rows_up_to(run, key)) > start:
+            if start < run.height and (stop := self._reader.rows_up_to(run, key)) > start:
                 slices.append((run, start, stop))
                 self._sent[index] = stop
         if not slices:
             return None
-        rows = self._spool.read(slices, TABLES[self._table].columns)
+        rows = self._reader.read(slices, TABLES[self._table].columns)
         # A batch may be split into messages, so `steps` rows and timed rows must be sorted within it.
         by_time = self._runs[0].key == _TIME_KEY
         order = _TIME_COLUMN[self._table] if by_time else "step"

@@ -5,7 +5,10 @@ costs one read per column. benchmarks/sort.py shows why neither DuckDB's sort no
 """
 
 import tempfile
-from collections.abc import Mapping
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +17,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from laggard.schema.errors import LaggardError
+from laggard.schema.tables import is_constant
 
 MEMORY_BYTES = 32 << 20
 _FENCE_ROWS = 256
@@ -29,6 +33,7 @@ class _Array:
     dtype: np.dtype[Any] | None = None
     """None if every value is `base`."""
     offset: int = 0
+    size: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,35 +51,13 @@ class SortedRun:
         return np.diff(np.minimum(np.arange(len(self.fences) + 1) * self.stride, self.height))
 
 
-class Spool:
-    def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(MEMORY_BYTES)  # noqa: SIM115
-        self._end = 0
-        self._categorical = pl.Categorical(pl.Categories.random())
-        # polars drops the categories once no column uses them.
-        self._anchor = pl.Series([""], dtype=self._categorical)
+class RunReader(ABC):
+    @abstractmethod
+    def _bytes(self, stored: _Array, start: int, size: int) -> bytes | memoryview: ...
 
-    def close(self) -> None:
-        self._file.close()
-
-    def write(self, rows: pl.DataFrame, key: str) -> SortedRun:
-        """Stores rows, of which there must be some, and none with a null key."""
-        keys = rows[key].to_numpy()
-        order = _argsort(keys)
-        present = [column.name for column in rows.get_columns() if column.null_count() < rows.height]
-        coded = rows.select(present).with_columns(pl.col(pl.String).cast(self._categorical).to_physical())
-        values, nulls = {}, {}
-        for column in coded.get_columns():
-            if column.has_nulls():
-                nulls[column.name] = self._put(column.is_null().to_numpy(), order)
-                column = column.fill_null(column.min())
-            array = column.to_numpy()
-            values[column.name] = self._put(array.view(np.int64) if column.dtype.is_float() else array, order)
-        stride = min(_FENCE_ROWS, rows.height // _FENCE_ROWS + 1)
-        last_rows = np.minimum(np.arange(stride, rows.height + stride, stride), rows.height) - 1
-        return SortedRun(
-            rows.height, key, values, nulls, stride, keys[last_rows if order is None else order[last_rows]]
-        )
+    @abstractmethod
+    def _texts(self) -> pl.Series:
+        """Text is stored as its place in this list."""
 
     def rows_up_to(self, run: SortedRun, key: int) -> int:
         """How many rows of the run have at most this key."""
@@ -92,10 +75,14 @@ class Spool:
         names = {name for run, _, _ in slices for name in run.values}
         return pl.DataFrame([self._column(slices, name, types[name]) for name in types if name in names])
 
+    def copy(self, runs: Iterable[SortedRun]) -> "CopiedRuns":
+        arrays = (one for run in runs for one in (*run.values.values(), *run.nulls.values()) if one.size)
+        return CopiedRuns({one.offset: bytes(self._bytes(one, 0, one.size)) for one in arrays}, self._texts())
+
     def _column(self, slices: list[tuple[SortedRun, int, int]], name: str, dtype: pl.DataType) -> pl.Series:
         height = sum(stop - start for _, start, stop in slices)
-        values, nulls = np.empty(height, np.int64), np.zeros(height, np.uint8)
-        at = 0
+        values = np.empty(height, np.uint32 if dtype == pl.String else np.int64)
+        nulls, at = np.zeros(height, np.uint8), 0
         for run, start, stop in slices:
             part = slice(at, at := at + stop - start)
             self._get(run.values.get(name, _Array(0)), start, values[part])
@@ -104,9 +91,78 @@ class Spool:
         column = pl.Series(name, values.view(np.float64) if dtype.is_float() else values)
         if nulls.any():
             column = column.set(pl.Series(nulls.view(np.bool_)), None)
-        if dtype == pl.String:
-            return column.cast(pl.UInt32).cat.to(self._categorical).cast(dtype)
-        return column.cast(dtype)
+        return self._texts().gather(column).alias(name) if dtype == pl.String else column.cast(dtype)
+
+    def _get(self, stored: _Array, start: int, out: NDArray[Any]) -> None:
+        if stored.dtype is None:
+            out[:] = stored.base
+            return
+        width = stored.dtype.itemsize
+        encoded = np.frombuffer(self._bytes(stored, start * width, len(out) * width), stored.dtype)
+        np.add(encoded, out.dtype.type(stored.base), out=out)
+
+
+@dataclass
+class CopiedRuns(RunReader):
+    """Some runs of a spool, which can be sent to another process."""
+
+    arrays: dict[int, bytes]
+    texts: pl.Series
+
+    def _bytes(self, stored: _Array, start: int, size: int) -> memoryview:
+        return memoryview(self.arrays[stored.offset])[start : start + size]
+
+    def _texts(self) -> pl.Series:
+        return self.texts
+
+
+class Spool(RunReader):
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(MEMORY_BYTES)  # noqa: SIM115
+        self._end = 0
+        self._lock = threading.Lock()
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[SortedRun] | None = None
+        self._categories = pl.Categories.random()
+        # polars drops the categories once no column uses them.
+        self._anchor = pl.Series([""], dtype=pl.Categorical(self._categories))
+        self._listed: pl.Series | None = None
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self._file.close()
+
+    def write(self, rows: pl.DataFrame, key: str) -> Future[SortedRun]:
+        """Stores rows, of which there must be some, and none with a null key, while the next are read."""
+        self.wait()
+        self._writing, self._listed = self._writer.submit(self._write, rows, key), None
+        return self._writing
+
+    def wait(self) -> None:
+        """Until all is stored. Raises `SpoolError` if it could not be."""
+        if self._writing:
+            self._writing.result()
+
+    def _write(self, rows: pl.DataFrame, key: str) -> SortedRun:
+        keys = rows[key].to_numpy()
+        order = _argsort(keys)
+        values, nulls = {}, {}
+        for column in rows.get_columns():
+            if column.null_count() == rows.height:
+                continue
+            if column.dtype == pl.String:
+                column = (column.head(1) if is_constant(column) else column).cast(self._anchor.dtype)
+                column = column.to_physical()
+            if column.has_nulls():
+                nulls[column.name] = self._put(column.is_null().to_numpy(), order)
+                column = column.fill_null(column.min())
+            array = column.to_numpy()
+            values[column.name] = self._put(array.view(np.int64) if column.dtype.is_float() else array, order)
+        stride = min(_FENCE_ROWS, rows.height // _FENCE_ROWS + 1)
+        last_rows = np.minimum(np.arange(stride, rows.height + stride, stride), rows.height) - 1
+        return SortedRun(
+            rows.height, key, values, nulls, stride, keys[last_rows if order is None else order[last_rows]]
+        )
 
     def _put(self, array: NDArray[Any], order: Ints | None) -> _Array:
         low, high = int(array.min()), int(array.max())
@@ -119,23 +175,27 @@ class Spool:
             encoded = np.subtract(array, low, out=np.empty(len(array), dtype), casting="unsafe")
         if order is not None:
             encoded = encoded.take(order)
-        stored = _Array(low, encoded.dtype, self._end)
+        stored = _Array(low, encoded.dtype, self._end, encoded.nbytes)
         try:
-            self._file.seek(self._end)
-            self._end += self._file.write(encoded.data.cast("B"))
+            with self._lock:
+                self._file.seek(self._end)
+                self._end += self._file.write(encoded.data.cast("B"))
         except OSError as error:
             raise SpoolError(
                 f"cannot write to {tempfile.gettempdir()}: {error.strerror}; set TMPDIR to a folder with room"
             ) from error
         return stored
 
-    def _get(self, stored: _Array, start: int, out: NDArray[Any]) -> None:
-        if stored.dtype is None:
-            out[:] = stored.base
-            return
-        self._file.seek(stored.offset + start * stored.dtype.itemsize)
-        encoded = np.frombuffer(self._file.read(len(out) * stored.dtype.itemsize), stored.dtype)
-        np.add(encoded, out.dtype.type(stored.base), out=out)
+    def _bytes(self, stored: _Array, start: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(stored.offset + start)
+            return self._file.read(size)
+
+    def _texts(self) -> pl.Series:
+        if self._listed is None:
+            self.wait()
+            self._listed = self._categories.to_series()
+        return self._listed
 
 
 def _argsort(keys: Ints) -> Ints | None:
