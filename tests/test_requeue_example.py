@@ -51,10 +51,6 @@ def test_the_example_leaves_out_a_bad_node_requeues_after_an_outage_and_stops_at
         )
 
         def has_ended():
-            # A requeued job would wait for two minutes.
-            for job in slurm.run("squeue", "-h", "--states=PD", "-o", "%i %r").splitlines():
-                if job.endswith("BeginTime"):
-                    slurm.run("scontrol", "update", f"JobId={job.split()[0]}", "StartTime=now")
             return not slurm.run("squeue", "-h")
 
         for count in (1, 2):
