@@ -10,7 +10,7 @@ import pytest
 from tests.recorder.jobs import RECORDED, Launcher
 
 # The first test of each framework waits for all eight of its jobs.
-pytestmark = [pytest.mark.alone, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(900)
 
 FRAMEWORKS = ["trainer", "accelerate", "lightning", "deepspeed"]
 # Those that save start their faulty runs from the checkpoint, so that their own step numbers are tested.
