@@ -19,6 +19,8 @@ from laggard.schema.findings import Evidence, Finding, timestamp
 _UNPACED_STALL_S = 60
 # Ranks are never further apart than this, so a rank further behind has only stopped reporting.
 _STEPS_APART = 2
+# A node that dies takes its last rows with it, and short steps may be many in that time.
+_UNSHIPPED_NS = 3 * 10**9
 # An evaluation on one rank can take most of an hour. A collective's own timeout still ends it sooner.
 _PHASE_GRACES = 6
 # Open findings count their revision in seconds of standstill. The final revision comes after any of those.
@@ -56,7 +58,8 @@ class Stalls:
         newest = ranks.select(
             pl.max_horizontal(pl.col("in_step").max(), pl.lit(last_steps["step"].max(), pl.Int64))
         ).item()
-        current = ranks.filter((pl.col("in_step") >= (newest or 0) - _STEPS_APART).fill_null(True))
+        apart = max(_STEPS_APART, int(_UNSHIPPED_NS / step_ns) if step_ns > 0 else 0)
+        current = ranks.filter((pl.col("in_step") >= (newest or 0) - apart).fill_null(True))
         timed_out = bool(current["timed_out"].any())
         declared = timed_out and bool(ranks["waits"].any())
         still = current.filter((pl.col("still_ns") >= self.threshold_ns(context, step_ns)) | declared)
@@ -68,7 +71,10 @@ class Stalls:
         if not declared and quiet.height > ranks.height / 2 and _ahead(beats.latest(), set(quiet["rank"])):
             return None
         silence_ns = context.config.silence_s * 1e9
-        silent = set(quiet["rank"]) if length_ns >= silence_ns or timed_out else set()
+        # An agent that is merely late would have caught up by now.
+        unheard_ns = 0 if timed_out else min(context.config.lateness_s * 1e9, silence_ns)
+        overdue = quiet.filter(length_ns - pl.col("beating_ns") >= unheard_ns)
+        silent = set(overdue["rank"]) if length_ns >= silence_ns or timed_out else set()
         steps = still["in_step"].drop_nulls().sort()
         labelled = current.filter(pl.col("phase") != "train")
         return Standstill(

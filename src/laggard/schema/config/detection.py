@@ -35,8 +35,8 @@ class DetectionConfig(Settings):
     # A stall is a few step times without progress, and never less than a few heartbeats.
     stall_steps: float = Field(default=3.0, gt=1)
     min_stall_s: float = Field(default=5.0, gt=0)
-    # A silent rank counts as evidence only once a late agent would have caught up.
-    silence_s: float = Field(default=20.0, gt=0)
+    # A silent rank counts as evidence only once the job has stood this long: well past `lateness_s`.
+    silence_s: float = Field(default=15.0, gt=0)
     # An unlabelled checkpoint can take minutes. Where a job labels its phases, `train` rules one out.
     hang_grace_s: float = Field(default=600.0, gt=0)
     hang_grace_train_s: float = Field(default=60.0, gt=0)

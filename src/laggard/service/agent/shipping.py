@@ -23,6 +23,7 @@ from laggard.schema.tables import Batch, split_by_attempt
 from laggard.schema.validation import conform
 from laggard.service.agent.comma import read_comma_lines
 from laggard.service.agent.inspector import Process, read_inspector_lines
+from laggard.service.agent.pacing import Shipment
 from laggard.service.agent.ras import RasWatch
 from laggard.service.agent.samplers import Sampler
 from laggard.service.tasks import every
@@ -67,6 +68,7 @@ class Agent:
         self._jobs: dict[str, tuple[int, float]] = {}
         """The jobs on this node: each one's attempt, and when it last wrote a row."""
         self._samples: queue.SimpleQueue[Batch] = queue.SimpleQueue()
+        self._shipment = Shipment()
 
     def run(self, publisher: Publisher, stop: threading.Event) -> None:
         for sampler in self._sources.samplers:
@@ -78,7 +80,7 @@ class Agent:
             threading.Thread(target=task, args=(stop,), daemon=True).start()
         while not stop.is_set():
             started = time.monotonic()
-            if not self._ship(publisher):
+            if not self._ship(publisher, may_hold=True):
                 stop.wait(_SHIP_EVERY_S - (time.monotonic() - started))
         self._ship(publisher)
 
@@ -103,7 +105,7 @@ class Agent:
         except LaggardError as error:
             warn_once(str(error))
 
-    def _ship(self, publisher: Publisher) -> bool:
+    def _ship(self, publisher: Publisher, may_hold: bool = False) -> bool:
         """Returns whether more is waiting."""
         sources, state = self._sources, self._state
         live = read_appended(self._recordings, files_under([sources.recordings]), sources.recordings)
@@ -129,15 +131,19 @@ class Agent:
                     self._jobs[job] = attempt, time.monotonic()
         if sources.ras:
             sources.ras.notice(batches)
+        now_s = time.monotonic()
         while not self._answers.empty():
-            publisher.send(self._answers.get())
+            self._shipment.add([self._answers.get()], now_s)
         while not self._samples.empty():
-            publisher.send(self._for_each_job(self._samples.get()))
-        for batch in batches:
-            publisher.send(batch)
-        publisher.flush()
-        self._save()
-        return self._recordings.behind or self._inspector.behind or self._comma.behind
+            self._shipment.add([self._for_each_job(self._samples.get())], now_s)
+        self._shipment.add(batches, now_s)
+        behind = self._recordings.behind or self._inspector.behind or self._comma.behind
+        if behind or not may_hold or self._shipment.is_due(now_s):
+            for batch in self._shipment.take(now_s):
+                publisher.send(batch)
+            publisher.flush()
+            self._save()
+        return behind
 
     def _for_each_job(self, sample: Batch) -> Batch:
         """Silent jobs still get samples for a while, because those just after a crash show its cause."""
