@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -21,6 +21,21 @@ Attempt = tuple[str, int]
 _EXPIRING = ("step_times", "rank_windows", "node_scores", "functions", "traffic", "exchanges")
 # Data without a clock counts from when it was stored.
 UPDATED = "coalesce(try_cast(updated_at AS TIMESTAMP), stored_at)"
+_NEWEST_FIRST = "detected_at DESC NULLS LAST, id"
+_JOB_RUNS = """NOT EXISTS (
+    FROM jobs WHERE jobs.job = findings.job
+    AND (jobs.attempt > findings.attempt OR jobs.attempt = findings.attempt AND ended)
+)"""
+
+
+@dataclass(frozen=True)
+class Page:
+    limit: int
+    offset: int = 0
+
+    @property
+    def sql(self) -> str:
+        return f"LIMIT {self.limit:d} OFFSET {self.offset:d}"
 
 
 class Store(Database):
@@ -82,15 +97,21 @@ class Store(Database):
         return [from_plain(JobSummary, row) for row in self.rows(sql, [sorted(set(names))])]
 
     def findings(self, selection: Selection | None = None) -> list[Finding]:
-        selection = selection or Selection()
-        conditions = {
-            "job = ?": selection.job,
-            "list_contains(nodes || suspects, ?)": selection.node,
-            f"{UPDATED} >= ?": None if selection.since is None else parse_since(selection.since),
-            "status = ?": "open" if selection.open else None,
-        }
-        given = {condition: value for condition, value in conditions.items() if value is not None}
-        return self.findings_where(" AND ".join(given) or "true", list(given.values()))
+        return self.findings_where(*_condition(selection or Selection()))
+
+    def report_page(self, selection: Selection, page: Page) -> tuple[Report, int]:
+        """A page of `report`'s findings with their jobs, and the count of all. The newest come first."""
+        condition, parameters = _condition(selection)
+        if selection.open:
+            condition += f" AND {_JOB_RUNS}"
+        chosen = f"SELECT id FROM findings WHERE {condition} ORDER BY {_NEWEST_FIRST} {page.sql}"
+        with self.transaction():
+            findings = self.findings_where(f"id IN ({chosen})", parameters)
+            total = self.query(f"SELECT count(*) FROM findings WHERE {condition}", parameters).item()
+            concerned = {(finding.job, finding.attempt) for finding in findings}
+            named = self.jobs_named(name for name, _ in concerned)
+            jobs = [job for job in named if (job.job, job.attempt) in concerned]
+            return Report(jobs, findings, self.input()), total
 
     def findings_where(self, condition: str, parameters: Parameters) -> list[Finding]:
         with self.transaction():
@@ -106,12 +127,13 @@ class Store(Database):
             raise LaggardError(f"more than one finding's id starts with {id_prefix!r}: {ids}")
         return _finding(rows[0])
 
-    def frame(self, table: str) -> pl.DataFrame:
-        """One of `RESULT_TABLES`, whole and in key order."""
+    def frame(self, table: str, page: Page | None = None) -> pl.DataFrame:
+        """One of `RESULT_TABLES`, in key order."""
         if table not in RESULT_TABLES:
             raise NotFoundError(f"no table {table!r}; there are {', '.join(RESULT_TABLES)}")
         spec = RESULT_TABLES[table]
-        return spec.frame(self.query(f"SELECT * FROM {table}")).sort(spec.key)
+        cut = f"ORDER BY {', '.join(spec.key)} {page.sql}" if page else ""
+        return spec.frame(self.query(f"SELECT * FROM {table} {cut}")).sort(spec.key)
 
     def exchanges_around(self, findings: Iterable[Finding]) -> pl.DataFrame:
         """The rows of these findings, and those of the jobs that have run since the first of them began."""
@@ -161,6 +183,17 @@ class Store(Database):
         newer = [finding for finding in findings if finding.revision >= revisions.get(finding.id, 0)]
         evidence = pl.Series("evidence", [json.dumps(asdict(one.evidence)) for one in newer], pl.String)
         self.upsert("findings", findings_frame(newer).with_columns(evidence), ["id"])
+
+
+def _condition(selection: Selection) -> tuple[str, list[object]]:
+    conditions = {
+        "job = ?": selection.job,
+        "list_contains(nodes || suspects, ?)": selection.node,
+        f"{UPDATED} >= ?": None if selection.since is None else parse_since(selection.since),
+        "status = ?": "open" if selection.open else None,
+    }
+    given: dict[str, object] = {sql: value for sql, value in conditions.items() if value is not None}
+    return " AND ".join(given) or "true", list(given.values())
 
 
 def row_ids(store: Database, condition: str, parameters: Parameters) -> str:

@@ -8,9 +8,11 @@ import polars as pl
 from laggard.schema.findings import Finding, JobSummary
 from laggard.schema.records import from_plain
 from laggard.schema.time_use import PARTS
-from laggard.store.database import Database
+from laggard.store.database import Database, Parameters
+from laggard.store.results import Page, row_ids
 
 _FINDINGS_READ = 3000
+_INCIDENT = "coalesce(nullif(incident, ''), id)"
 _OF_STEPS = "job = $job AND attempt = $attempt AND {0} BETWEEN $first AND $last"
 
 
@@ -36,34 +38,91 @@ class StepRange:
         return -((self.first - self.last - 1) // most_bins)
 
 
-def known_jobs(store: Database) -> list[KnownJob]:
-    sql = """
-        SELECT *, attempt = max(attempt) OVER (PARTITION BY job) AS latest, epoch(stored_at) AS stored_s
-        FROM jobs LEFT JOIN heard USING (job) ORDER BY stored_at DESC, job, attempt DESC
-    """
-    return [from_plain(KnownJob, row) for row in store.rows(sql)]
+def known_jobs(store: Database, page: Page) -> list[KnownJob]:
+    """The newest first."""
+    return _known_jobs(store, "true", [], page.sql)
 
 
-def brief_findings(
-    store: Database, *, job: str | None = None, node: str | None = None, current: Iterable[str] = ()
-) -> list[Finding]:
-    """The newest, with only the advice for evidence. Open ones of the `current` jobs are dropped last."""
-    sql = """
-        SELECT * REPLACE (evidence ->> 'advice' AS evidence) FROM (
-            SELECT * FROM findings
-            WHERE ($job::VARCHAR IS NULL OR job = $job)
-              AND ($node::VARCHAR IS NULL OR list_contains(nodes || suspects, $node))
-            ORDER BY status = 'open' AND list_contains($current::VARCHAR[], job) DESC, stored_at DESC, id
-            LIMIT $most
+def current_jobs(store: Database, since_s: float) -> list[KnownJob]:
+    """The latest attempts of which there is news since then."""
+    return _known_jobs(store, "latest AND greatest(stored_s, heard_s) >= ?", [since_s])
+
+
+def attempts_of(store: Database, jobs: Iterable[str]) -> list[KnownJob]:
+    return _known_jobs(store, "job IN (SELECT unnest(?::VARCHAR[]))", [sorted(set(jobs))])
+
+
+def _known_jobs(store: Database, condition: str, parameters: Parameters, cut: str = "") -> list[KnownJob]:
+    # The narrow columns choose the rows, so that the wide ones are read only for those.
+    sql = f"""
+        WITH chosen AS (
+            FROM (
+                SELECT jobs.rowid AS row, job, attempt, heard_s, epoch(stored_at) AS stored_s,
+                    attempt = max(attempt) OVER (PARTITION BY job) AS latest
+                FROM jobs LEFT JOIN heard USING (job)
+            ) WHERE {condition} ORDER BY stored_s DESC, job, attempt DESC {cut}
         )
+        SELECT jobs.*, heard_s, stored_s, latest FROM jobs JOIN chosen ON jobs.rowid = chosen.row
+        ORDER BY stored_s DESC, jobs.job, jobs.attempt DESC
     """
-    rows = store.rows(sql, {"job": job, "node": node, "current": list(current), "most": _FINDINGS_READ})
+    return [from_plain(KnownJob, row) for row in store.rows(sql, parameters)]
+
+
+def job_count(store: Database) -> int:
+    return int(store.query("SELECT count(*) FROM jobs").item())
+
+
+def last_news_s(store: Database) -> float:
+    sql = "SELECT greatest((SELECT epoch(max(stored_at)) FROM jobs), (SELECT max(heard_s) FROM heard), 0)"
+    return float(store.query(sql).item())
+
+
+def brief_findings(store: Database, *, job: str | None = None, node: str | None = None) -> list[Finding]:
+    """The newest."""
+    chosen = """
+        SELECT id FROM findings WHERE ($job::VARCHAR IS NULL OR job = $job)
+            AND ($node::VARCHAR IS NULL OR list_contains(nodes || suspects, $node))
+        ORDER BY stored_at DESC, id LIMIT $most
+    """
+    return _brief(store, f"id IN ({chosen})", {"job": job, "node": node, "most": _FINDINGS_READ})
+
+
+def open_incidents(store: Database, jobs: Iterable[KnownJob], since_s: float) -> list[Finding]:
+    """All findings of the incidents that are open in these attempts, or outside any job since then."""
+    chosen = f"""
+        SELECT {_INCIDENT} FROM findings
+        WHERE status = 'open' AND (
+            attempt || ':' || job IN (SELECT unnest($attempts::VARCHAR[]))
+            OR epoch(stored_at) >= $since AND job NOT IN (SELECT job FROM jobs)
+        ) ORDER BY stored_at DESC, id LIMIT $most
+    """
+    attempts = [f"{job.attempt}:{job.job}" for job in jobs]
+    given = {"attempts": attempts, "since": since_s, "most": _FINDINGS_READ}
+    return _brief(store, f"{_INCIDENT} IN ({chosen})", given)
+
+
+def costliest_incidents(store: Database, page: Page, without: Iterable[Finding] = ()) -> list[Finding]:
+    """All findings of a page of incidents, by GPU-hours lost. Those of `without` are passed over."""
+    chosen = f"""
+        SELECT {_INCIDENT} AS name FROM findings WHERE name NOT IN (SELECT unnest(?::VARCHAR[])) GROUP BY name
+        ORDER BY coalesce(sum(gpu_hours_lost), 0) DESC, max(stored_at) DESC, name {page.sql}
+    """
+    return _brief(store, f"{_INCIDENT} IN ({chosen})", [[one.incident or one.id for one in without]])
+
+
+def _brief(store: Database, condition: str, parameters: Parameters) -> list[Finding]:
+    """With only the advice for evidence."""
+    with store.transaction():
+        chosen = row_ids(store, condition, parameters)
+        rows = store.rows(
+            f"SELECT * REPLACE (evidence ->> 'advice' AS evidence) FROM findings WHERE {chosen} "
+            "ORDER BY stored_at DESC, id"
+        )
     return [from_plain(Finding, row | {"evidence": {"advice": row["evidence"] or ""}}) for row in rows]
 
 
 def incident_count(store: Database) -> int:
-    sql = "SELECT count(DISTINCT coalesce(nullif(incident, ''), id)) AS count FROM findings"
-    return int(store.rows(sql)[0]["count"])
+    return int(store.query(f"SELECT count(DISTINCT {_INCIDENT}) FROM findings").item())
 
 
 def incident_findings(store: Database, finding: Finding) -> list[Finding]:
@@ -130,8 +189,10 @@ def nodes_of_ranks(store: Database, finding: Finding, ranks: Iterable[int]) -> d
     return dict(store.query(sql, [finding.job, finding.attempt, list(ranks)]).rows())
 
 
-def attempts_on(store: Database, node: str) -> set[tuple[str, int]]:
-    return set(store.query("SELECT DISTINCT job, attempt FROM placements WHERE node = ?", [node]).rows())
+def attempts_on(store: Database, node: str, most: int) -> list[KnownJob]:
+    """The newest first."""
+    condition = "(job, attempt) IN (SELECT (job, attempt) FROM placements WHERE node = ?)"
+    return _known_jobs(store, condition, [node], Page(most).sql)
 
 
 def plan_list(store: Database, most: int) -> list[dict[str, object]]:

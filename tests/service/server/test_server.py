@@ -11,14 +11,17 @@ from laggard.ingest.live.tail import Tailer
 from laggard.pipeline import Pipeline
 from laggard.schema.config import Config
 from laggard.schema.errors import LaggardError
+from laggard.schema.results import Results
+from laggard.service.client import Client
 from laggard.service.context import Service
-from laggard.service.http import app
+from laggard.service.http import app, bodies
 from laggard.service.http.access import may_change, token_for
 from laggard.service.server import run as server
 from laggard.service.worker.jobs import JobPipelines
 from laggard.store import Store
+from laggard.store.results import Page
 from tests.service.live import comparable, until_read
-from tests.store.samples import results
+from tests.store.samples import finding, job, results
 
 
 @pytest.fixture
@@ -40,9 +43,9 @@ def served(tmp_path, monkeypatch):
             yield service, url
 
 
-def status(url, path, method="GET", **headers):
-    connection = http.client.HTTPConnection(url.removeprefix("http://"))
-    connection.request(method, path, headers=headers)
+def status(url, path, method="GET", body=None, **headers):
+    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=30)
+    connection.request(method, path, body, headers)
     code = connection.getresponse().status
     connection.close()
     return code
@@ -87,6 +90,47 @@ def test_a_token_guards_all_but_healthz(served, cli, monkeypatch):
     assert "LAGGARD_TOKEN" in cli("findings", "--url", url).err
     monkeypatch.setenv("LAGGARD_TOKEN", "right")
     assert cli("findings", "--url", url).status == 0
+
+
+def test_a_body_is_refused_unread_without_the_token_or_over_the_limit(served, monkeypatch):
+    service, url = served
+    service.token = "right"
+    promised = {"Content-Length": "300000000"}  # It never comes, so a server that waits for it times out.
+    assert status(url, "/v1/orders", "POST", **promised) == 401
+    assert status(url, "/v1/orders", "POST", Authorization="Bearer right", **promised) == 413
+    monkeypatch.setattr(bodies, "MAX_BODY_BYTES", 10)
+    assert status(url, "/v1/orders", "POST", iter([b"[1, 2, 3,", b"4]"]), Authorization="Bearer right") == 413
+
+
+def test_a_bad_body_gets_a_4xx(served):
+    service, url = served
+    service.token = "right"
+    headers = {"Authorization": "Bearer right", "Content-Type": "application/json"}
+    order = b'{"verb": "quarantine", "who": "ada", "node": "n1", "reason": %s}'
+    sweep = b'{"measurements": [{"test": "matmul", "setup": "", "nodes": ["n1"], "device": "", "value": %s}]}'
+    for value in (b"NaN", b"-Infinity", b"1e999", rb'"\ud800"', b'"\xff"', b'"cut', b"[" * 100_000):
+        for path, body in {"orders": order, "sweeps": sweep, "plans": b'{"format": 1, "flows": %s}'}.items():
+            assert status(url, f"/v1/{path}", "POST", body % value, **headers) == 422, (path, value[:10])
+    assert status(url, "/v1/orders", "POST", order % '"é"'.encode(), **headers) == 200
+
+
+def test_pages_add_up_to_the_whole_list(served):
+    service, url = served
+    later = [
+        finding(id=f"f{n}", job=f"j{n % 2}", detected_at=f"2026-03-0{n + 1}T00:00:00Z") for n in range(5)
+    ]
+    service.store.write(Results([job(job="j0", ended=True), job(job="j1")], later))
+    client = Client(url)
+    for selection, newest in [({}, {"f4", "f3"}), ({"open": True}, {"f3", "f1"})]:
+        whole = client.get("/v1/findings", **selection)["findings"]
+        pages = [client.get("/v1/findings", limit=2, offset=at, **selection) for at in (0, 2, 4)]
+        assert {one["id"] for one in pages[0]["findings"]} == newest
+        assert sorted(one["id"] for page in pages for one in page["findings"]) == sorted(
+            f["id"] for f in whole
+        )
+        assert {page["total"] for page in pages} == {len(whole)}
+    assert service.store.frame("step_times", Page(1, 1))["step"].to_list() == [2]
+    assert [status(url, f"/v1/tables/step_times?{query}") for query in ("limit=1", "limit=-1")] == [200, 422]
 
 
 def test_any_address_but_loopback_needs_a_token(tmp_path, monkeypatch):

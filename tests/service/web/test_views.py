@@ -112,6 +112,16 @@ def test_a_silent_or_unknown_job_never_reads_as_all_clear(store):
     assert text(store).startswith("Cannot tell")
 
 
+def test_what_the_overview_leaves_out_is_on_later_pages(store):
+    old = [finding(f"f{n}", job=f"j{n}", status="resolved", gpu_hours_lost=n) for n in range(130)]
+    store.write(Results([job(one.job) for one in old], old))
+    assert "105 more incidents" in text(store) and "Summary of f129." in text(store)
+    pages = [set(re.findall(r"Summary of (\w+)", text(store, f"incidents?page={n}"))) for n in (1, 2)]
+    assert pages == [{one.id for one in old[30:]}, {one.id for one in old[:30]}]
+    assert len(re.findall(r"\bj\d+", text(store, "jobs?page=2"))) == 30
+    assert "the last is 2" in text(store, "jobs?page=3")
+
+
 def test_a_job_with_only_dumps_says_what_it_cannot_draw(store):
     store.write(Results([job(steps=0, nodes=0)], [finding("a", kind="rank_hang", ranks=[3])]))
     assert re.search("No step times are stored.*No times per rank", text(store, "job?name=llm&attempt=0"))

@@ -10,6 +10,7 @@ from laggard.schema.queries import NotFoundError
 from laggard.service.context import Service
 from laggard.service.http import dashboard, metrics, nodes, plans, results
 from laggard.service.http.access import ServiceDep, may_read
+from laggard.service.http.bodies import BodyGuard
 
 ROUTERS: list[APIRouter] = [results.router, metrics.router, nodes.router, plans.router, dashboard.router]
 
@@ -19,6 +20,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Laggard", openapi_url=None)
     app.state.service = service
     app.add_exception_handler(LaggardError, _refuse)
+    app.add_middleware(BodyGuard, service=service)
     app.get("/healthz")(_healthz)
     for router in ROUTERS:
         app.include_router(router, dependencies=[Depends(may_read)])

@@ -4,10 +4,12 @@ from laggard.comparison import wording
 from laggard.comparison.changes import compare_runs
 from laggard.service.web.markup import link, render
 from laggard.service.web.view_data import ViewData
+from laggard.store.results import Page
 from laggard.store.runs import read_run
-from laggard.store.views import KnownJob
+from laggard.store.views import KnownJob, known_jobs
 
 _OFFERED = 3
+_RECENT_JOBS = 200
 _RANKS_SHOWN = 50
 
 
@@ -27,7 +29,10 @@ def comparable(data: ViewData, job: KnownJob) -> list[tuple[KnownJob, str]]:
     """A few runs to compare a job with, and their links: its other attempts, then jobs of its size."""
     if not job.step_seconds:
         return []
-    others = [other for other in data.jobs.values() if other.step_seconds and other is not job]
+    recent = (other for other in known_jobs(data.store, Page(_RECENT_JOBS)) if other.job != job.job)
+    others = [
+        other for other in (*data.attempts(job.job).values(), *recent) if other.step_seconds and other != job
+    ]
     others.sort(key=lambda other: (other.job != job.job, other.ranks != job.ranks))
     return [
         (

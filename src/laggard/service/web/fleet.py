@@ -22,7 +22,7 @@ def fleet(data: ViewData) -> str:
     nodes = sorted(known.nodes, key=_natural_order)
     counts = Counter(node.state for node in nodes)
     unwell = [node for node in nodes if node.state != "healthy"]
-    incidents = incidents_of(data, views.brief_findings(data.store))
+    incidents = incidents_of(data, data.open_findings)
     blamed = {node: one for one in reversed(incidents) if one.current for node in one.nodes}
     return render(
         "fleet",
@@ -42,7 +42,6 @@ def fleet(data: ViewData) -> str:
 def node(data: ViewData, name: str) -> str:
     known = health.overview(data.store, name)
     incidents = by_cost(incidents_of(data, views.brief_findings(data.store, node=name)))
-    attempts = views.attempts_on(data.store, name)
     return render(
         "node",
         data=data,
@@ -52,7 +51,7 @@ def node(data: ViewData, name: str) -> str:
         history=known.history[::-1][:_ROWS],
         incidents=incidents[:_ROWS],
         blamed=any(one.current and name in one.nodes for one in incidents),
-        jobs=[job for key, job in data.jobs.items() if key in attempts][:_JOB_ROWS],
+        jobs=views.attempts_on(data.store, name, _JOB_ROWS),
     )
 
 

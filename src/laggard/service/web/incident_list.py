@@ -93,7 +93,7 @@ class IncidentView:
 
 def incident_of(data: ViewData, findings: Sequence[Finding]) -> IncidentView:
     lead = findings[0]
-    job = data.jobs.get((lead.job, lead.attempt))
+    job = data.attempts(lead.job).get(lead.attempt)
     current = lead.status == "open" and (job is None or data.is_open_work(lead, job))
     just_ended = not current and lead.status == "open" and job is not None and data.is_current(job)
     return IncidentView(standing(findings), job, current, just_ended)
@@ -101,7 +101,9 @@ def incident_of(data: ViewData, findings: Sequence[Finding]) -> IncidentView:
 
 def incidents_of(data: ViewData, findings: Iterable[Finding]) -> list[IncidentView]:
     """The most urgent first."""
-    return [incident_of(data, group) for group in by_incident(findings)]
+    groups = by_incident(findings)
+    data.load_jobs(group[0].job for group in groups)
+    return [incident_of(data, group) for group in groups]
 
 
 def by_cost(incidents: Iterable[IncidentView]) -> list[IncidentView]:

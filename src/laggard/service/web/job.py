@@ -26,7 +26,7 @@ _TALLEST_OVER_USUAL = 1.6
 
 
 def job(data: ViewData, name: str, attempt: int = 0, until: int | None = None) -> str:
-    known = data.jobs.get((name, attempt))
+    known = data.attempts(name).get(attempt)
     if known is None:
         raise NotFoundError(f"nothing is stored of a job {name!r}, attempt {attempt}")
     findings = [one for one in views.brief_findings(data.store, job=name) if one.attempt == attempt]
@@ -38,7 +38,7 @@ def job(data: ViewData, name: str, attempt: int = 0, until: int | None = None) -
         "job",
         data=data,
         job=known,
-        attempts=sorted(number for job, number in data.jobs if job == name),
+        attempts=sorted(data.attempts(name)),
         incidents=incidents,
         unlisted=len(ranked) - len(incidents),
         whole=whole,

@@ -6,6 +6,7 @@ from laggard.service.web.markup import render
 from laggard.service.web.view_data import ViewData
 from laggard.store import views
 from laggard.store.health import load_fleet
+from laggard.store.results import Page
 
 _CARDS = 4
 _CURRENT_ROWS = 100
@@ -14,17 +15,16 @@ _JOB_ROWS = 100
 
 
 def overview(data: ViewData) -> str:
-    store = data.store
-    running = [job for job in data.jobs.values() if data.is_current(job)]
-    incidents = incidents_of(data, views.brief_findings(store, current=[job.job for job in running]))
+    store, running = data.store, data.running
+    incidents = incidents_of(data, data.open_findings)
     urgent = [one for one in incidents if one.needs_action]
-    ranked = by_cost(incidents)
-    current = [one for one in ranked if one.current]
-    past = [one for one in ranked if not one.current][:_PAST_ROWS]
+    current = by_cost(one for one in incidents if one.current)
+    earlier = views.costliest_incidents(store, Page(_PAST_ROWS), without=(one.lead for one in current))
+    past = by_cost(incidents_of(data, earlier))
     # An incident that needs a person is always listed, however little it costs.
     listed = current[:_CURRENT_ROWS] + [one for one in current[_CURRENT_ROWS:] if one.needs_action]
     jobs = sorted(running, key=lambda job: VERDICTS.index(job.verdict))
-    jobs += [job for job in data.jobs.values() if not data.is_current(job)]
+    jobs += [job for job in views.known_jobs(store, Page(_JOB_ROWS)) if not data.is_current(job)]
     read, fleet = store.input(), load_fleet(store)
     return render(
         "overview",
@@ -39,6 +39,7 @@ def overview(data: ViewData) -> str:
         blind=[job for job in running if job.verdict == "unknown" or data.silent_s(job)],
         stopped=[job for job in running if job.verdict in ("hung", "failed")],
         jobs=jobs[:_JOB_ROWS],
+        job_count=views.job_count(store),
         fleet=fleet,
         rows_read=read.rows,
         problems=input_problems(read),

@@ -6,21 +6,23 @@ from urllib.parse import parse_qsl
 
 from laggard.schema.errors import LaggardError
 from laggard.schema.queries import NotFoundError
-from laggard.service.web import compare, evaluation, fabric, fleet, incident, job, overview
+from laggard.service.web import compare, evaluation, fabric, fleet, history, incident, job, overview
 from laggard.service.web.markup import render
 from laggard.service.web.view_data import ViewData
 
 _VIEWS: dict[str, Callable[..., str]] = {
     "overview": overview.overview,
     "incident": incident.incident,
+    "incidents": history.incidents,
     "job": job.job,
+    "jobs": history.jobs,
     "compare": compare.compare,
     "fleet": fleet.fleet,
     "node": fleet.node,
     "fabric": fabric.fabric,
     "evaluation": evaluation.evaluation,
 }
-_NUMBERS = ("attempt", "base_attempt", "until")
+_NUMBERS = ("attempt", "base_attempt", "until", "page")
 
 
 def draw(data: ViewData, address: str) -> str:
