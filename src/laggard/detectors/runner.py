@@ -18,6 +18,7 @@ from laggard.detectors.signals.own_time import TokenCost
 from laggard.detectors.signals.recent_steps import RecentSteps
 from laggard.detectors.signals.step_sample import StepReducer, steps_of
 from laggard.detectors.slow_network.collectives import SlowCollectiveDetector
+from laggard.detectors.slow_network.inferred_traffic import InferredTraffic
 from laggard.detectors.slow_network.sends import SendTimes
 from laggard.detectors.slow_network.slow_sends import SlowSendDetector
 from laggard.detectors.slow_network.transfers import SlowTransferDetector
@@ -50,6 +51,7 @@ DETECTORS: dict[str, type[JobDetector]] = {
     "Workload": ImbalanceDetector,
     "Summaries": Summaries,
     "SlowTransfers": SlowTransferDetector,
+    "InferredTraffic": InferredTraffic,
     "SendTimes": SendTimes,
     "SlowGroups": SlowCollectiveDetector,
     "SlowSends": SlowSendDetector,

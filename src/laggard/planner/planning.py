@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from laggard.fabric.arrays import NO_LINK, Ints, link_loads, padded, stack
+from laggard.fabric.arrays import NO_LINK, Flags, Ints, link_loads, padded, stack
 from laggard.fabric.clos import Clos
 from laggard.fabric.railx import RailX
 from laggard.fabric.settings import BYTES_PER_GBIT
@@ -26,16 +26,22 @@ def make_plan(
     demand: Demand,
     probes: LinkProbes | None = None,
     emulate_probes: bool = False,
-    previous: Plan | None = None,
+    previous: Plan | Ints | None = None,
+    leave: Flags | None = None,
 ) -> Plan:
-    """Links that the probes find faulty are failed in `fabric`."""
+    """Links that the probes find faulty are failed in `fabric`.
+
+    `previous` is a plan, or each connection's links. Those on a link to `leave` are placed afresh.
+    """
     notes = list(demand.notes)
     if probes and (faulty := probes.faulty_links()):
         fabric.set_speed(faulty, 0)
         notes.append(f"Left out, since probes were lost there: {listed([*map(fabric.link_name, faulty)])}.")
     flows = _connections(fabric, demand)
-    earlier = None if previous is None else _earlier_paths(fabric, demand, flows, previous)
-    routing = choose_paths(fabric, demand, probes.live_paths(demand) if probes else None, earlier)
+    kept = earlier = planned_links(fabric, demand, previous) if isinstance(previous, Plan) else previous
+    if earlier is not None and leave is not None:
+        kept = np.where(np.append(leave, False)[earlier].any(axis=1, keepdims=True), NO_LINK, earlier)
+    routing = choose_paths(fabric, demand, probes.live_paths(demand) if probes else None, kept)
 
     ports: list[int | None] = [None] * flows.height
     if probes or emulate_probes:
@@ -83,10 +89,10 @@ def _connections(fabric: Clos | RailX, demand: Demand) -> pl.DataFrame:
     return pl.DataFrame(columns)
 
 
-def _earlier_paths(fabric: Clos | RailX, demand: Demand, flows: pl.DataFrame, previous: Plan) -> Ints:
+def planned_links(fabric: Clos | RailX, demand: Demand, previous: Plan) -> Ints:
     """A pair's connections are matched in order. New ones, and paths that are gone, get an empty row."""
     pair = ("job", "src", "src_nic", "dst", "dst_nic")
-    known = defaultdict(list)
+    flows, known = _connections(fabric, demand), defaultdict(list)
     for *key, path in previous.flows.select(*pair, "path").reverse().iter_rows():
         known[tuple(key)].append(path[1:-1])
     rows = []

@@ -8,6 +8,8 @@ from laggard.schema.findings import Finding, JobSummary
 from laggard.schema.tables import job_table
 
 _TEXT, _INT, _REAL = pl.String(), pl.Int64(), pl.Float64()
+INFERRED = "inferred "
+"""Begins the `connection` of traffic that follows from collectives, and was not measured."""
 
 # A later row replaces an earlier one with the same key. No key column is ever null.
 # fmt: off

@@ -63,6 +63,31 @@ class Sweeps(Settings):
     cpu_only_tolerance: float = Field(default=0.60, gt=0)
 
 
+class Replans(Settings):
+    # Gets `{plan}`, a file as `laggard plan --json` prints it, and `{id}`.
+    command: Command = ()
+    webhook: SecretStr | None = None
+    # A finding is revised every few steps, and its first guess at the place may not stand.
+    settle_s: float = Field(default=20.0, ge=0)
+    # Each move interrupts a connection.
+    min_interval_s: float = Field(default=30.0, ge=0)
+    # Congestion lasts about 24 minutes, and a link that carries nothing cannot show that it has healed.
+    hold_s: float = Field(default=1800.0, ge=0)
+    # For a finding that names no cable. One bad cable takes two, and a second fault or a spine may take more.
+    trials: int = Field(default=4, ge=0)
+    # A trial moves every connection, so it is made only for a loss well above a step's noise.
+    min_slowdown: float = Field(default=1.02, gt=1)
+    # How long a plan may take to be accepted, and how long after a failure the next is made.
+    retry_s: float = Field(default=300.0, gt=0)
+
+    @field_validator("webhook")
+    @classmethod
+    def _is_http(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is not None and not url.get_secret_value().startswith(("http://", "https://")):
+            raise ValueError("it must start with http:// or https://")
+        return url
+
+
 class Repair(Settings):
     name: str = Field(min_length=1)
     # Without a command, the node is held for a person to do it.
@@ -111,6 +136,7 @@ class PolicyConfig(Settings):
 
     caps: Caps = Field(default_factory=Caps)
     restart: Restarts = Field(default_factory=Restarts)
+    replan: Replans = Field(default_factory=Replans)
     sweep: Sweeps = Field(default_factory=Sweeps)
     # Guard's escalation: each repair is more invasive than the last, and is followed by a sweep.
     repairs: tuple[Repair, ...] = Field(
