@@ -15,6 +15,7 @@ from laggard.sim.layout import ParallelLayout
 from laggard.sim.network import Wire
 from laggard.sim.outbox import Outbox
 from laggard.sim.positions import MESSAGES, SequenceCounts, while_running
+from laggard.sim.sampling import StepPicker
 from laggard.sim.scenario import Scenario
 from laggard.sim.timeline import StepTimeline
 from laggard.sim.traffic import PIPELINE_TRAFFIC, Traffic
@@ -84,7 +85,7 @@ class Reporter:
     ) -> None:
         self._telemetry, self._hardware, self._layout = scenario.telemetry, hardware, layout
         self._gpus, self._nodes, self._writer = gpus, gpus // hardware.gpus_per_node, writer
-        self._seed = scenario.seed
+        self._seed, self._timed = scenario.seed, StepPicker(scenario.telemetry.timed_every, layout)
         spread_s = min(_HEARTBEAT_SPREAD_S, self._telemetry.heartbeat_s / 2)
         self._beat_delay_s = stream(scenario.seed, layout.spec.name, "beats").uniform(
             0, spread_s, layout.world
@@ -127,10 +128,12 @@ class Reporter:
     def report(self, batch: StepBatch, traffic: Traffic) -> None:
         wants = self._writer.wants
         origin_ns = self._hardware.clock_ns(self._nodes, batch.bounds_s[:, None])
+        own_s = batch.work.compute_s + batch.work.input_s
+        timed = self._timed.choose(batch.steps, batch.since_start, batch.timeline.step_s, own_s)
         if wants("steps"):
-            self._steps(batch, origin_ns)
+            self._steps(batch, origin_ns, timed)
         if wants("collectives"):
-            self._collectives(batch, origin_ns[:-1])
+            self._collectives(batch, origin_ns[:-1], timed)
         if wants("transfers"):
             self._transfers(batch, origin_ns[:-1], traffic)
         if wants("stacks"):
@@ -146,14 +149,10 @@ class Reporter:
     def _phases(self, phases: Ints, width: int) -> pl.Series | None:
         return _PHASES.gather(np.repeat(phases, width)) if self._telemetry.phases else None
 
-    def _timed(self, steps: Ints) -> Flags:
-        """The steps that the recorder would time."""
-        return np.asarray(steps * _GOLDEN_RATIO % 1 * self._telemetry.timed_every < 1)
-
-    def _steps(self, batch: StepBatch, bounds_ns: Ints) -> None:
+    def _steps(self, batch: StepBatch, bounds_ns: Ints, timed: Flags) -> None:
         work = batch.work
         own_s = {"compute_ns": work.compute_s + work.saving_s, "input_ns": work.input_s, "gc_ns": work.gc_s}
-        untimed = np.flatnonzero(np.repeat(~self._timed(batch.steps), self._layout.world))
+        untimed = np.flatnonzero(np.repeat(~timed, self._layout.world))
         timers = {name: pl.Series(nanoseconds(s).ravel()).scatter(untimed, None) for name, s in own_s.items()}
         self._writer.post(
             "steps",
@@ -202,14 +201,13 @@ class Reporter:
             step=step,
         )
 
-    def _collectives(self, batch: StepBatch, origin_ns: Ints) -> None:
+    def _collectives(self, batch: StepBatch, origin_ns: Ints, timed: Flags) -> None:
         summed = self._telemetry.summed
         for span in batch.timeline.spans:
             exchange, ranks = span.exchange, self._layout.ranks[span.ranks]
             count = exchange.count if summed else 1
             rows, done = np.divmod(np.arange(0, len(batch.steps) * exchange.count, count), exchange.count)
-            timed = self._timed(batch.steps[rows])
-            rows, done = rows[timed], done[timed]
+            rows, done = rows[timed[rows]], done[timed[rows]]
             if summed:
                 sums_s = span.start_s, span.end_s, span.duration_s, span.blocked_s
                 start_s, end_s, duration_s, blocked_s = (times_s[rows] for times_s in sums_s)

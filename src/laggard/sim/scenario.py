@@ -87,8 +87,8 @@ class Telemetry(Settings):
     roles: bool = True
     phases: bool = True
     paths: bool = True
-    timed_every: int = Field(default=1, ge=1, le=1024)
-    """As the recorder does, time one step in this many. The others have no own time and no collectives."""
+    timed_every: Annotated[int, Field(ge=1, le=1024)] | Literal["auto"] = 1
+    """Time one step in this many, or as the recorder would. The others have no own time or collectives."""
     heartbeat_s: Interval = 10
     counters_s: Interval = 30
     counters_lag_s: Seconds = 0
