@@ -10,6 +10,7 @@ from laggard.service.web.charts import Figure
 from laggard.service.web.compare import comparable
 from laggard.service.web.heat_map import node_maps
 from laggard.service.web.incident_list import IncidentView, by_cost, incidents_of
+from laggard.service.web.job_history import history_chart
 from laggard.service.web.markup import render
 from laggard.service.web.view_data import ViewData
 from laggard.store import views
@@ -29,7 +30,8 @@ def job(data: ViewData, name: str, attempt: int = 0, until: int | None = None) -
     known = data.attempts(name).get(attempt)
     if known is None:
         raise NotFoundError(f"nothing is stored of a job {name!r}, attempt {attempt}")
-    findings = [one for one in views.brief_findings(data.store, job=name) if one.attempt == attempt]
+    of_job, attempts = views.brief_findings(data.store, job=name), sorted(data.attempts(name))
+    findings = [one for one in of_job if one.attempt == attempt]
     ranked = by_cost(incidents_of(data, findings))
     incidents = ranked[:_ROWS]
     whole = views.stored_steps(data.store, name, attempt)
@@ -38,7 +40,8 @@ def job(data: ViewData, name: str, attempt: int = 0, until: int | None = None) -
         "job",
         data=data,
         job=known,
-        attempts=sorted(data.attempts(name)),
+        attempts=attempts,
+        history_chart=history_chart(data.store, name, attempts, of_job),
         incidents=incidents,
         unlisted=len(ranked) - len(incidents),
         whole=whole,
