@@ -114,11 +114,11 @@ class Site(ExitStack):
         self.flags = ["--kafka", address, "--topic", self.topic, "--config", self.config_file]
         self.configure()
 
-    def configure(self, kafka=None, service=None):
+    def configure(self, kafka=None, service=None, more=""):
         quick = {"partitions": 2, "session_timeout_s": 3, "snapshot_every_s": 0.5, "retry_s": PATIENCE_S}
         sections = {"kafka": quick | (kafka or {}), "service": {"job_silence_s": 3600} | (service or {})}
         lines = [f"{name}.{k} = {json.dumps(v)}" for name, keys in sections.items() for k, v in keys.items()]
-        self.config_file.write_text("\n".join(lines))
+        self.config_file.write_text("\n".join([*lines, more]))
         self.config = load_config(self.config_file)
 
     @property

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -25,6 +26,7 @@ from laggard.schema.errors import LaggardError
 
 if TYPE_CHECKING:
     from laggard.kafka.broker import Broker
+    from laggard.kafka.publisher import Publisher
     from laggard.schema.tables import Batch
 
 DEFAULT_TOPIC = "laggard"
@@ -51,11 +53,18 @@ def start_logging() -> None:
 
 
 def send_and_report(broker: "Broker", batches: "Iterable[Batch]", as_json: bool) -> None:
+    with publishing(broker, as_json) as publisher:
+        for batch in batches:
+            publisher.send(batch)
+
+
+@contextmanager
+def publishing(broker: "Broker", as_json: bool) -> "Iterator[Publisher]":
+    """Says at its end how much was sent."""
     from laggard.kafka.publisher import Publisher
 
     with Publisher(broker) as publisher:
-        for batch in batches:
-            publisher.send(batch)
+        yield publisher
     if as_json:
         print_json({"topic": broker.topic, "rows": publisher.rows, "messages": publisher.messages})
     else:
@@ -153,7 +162,8 @@ def serve(
     Example: laggard serve --kafka 127.0.0.1:9092
     """
     from laggard.detectors.users.loading import with_detectors
-    from laggard.planner.topology import load_switches
+    from laggard.fabric.clos import Clos
+    from laggard.planner.topology import load_fabric
     from laggard.schema.config import load_config
     from laggard.service.context import Service
     from laggard.service.http.access import token_for
@@ -169,10 +179,11 @@ def serve(
     if until_idle is not None and (math.isnan(until_idle) or not (kafka or follow)):
         raise LaggardError("--until-idle needs a number of seconds, and --kafka or --follow")
     settings, token = with_detectors(load_config(config), detector or ()), token_for(host, token_file)
-    switches = load_switches(fabric)
+    network = load_fabric(fabric) if fabric else None
+    switches = network if isinstance(network, Clos) else None
     start_logging()
     with run.listen(host, port) as listener, Store.open(db) as store:
-        service = Service(store, settings, token, fabric=switches)
+        service = Service(store, settings, token, fabric=switches, network=network)
         feed = []
         if kafka:
             feed = kafka_feed(service, kafka, topic, model, until_idle)

@@ -1,13 +1,22 @@
 """`laggard simulate`."""
 
 import shlex
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from laggard.cli.common import ConfigOption, JsonFlag, plain, print_json, print_table, progress_bar
-from laggard.cli.serve import DEFAULT_TOPIC, MaybeKafkaOption, TopicOption, send_and_report
+from laggard.cli.managed import print_log, print_paces
+from laggard.cli.serve import (
+    DEFAULT_TOPIC,
+    MaybeKafkaOption,
+    TopicOption,
+    publishing,
+    send_and_report,
+    start_logging,
+)
 from laggard.schema.errors import LaggardError
 
 if TYPE_CHECKING:
@@ -34,6 +43,13 @@ def simulate(
     unique_jobs: Annotated[
         bool, typer.Option("--unique-jobs", help="With --kafka: add the time to job names, for a second run.")
     ] = False,
+    managed: Annotated[
+        bool,
+        typer.Option(
+            "--managed",
+            help="Drain, restart and re-plan: with --out in this process, with --kafka by the server.",
+        ),
+    ] = False,
     config: ConfigOption = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same telemetry.")] = None,
     nodes: Annotated[int | None, typer.Option(help="Nodes in the cluster.")] = None,
@@ -45,7 +61,8 @@ def simulate(
 
     Example: laggard simulate mixed --out run/ --seed 7
     """
-    from laggard.api.simulate import run_scenario
+    from laggard.api.simulate import run_managed, run_scenario
+    from laggard.schema.config import load_config
     from laggard.sim import built_in_scenarios, load_scenario
 
     if show_list:
@@ -60,16 +77,24 @@ def simulate(
     chosen = load_scenario(scenario, seed, nodes, steps)
     if kafka and out is None:
         from laggard.kafka.broker import Broker
-        from laggard.schema.config import load_config
         from laggard.service.emulator_feed import emulated_batches
+        from laggard.service.managed.emulator_side import obey_server
 
-        batches = emulated_batches(chosen, speed, unique_jobs)
-        send_and_report(Broker(kafka, topic, load_config(config).kafka), batches, as_json)
+        broker = Broker(kafka, topic, load_config(config).kafka)
+        if managed:
+            start_logging()
+            with publishing(broker, as_json) as publisher:
+                obey_server(broker, publisher, chosen, speed, unique_jobs)
+        else:
+            send_and_report(broker, emulated_batches(chosen, speed, unique_jobs), as_json)
         return
     if kafka or out is None:
         raise LaggardError("say where to write: either --out DIR or --kafka B")
     with progress_bar() as on_progress:
-        recording = run_scenario(chosen, out, on_progress)
+        if managed:
+            recording = run_managed(chosen, out, load_config(config), on_progress)
+        else:
+            recording = run_scenario(chosen, out, on_progress)
     _print_recording(recording, as_json)
 
 
@@ -83,14 +108,26 @@ def _print_list(scenarios: dict[str, str], as_json: bool) -> None:
 def _print_recording(recording: "Recording", as_json: bool) -> None:
     if as_json:
         sizes = {"gpus": recording.gpus, "seconds": round(recording.seconds, 3), "rows": recording.rows}
+        truth = [truth.public() for truth in recording.truth]
+        managed = {
+            "db": str(recording.db),
+            "log": [*map(asdict, recording.log)],
+            "jobs": [*map(asdict, recording.paces)],
+        }
         print_json(
-            {"path": str(recording.path), **sizes, "truth": [truth.public() for truth in recording.truth]}
+            {"path": str(recording.path), **sizes, "truth": truth, **(managed if recording.db else {})}
         )
         return
     print(plain(f"{emulated(recording)} in {recording.path}.\n"))
     if recording.truth:
         print_table(["job", "injected", "where", "steps"], map(truth_cells, recording.truth))
         print()
+    if recording.db:
+        print_log(recording.log)
+        print()
+        print_paces(recording.paces)
+        print(plain(f"\nFor its charts: {shlex.join(['laggard', 'report', '--db', str(recording.db)])}"))
+        return
     print(plain(f"To diagnose it: {shlex.join(['laggard', 'replay', str(recording.path)])}"))
 
 

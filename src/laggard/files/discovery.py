@@ -13,8 +13,8 @@ from laggard.schema.errors import LaggardError
 
 STDIN = Path("-")
 
-# Ground truth must never reach a detector, so these are not even opened.
-_PASSED_OVER = re.compile(r"(truth|manifest)([-_.].*)?", re.IGNORECASE)
+# Ground truth must never reach a detector, so these are not even opened. Nor are our own results.
+_PASSED_OVER = re.compile(r"(truth|manifest)([-_.].*)?|.*\.duckdb(\.wal)?", re.IGNORECASE)
 
 Skip = Callable[[Path, str], None]
 

@@ -41,8 +41,8 @@ class Actuator:
             unsent = Outcome("done", "no scheduler is set, so only the exclude list and webhooks show it")
             return unsent if action.kind in ("drain", "resume") else NO_COMMAND
         outcome = self.scheduler.carry_out(action)
-        if outcome and outcome.measurements:
-            return replace(outcome, verdicts=tuple(self.judge(SweepReadings(list(outcome.measurements)))))
+        if outcome and outcome.readings:
+            return replace(outcome, verdicts=tuple(self.judge(outcome.readings)))
         return outcome
 
     def _command_for(self, action: Action) -> Sequence[str]:

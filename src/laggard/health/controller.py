@@ -33,11 +33,11 @@ class Controller(ABC):
         scheduler: Scheduler | None,
         commands: Commands | None,
         clock: Callable[[], float],
-        leaves: Mapping[str, Sequence[str]],
+        leaves: dict[str, list[str]],
     ) -> None:
         """`leaves` gives the leaf of each rail of each node. `commands` runs those that the policy has."""
         self._policy, self.scheduler, self._commands = policy, scheduler, commands
-        self._clock, self.leaves = clock, leaves
+        self.clock, self.leaves = clock, leaves
         self._actuator = Actuator(policy, scheduler, commands, self._judge)
         self.scheduler_up = True
 
@@ -57,18 +57,18 @@ class Controller(ABC):
         return {}
 
     def _decide(self, fleet: Fleet, findings: Sequence[Finding]) -> None:
-        self._commit(fleet, decide(fleet, self._observe(fleet, findings), self._policy, self._clock()))
+        self._commit(fleet, decide(fleet, self._observe(fleet, findings), self._policy, self.clock()))
 
     def _act(self) -> None:
         fleet = self._load()
         self._actuator.cancel_all_but(fleet.pending)
         if not self._policy.acts:
             return
-        due = [action for action in fleet.pending.values() if action.retry_s <= self._clock()]
+        due = [action for action in fleet.pending.values() if action.retry_s <= self.clock()]
         done = {action.id: outcome for action in due if (outcome := self._actuator.carry_out(action))}
         if done:
             seen = self._observe(fleet, [], ask=any(outcome.verdicts for outcome in done.values()))
-            self._commit(fleet, outcomes.settle(fleet, done, seen, self._policy, self._clock()))
+            self._commit(fleet, outcomes.settle(fleet, done, seen, self._policy, self.clock()))
 
     def _observe(self, fleet: Fleet, findings: Sequence[Finding], ask: bool | None = None) -> Observation:
         """The scheduler is asked only when its answer can matter."""

@@ -1,4 +1,4 @@
-"""Connections to the brokers, and the four topics."""
+"""Connections to the brokers, and the topics."""
 
 import logging
 import os
@@ -152,10 +152,14 @@ class Broker:
         return self._ensure([self.topic])[0]
 
     def topics(self) -> Topics:
-        return Topics(*self._ensure(self._wanted()))
+        return Topics(*self._ensure(self.topic + end for end in ("", ".results", ".state", ".dead")))
+
+    def orders_topic(self) -> Topic:
+        """Only a managed emulator and its server make it."""
+        return self._ensure([f"{self.topic}.orders"])[0]
 
     def _wanted(self) -> dict[str, tuple[int, dict[str, object]]]:
-        """Each topic's partitions and settings, in the order of `Topics`."""
+        """Each topic's partitions and settings."""
         config = self.config
         results: dict[str, object] = {"retention.ms": round(config.results_retention_hours * _HOUR_MS)}
         telemetry = {
@@ -171,6 +175,7 @@ class Broker:
             f"{self.topic}.results": (1, results),
             f"{self.topic}.state": (config.partitions, state),
             f"{self.topic}.dead": (1, results),
+            f"{self.topic}.orders": (1, results),
         }
 
     def _ensure(self, names: Iterable[str]) -> list[Topic]:

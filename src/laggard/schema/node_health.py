@@ -121,7 +121,7 @@ class Outcome:
     """`theirs`: someone else has drained the node, so nothing was written."""
     detail: str = ""
     verdicts: tuple[SweepVerdict, ...] = ()
-    measurements: tuple[Measurement, ...] = ()
+    readings: SweepReadings | None = None
     """Of a sweep that the scheduler ran itself, for us to judge."""
 
 

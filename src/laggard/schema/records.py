@@ -27,6 +27,11 @@ def from_plain(kind: type[T], data: Mapping[str, Any]) -> T:
     return typing.cast(T, _adapter(kind).validate_python(data))  # type: ignore[arg-type]
 
 
+def to_plain(record: object) -> Any:
+    """Like `dataclasses.asdict`, with only the types of JSON."""
+    return _adapter(type(record)).dump_python(record, mode="json")  # type: ignore[arg-type]
+
+
 def jobs_frame(jobs: Iterable[JobSummary], *, with_accounts: bool = False) -> pl.DataFrame:
     return _frame(JobSummary, jobs, None if with_accounts else "account")
 

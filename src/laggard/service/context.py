@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING
 from laggard.detectors.model.online import Correction
 from laggard.detectors.slow_network.cluster import place_in_fabric
 from laggard.fabric.clos import Clos
+from laggard.fabric.railx import RailX
 from laggard.health.evidence import accused
+from laggard.health.schedulers.base import Scheduler
 from laggard.schema.config import Config
 from laggard.schema.queries import Selection
 from laggard.schema.results import Results
 from laggard.service.freshness import FeedStatus
 from laggard.service.node_health.loop import HealthLoop
+from laggard.service.replanning import Replanner
 from laggard.store import Store, stream
 
 if TYPE_CHECKING:
@@ -36,9 +39,15 @@ class Service:
     learned: Correction | None = None
     """What the labels have taught so far."""
     fabric: Clos | None = None
+    network: Clos | RailX | None = None
+    """What traffic is planned on. A finding can name switches only in `fabric`."""
+    scheduler: Scheduler | None = None
+    """An emulator's. The others follow from the config."""
     alarm: threading.Event = field(default_factory=threading.Event)
     """Set when a finding newly calls for a restart, so that the policy does not wait for its timer."""
     _alarmed: deque[tuple[str, ...]] = field(default_factory=lambda: deque(maxlen=_ALARMS_KEPT))
+    _replanner: Replanner | None = None
+    _making: threading.Lock = field(default_factory=threading.Lock)
 
     def write(self, results: Results) -> None:
         """Stores results. One job's slow network may explain another's, so the open ones are placed anew."""
@@ -64,8 +73,30 @@ class Service:
         running = (job.job for job in stream.live_jobs(self.store))
         return self.status.explain(running, self.health.deferred_nodes)
 
+    def use_fabric(self, fabric: Clos | RailX) -> None:
+        """For an emulator, which says what its fabric is."""
+        self.network, self.fabric = fabric, fabric if isinstance(fabric, Clos) else None
+        if self.replanner:
+            self.replanner.fabric = fabric
+        self.health.leaves = self.fabric.leaves_by_rail() if self.fabric else {}
+
+    def tick(self) -> None:
+        """One turn of each loop that acts. An emulator's time moves faster than their timers."""
+        self.health.tick(self.status.is_fresh)
+        if self.replanner:
+            self.replanner.tick(self.status.is_fresh)
+
+    @property
+    def replanner(self) -> Replanner | None:
+        with self._making:
+            if self.network and not self._replanner:
+                loop = self.health
+                self._replanner = Replanner(
+                    self.store, self.config.policy, self.network, loop.scheduler, loop.clock
+                )
+        return self._replanner
+
     @cached_property
     def health(self) -> HealthLoop:
-        return HealthLoop(
-            self.store, self.config.policy, leaves=self.fabric.leaves_by_rail() if self.fabric else None
-        )
+        leaves = self.fabric.leaves_by_rail() if self.fabric else None
+        return HealthLoop(self.store, self.config.policy, leaves=leaves, scheduler=self.scheduler)

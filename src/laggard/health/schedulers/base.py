@@ -25,6 +25,9 @@ class Scheduler(ABC):
 
     applies_plans = False
 
+    def __str__(self) -> str:
+        return type(self).__name__
+
     @abstractmethod
     def machines(self) -> dict[str, Machine]: ...
 
@@ -33,7 +36,7 @@ class Scheduler(ABC):
         """For the actions for which the user has given no command."""
 
     def apply_plan(self, plan: Plan) -> Outcome | None:
-        return Outcome("failed", f"{type(self).__name__} applies no plans")
+        return Outcome("failed", f"{self} applies no plans")
 
     def cancel_all_but(self, action_ids: Collection[str]) -> None:
         """Ends the work that it does for any other action."""
@@ -75,7 +78,7 @@ class DirectScheduler(Scheduler):
             reason = f"{reason} (adopted; it was: {machine.reason})"
         line = " ".join("".join(c if c.isprintable() else " " for c in reason).split())
         self._drain(name, line[:_REASON_CHARS])
-        return Outcome("done", f"drained in {type(self).__name__}")
+        return Outcome("done", f"drained in {self}")
 
     def resume(self, name: str) -> Outcome:
         machine = self.machines().get(name)
@@ -84,7 +87,7 @@ class DirectScheduler(Scheduler):
         if machine.drain == "theirs":
             return Outcome("theirs", machine.reason)
         self._resume(name, machine)
-        return Outcome("done", f"in service in {type(self).__name__}")
+        return Outcome("done", f"in service in {self}")
 
 
 class CommandLineScheduler(DirectScheduler):

@@ -7,20 +7,21 @@ from typing import Literal
 
 from laggard.health.schedulers.base import DirectScheduler
 from laggard.health.sweep.probe import ALL_RAILS, pair_rounds
-from laggard.schema.node_health import Action, Machine, Measurement, Outcome
+from laggard.schema.node_health import Action, Machine, Measurement, Outcome, SweepReadings
 from laggard.schema.plans import Plan
 
 Measure = Callable[[Sequence[str], Sequence[tuple[str, str]], bool], list[Measurement]]
 """Tests some nodes alone and some pairs together, rail by rail or else on all rails at once."""
+QueueState = Literal["running", "queued", "failed", "finished"]
 
 _IN_SERVICE = {idle: Machine(idle) for idle in (False, True)}
 
 
 @dataclass(frozen=True)
-class Allocation:
+class QueueEntry:
     nodes: Sequence[str]
     """In rank order. Only a running job holds them."""
-    state: Literal["running", "queued", "failed", "finished"]
+    state: QueueState
     started_s: float
     checkpoint_s: float | None
 
@@ -34,7 +35,7 @@ class ClusterModel(ABC):
     def clock_s(self) -> float: ...
 
     @abstractmethod
-    def allocations(self) -> Mapping[str, Allocation]: ...
+    def queue(self) -> Mapping[str, QueueEntry]: ...
 
     @abstractmethod
     def stop(self, job: str) -> None:
@@ -45,7 +46,7 @@ class ClusterModel(ABC):
         """Starts a queued job on some of these nodes, and says what changed. None if they are too few."""
 
     @abstractmethod
-    def sweep(self, nodes: Sequence[str], seconds: float) -> Sequence[Measurement]: ...
+    def sweep(self, nodes: Sequence[str], seconds: float) -> SweepReadings: ...
 
     @abstractmethod
     def repair_s(self, repair: str) -> float: ...
@@ -80,11 +81,19 @@ class EmulatedScheduler(DirectScheduler):
         self._work: dict[str, _Work] = {}
         self._outcomes: dict[str, Outcome] = {}
 
+    def __str__(self) -> str:
+        return "the emulator"
+
+    @property
+    def events(self) -> int:
+        """A count that rises whenever an action begins or ends."""
+        return len(self._work) + 2 * len(self._outcomes)
+
     def now_s(self) -> float:
         return self._cluster.clock_s()
 
     def checkpoints_s(self) -> Mapping[str, float]:
-        jobs = self._cluster.allocations()
+        jobs = self._cluster.queue()
         return {name: job.checkpoint_s for name, job in jobs.items() if job.checkpoint_s is not None}
 
     def machines(self) -> dict[str, Machine]:
@@ -125,7 +134,7 @@ class EmulatedScheduler(DirectScheduler):
 
     def requeue(self, job: str, exclude: Sequence[str], evidence_s: float) -> Outcome:
         """A job that has started since the evidence is left running."""
-        held = self._cluster.allocations().get(job)
+        held = self._cluster.queue().get(job)
         if held is None:
             return Outcome("failed", f"the emulator has no job named {job!r}")
         if held.state == "finished":
@@ -158,14 +167,12 @@ class EmulatedScheduler(DirectScheduler):
             return Outcome("failed", f"{taken[0]} is no longer idle")
         if action.kind == "repair":
             return _Work(action, self.now_s() + self._cluster.repair_s(action.repair), Outcome("done"))
-        measured = tuple(self._cluster.sweep(nodes, action.seconds))
-        return _Work(action, self.now_s() + action.seconds, Outcome("done", measurements=measured))
+        readings = self._cluster.sweep(nodes, action.seconds)
+        return _Work(action, self.now_s() + action.seconds, Outcome("done", readings=readings))
 
     def _busy(self) -> set[str]:
         busy = {name for work in self._work.values() for name in (work.action.node, *work.action.others)}
-        return busy.union(
-            *(job.nodes for job in self._cluster.allocations().values() if job.state == "running")
-        )
+        return busy.union(*(job.nodes for job in self._cluster.queue().values() if job.state == "running"))
 
     def _start(self, job: str) -> str | None:
         """A node that was only left out is used after all, if the job would otherwise wait."""

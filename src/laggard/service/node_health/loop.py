@@ -1,38 +1,21 @@
-"""Joins the store, the pure policy and the scheduler.
-
-The order is the guarantee: a decision is committed with its actions, then the actions are carried out, and
-then their outcomes are committed. After a crash in between, the same actions are asked for again, and each
-one finds out for itself whether it has already happened.
-"""
+"""The server's health loop: its state is in the store, and so are the findings that it assesses."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from laggard.health import orders, outcomes, schedulers
-from laggard.health.actuator import Actuator
 from laggard.health.commands import Commands
-from laggard.health.evidence import accused, network_suspects, unix_s
-from laggard.health.policy import decide
-from laggard.health.schedulers.base import SchedulerError
+from laggard.health.controller import Controller
+from laggard.health.evidence import accused, unix_s
+from laggard.health.schedulers.base import Scheduler
 from laggard.health.sweep.judge import judge
 from laggard.health.sweep.nccl_tests import UNNAMED
 from laggard.schema.config.policy import PolicyConfig
-from laggard.schema.findings import Finding
-from laggard.schema.node_health import (
-    Decision,
-    Entry,
-    Fleet,
-    Machine,
-    Observation,
-    Order,
-    SweepReadings,
-    SweepVerdict,
-)
+from laggard.schema.findings import Finding, JobSummary
+from laggard.schema.node_health import Decision, Entry, Fleet, Machine, Order, SweepReadings, SweepVerdict
 from laggard.store import Store, health
 
 log = logging.getLogger(__name__)
@@ -41,31 +24,32 @@ log = logging.getLogger(__name__)
 _OVERLAP_S = 60
 
 
-class HealthLoop:
+class HealthLoop(Controller):
     def __init__(
         self,
         store: Store,
         policy: PolicyConfig,
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] | None = None,
         leaves: dict[str, list[str]] | None = None,
+        scheduler: Scheduler | None = None,
     ) -> None:
-        """`leaves` gives the leaf of each rail of each node."""
-        self._leaves = leaves or {}
-        self._store, self._policy, self._clock = store, policy, clock
-        self._scheduler = schedulers.connect(policy)
-        self._commands = Commands(store.path.with_name(f"{store.path.name}.actions"))
-        self._actuator = Actuator(policy, self._scheduler, self._commands, self._judge)
+        """By default the scheduler is the one that the policy names, and the clock is the scheduler's."""
+        scheduler = scheduler or schedulers.connect(policy)
+        commands = Commands(store.path.with_name(f"{store.path.name}.actions"))
+        super().__init__(
+            policy, scheduler, commands, clock or (scheduler.now_s if scheduler else time.time), leaves or {}
+        )
+        self._store = store
         self._lock = threading.RLock()
         self._cursor = health.read_cursor(store)
         self._deferred: list[Finding] = []
-        self.scheduler_up = True
 
     def tick(self, is_fresh: Callable[[str], bool] = lambda _: True) -> None:
         """A finding is deferred until its job has caught up: until then an open one may be long over."""
         with self._lock:
             self._act()
             polled_s, fleet = time.time(), health.load_fleet(self._store)
-            updated_s = self._clock() - self._policy.max_evidence_age_s
+            updated_s = self.clock() - self._policy.max_evidence_age_s
             joined = {name for incident in fleet.memory.incidents for name in incident.findings}
             findings: list[Finding] = []
             deferred: list[Finding] = []
@@ -73,7 +57,7 @@ class HealthLoop:
                 is_history = unix_s(one.updated_at) < updated_s
                 (findings if is_history or one.id in joined or is_fresh(_key(one)) else deferred).append(one)
             self._deferred = deferred
-            self._commit(fleet, decide(fleet, self._observe(fleet, findings), self._policy, self._clock()))
+            self._decide(fleet, findings)
             self._cursor = health.Cursor(polled_s - _OVERLAP_S, [one.id for one in deferred])
             if findings or deferred:
                 health.write_cursor(self._store, self._cursor)
@@ -92,7 +76,7 @@ class HealthLoop:
         """Returns the lines that this adds to the log."""
         with self._lock:
             fleet, last = health.load_fleet(self._store), health.last_entry(self._store)
-            decision = orders.apply_order(fleet, order, self._policy, self._clock())
+            decision = orders.apply_order(fleet, order, self._policy, self.clock())
             if order.dry_run:
                 return decision.entries
             self._commit(fleet, decision)
@@ -104,20 +88,12 @@ class HealthLoop:
             verdicts, fleet = self._judge(readings), health.load_fleet(self._store)
             seen = self._observe(fleet, [], ask=True)
             named = [verdict for verdict in verdicts if not verdict.node.startswith(UNNAMED)]
-            self._commit(fleet, outcomes.accept_verdicts(fleet, named, seen, self._policy, self._clock()))
+            self._commit(fleet, outcomes.accept_verdicts(fleet, named, seen, self._policy, self.clock()))
             self.tick(lambda _: False)
             return verdicts
 
-    def _act(self) -> None:
-        fleet = health.load_fleet(self._store)
-        self._commands.stop_all_but(fleet.pending)
-        if not self._policy.acts:
-            return
-        due = [action for action in fleet.pending.values() if action.retry_s <= self._clock()]
-        done = {action.id: outcome for action in due if (outcome := self._actuator.carry_out(action))}
-        if done:
-            seen = self._observe(fleet, [], ask=any(outcome.verdicts for outcome in done.values()))
-            self._commit(fleet, outcomes.settle(fleet, done, seen, self._policy, self._clock()))
+    def _load(self) -> Fleet:
+        return health.load_fleet(self._store)
 
     def _commit(self, fleet: Fleet, decision: Decision) -> None:
         health.commit(self._store, fleet, decision)
@@ -126,58 +102,25 @@ class HealthLoop:
                 log.info("%s %s: %s", entry.node or "fleet", entry.event, entry.reason)
 
     def _judge(self, readings: SweepReadings) -> list[SweepVerdict]:
-        readings = replace(readings, leaves=readings.leaves or self._leaves)
+        readings = replace(readings, leaves=readings.leaves or self.leaves)
         verdicts = judge(readings, self._policy.sweep, health.read_measurements(self._store))
         passed = {verdict.node for verdict in verdicts if verdict.verdict == "pass"}
         good = [one for one in readings.measurements if passed.issuperset(one.nodes)]
         health.write_measurements(self._store, good)
         return verdicts
 
-    def _observe(self, fleet: Fleet, findings: list[Finding], ask: bool | None = None) -> Observation:
-        """The scheduler is asked only when its answer can matter."""
-        blaming = [finding for finding in findings if finding.status == "open" and accused(finding)]
-        if ask is None:
-            ask = (
-                bool(blaming)
-                or any(map(network_suspects, findings))
-                or any(node.out or node.sweep_when_idle for node in fleet.nodes.values())
-            )
-        machines = self._machines(fleet) if ask else None
-        spares = None
-        if self._scheduler and machines is not None:
-            spares = sum(machine.idle and machine.drain == "none" for machine in machines.values())
-        return Observation(
-            findings,
-            health.latest_attempts(self._store, (finding.job for finding in findings)),
-            health.gpu_uuids(self._store, blaming),
-            self._checkpoints({finding.job for finding in blaming}),
-            machines,
-            spares,
-            self._leaves,
-        )
+    def _latest_attempts(self, findings: Sequence[Finding]) -> dict[str, JobSummary]:
+        return health.latest_attempts(self._store, (finding.job for finding in findings))
+
+    def _gpu_uuids(self, findings: Sequence[Finding]) -> dict[tuple[str, str], dict[int, str]]:
+        return health.gpu_uuids(self._store, findings)
 
     def _machines(self, fleet: Fleet) -> dict[str, Machine] | None:
-        if self._scheduler is None:
-            busy = health.busy_by_node(self._store, time.time() - self._policy.max_evidence_age_s)
-            drains = {node.name: node.drain for node in fleet.nodes.values()}
-            return {name: Machine(not busy.get(name), drains.get(name, "none")) for name in busy | drains}
-        try:
-            machines = self._scheduler.machines()
-        except SchedulerError as error:
-            if self.scheduler_up:
-                log.warning("%s; no node is swept or returned until it answers", error)
-            self.scheduler_up = False
-            return None
-        self.scheduler_up = True
-        return machines
-
-    def _checkpoints(self, jobs: set[str]) -> dict[str, float]:
-        times = {}
-        if template := self._policy.restart.checkpoint_file:
-            for job in jobs:
-                with suppress(OSError, ValueError):
-                    times[job] = Path(template.replace("{job}", job)).stat().st_mtime
-        return times
+        if self.scheduler:
+            return super()._machines(fleet)
+        busy = health.busy_by_node(self._store, time.time() - self._policy.max_evidence_age_s)
+        drains = {node.name: node.drain for node in fleet.nodes.values()}
+        return {name: Machine(not busy.get(name), drains.get(name, "none")) for name in busy | drains}
 
 
 def _key(finding: Finding) -> str:

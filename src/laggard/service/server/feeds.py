@@ -6,6 +6,7 @@ from laggard.kafka.broker import Broker
 from laggard.pipeline import load_model
 from laggard.service.context import Service
 from laggard.service.doctor.collect import examine_files, examine_topic
+from laggard.service.managed.server_side import emulator_task
 from laggard.service.server.folder_feed import FolderFeed
 from laggard.service.server.kafka_feed import results_task
 from laggard.service.server.learning import learning_task
@@ -23,6 +24,7 @@ def kafka_feed(
         worker_task(broker, topics, service.config, loaded),
         results_task(broker, topics, service, until_idle_s),
         learning_task(service, loaded),
+        *([emulator_task(service, broker)] if service.config.policy.emulated else []),
     ]
 
 
