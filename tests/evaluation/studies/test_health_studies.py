@@ -3,7 +3,7 @@ import json
 import pytest
 
 from laggard.evaluation.studies import c4d, guard
-from laggard.evaluation.studies._fleet import assumptions
+from laggard.evaluation.studies._fleet import assumptions, episodes
 from laggard.evaluation.studies._fleet.faults import FaultCase, FaultSchedule, ScheduledFault, read_history
 
 HOUR_S = 3600
@@ -20,11 +20,15 @@ def rows(study):
 def test_closing_the_loop_wins_back_what_a_slow_gpu_and_a_hang_cost(monkeypatch):
     faults = [fault(2, 5, "lasting", kind="heat", factor=1.3), fault(5.2, 70, "broken", kind="network_hang")]
     monkeypatch.setattr(guard, "draw", lambda *_, **__: FaultSchedule(faults, days=1))
+    monkeypatch.setitem(episodes._STEPS_BEFORE, False, 48)
     found = rows(guard.run(True, lambda *_: None))
-    assert list(found) == ["burn_in", "sweep", "monitoring", "full", "oracle"]
+    assert list(found)[:6] == ["burn_in", "sweep", "monitoring", "full", "full_with_transfers", "oracle"]
     assert found["burn_in"]["goodput"] < found["full"]["goodput"] <= found["oracle"]["goodput"] < 1
     assert found["full"]["evictions"] == 2 and found["full"]["wrong_evictions"] == 0
     assert found["full"]["recovered"] >= 0.9
+    usual, alert = found["as assumed above"], found["people are fast and alert"]
+    assert usual["full"] == found["full"]["goodput"] and 0 < alert["gain_points"] < usual["gain_points"]
+    assert found["a restart takes 30 min"]["oracle"] < usual["oracle"]
 
 
 def test_downtime_adds_up_to_the_assumed_costs(tmp_path):
@@ -37,7 +41,12 @@ def test_downtime_adds_up_to_the_assumed_costs(tmp_path):
     (tmp_path / "history.json").write_text(json.dumps([event]))
     found = rows(c4d.run(True, lambda *_: None, tmp_path / "history.json"))
     parts = ("detection", "diagnosis", "restart", "lost_work")
-    expected_s = [assumptions.TIMEOUT_S, assumptions.People().hang_s, assumptions.RESTART_S, 0.2 * HOUR_S]
+    expected_s = [
+        assumptions.TIMEOUT_S,
+        assumptions.People().hang_s,
+        assumptions.Conditions().restart_s,
+        0.2 * HOUR_S,
+    ]
     assert [found["manual"][part] * 24 * HOUR_S for part in parts] == pytest.approx(expected_s)
     assert found["laggard"]["diagnosis"] == 0 and found["laggard"]["cut"] >= 0.3
 

@@ -5,20 +5,20 @@ from pathlib import Path
 from statistics import fmean
 
 from laggard.evaluation.studies._fleet import assumptions as assumed
-from laggard.evaluation.studies._fleet.assumptions import MINUTE_S, People
+from laggard.evaluation.studies._fleet.assumptions import FAST_PEOPLE, Conditions
 from laggard.evaluation.studies._fleet.faults import draw, read_history
 from laggard.evaluation.studies._fleet.management import Management
 from laggard.evaluation.studies._fleet.operation import RunTotals, operate
 from laggard.evaluation.studies._report import Column, Experiment, Plot, Row, Study
 from laggard.schema.progress import OnProgress
 
-_FAST = People(hang_s=15 * MINUTE_S, crash_s=5 * MINUTE_S)
+_FAST = Conditions(FAST_PEOPLE)
 # Each of ours follows the baseline that it is compared with.
 _WAYS = (
     Management("manual", "enhanced", "people"),
     Management("laggard", "enhanced", "detectors"),
-    Management("manual_fast", "enhanced", "people", _FAST),
-    Management("laggard_fast", "enhanced", "detectors", _FAST),
+    Management("manual_fast", "enhanced", "people", conditions=_FAST),
+    Management("laggard_fast", "enhanced", "detectors", conditions=_FAST),
 )
 _PARTS = {
     "detection": "detection",
@@ -42,7 +42,7 @@ def run(quick: bool, on_progress: OnProgress, history: Path | None = None) -> St
     else:
         runs = [draw(seed, days, cases, slowdowns=False) for seed in range(seeds)]
         source = f"Means over {seeds} x {days} emulated days. {assumed.failures()}"
-    rows = [_row(name, tallies) for name, tallies in operate(runs, _WAYS, on_progress).items()]
+    rows = [_row(way.name, tallies) for way, tallies in operate(runs, _WAYS, on_progress).items()]
     for manual, ours in zip(rows[::2], rows[1::2], strict=True):
         ours["cut"] = 1 - ours["downtime"] / manual["downtime"] if manual["downtime"] else None
     experiment = Experiment(
@@ -59,9 +59,9 @@ def run(quick: bool, on_progress: OnProgress, history: Path | None = None) -> St
         Plot("name", list(_PARTS), "share of job time"),
         setup=f"{runs[0].jobs} jobs of {assumed.NODES_PER_JOB * assumed.GPUS_PER_NODE} GPUs. manual: the "
         "job times out, and a person finds the node. laggard: the detectors and the policy restart it, and "
-        f"a person steps in where they do not. In the _fast rows a person needs only {_FAST.hang_s / 60:g} "
-        f"/ {_FAST.crash_s / 60:g} min. All rows have the same checkpoints, sweeps and repairs. {source} "
-        f"{assumed.costs()}",
+        "a person steps in where they do not. In the _fast rows a person needs only "
+        f"{FAST_PEOPLE.hang_s / 60:g} / {FAST_PEOPLE.crash_s / 60:g} min. All rows have the same "
+        f"checkpoints, sweeps and repairs. {source} {assumed.costs()}",
         paper="C4 cuts error-induced overhead by about 30%, and reports downtime going from 31.19% to "
         "1.16% of job time, partly through more frequent checkpoints.",
         differences="The cut depends on how long people are assumed to take, which the _fast rows show. "

@@ -1,12 +1,13 @@
 """Everything that the two studies assume. None of it is fitted to the papers' results."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from laggard.schema.wording import counted
 
 MINUTE_S, HOUR_S, DAY_S = 60.0, 3600.0, 86400.0
 
 JOBS, NODES_PER_JOB, SPARES, GPUS_PER_NODE = 4, 64, 12, 8
+RANKS = NODES_PER_JOB * GPUS_PER_NODE
 JOB = {"tp": 8, "pp": 2, "parameters_b": 70, "microbatches": 16, "sequence_length": 4096}
 PEAK_TFLOPS = 1000
 CASES_PER_KIND = 5
@@ -29,7 +30,6 @@ CURED_BY = (0.35, 0.3, 0.15, 0.2)
 """The share of faults that each repair is the first to cure. The rest need new parts."""
 NEW_PARTS_S = 48 * HOUR_S
 
-CHECKPOINT_S, RESTART_S = 30 * MINUTE_S, 10 * MINUTE_S
 # PyTorch's default timeout for NCCL, and the time for a launcher to end the other ranks after a crash.
 TIMEOUT_S, TEARDOWN_S = 10 * MINUTE_S, MINUTE_S
 
@@ -48,15 +48,30 @@ class People:
     manual_wait_s: float = 2 * HOUR_S
 
 
+@dataclass(frozen=True)
+class Conditions:
+    """The assumptions that a study varies."""
+
+    people: People = field(default_factory=People)
+    checkpoint_s: float = 30 * MINUTE_S
+    restart_s: float = 10 * MINUTE_S
+    lasting_share: float = 1
+    """Of the lasting slowdowns, that happen."""
+
+
+FAST_PEOPLE = People(hang_s=15 * MINUTE_S, crash_s=5 * MINUTE_S)
+
+
 def _minutes(*seconds: float) -> str:
     return " / ".join(f"{each / MINUTE_S:g}" for each in seconds) + " min"
 
 
 def costs() -> str:
-    people = People()
+    usual, people = Conditions(), People()
     return (
-        f"Assumed costs: a checkpoint every {_minutes(CHECKPOINT_S)} of work, free of charge; a restart "
-        f"takes {_minutes(RESTART_S)}; a hang times out after {_minutes(TIMEOUT_S)}, and a crashed job ends "
+        f"Assumed costs: a checkpoint every {_minutes(usual.checkpoint_s)} of work, free of charge; a "
+        f"restart takes {_minutes(usual.restart_s)}; a hang times out after {_minutes(TIMEOUT_S)}, and a "
+        "crashed job ends "
         f"after {_minutes(TEARDOWN_S)}; a person needs {_minutes(people.hang_s, people.crash_s)} to "
         f"diagnose a hang / crash, and is always right; the repairs take {_minutes(*REPAIRS_S.values())} "
         f"and cure {' / '.join(f'{share:.0%}' for share in CURED_BY[:-1])} of faults, and new parts take "
@@ -67,8 +82,9 @@ def costs() -> str:
 
 def shortcuts(cases_per_kind: int) -> str:
     return (
-        "Each fault is emulated alone, for a few minutes, and the detectors' last word on it stands while it "
-        f"lasts. In one run, faults that are exactly alike share {counted(cases_per_kind, 'emulation')}. The "
+        "Each fault is emulated alone, for up to half an hour, and the detectors' last word on it stands "
+        "while it lasts. In one run, faults that are exactly alike share "
+        f"{counted(cases_per_kind, 'emulation')}. The "
         "detectors never see the quiet time in between, so false alarms are undercounted: `laggard evaluate` "
         "measures those."
     )

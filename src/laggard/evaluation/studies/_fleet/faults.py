@@ -49,6 +49,7 @@ _ORDINARY: tuple[Spec, ...] = (
 _COMPUTE_KINDS, _WIRE_KINDS = ("heat", "power", "gpu", "cpu"), ("nic", "pcie", "nvlink", "nic_failover")
 _WIRE_SHARE = 1 / 3
 _LONGEST_HISTORY_DAYS = 3650
+_SEEDS = 1 << 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +81,11 @@ class ScheduledFault:
     """The first repair that cures it."""
     lasts_s: float = math.inf
 
+    @property
+    def lot(self) -> float:
+        """From 0 to 1, to pick a share of the faults."""
+        return self.seed / _SEEDS
+
 
 @dataclass(frozen=True)
 class FaultSchedule:
@@ -105,7 +111,7 @@ class _Maker:
         rng = self.rng
         place = int(rng.integers(assumed.JOBS * NODES_PER_JOB)) if place is None else place
         seed, cured_by = (
-            int(rng.integers(1 << 40)),
+            int(rng.integers(_SEEDS)),
             int(rng.choice(len(assumed.CURED_BY), p=assumed.CURED_BY)),
         )
         key = repr(spec), seed % self._cases_per_kind

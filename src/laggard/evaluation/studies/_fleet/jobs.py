@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
-from laggard.evaluation.studies._fleet.assumptions import CHECKPOINT_S, DAY_S
+from laggard.evaluation.studies._fleet.assumptions import DAY_S
 from laggard.evaluation.studies._fleet.episodes import Detection
 from laggard.evaluation.studies._fleet.faults import ScheduledFault
 
@@ -25,14 +25,15 @@ class ActiveFault:
 class StudyJob:
     name: str
     nodes: list[str]
-    phase: Phase = "queue"
+    checkpoint_every_s: float
+    phase: Phase = "restart"
     attempt: int = -1
     active_faults: dict[ScheduledFault, ActiveFault] = field(default_factory=dict)
-    left_out: set[str] = field(default_factory=set)
-    """The nodes that its next start avoids, if there are spares."""
+    started_s: float = 0
+    """When it last got its nodes."""
     time_s: float = 0
     work_s: float = 0
-    """At full speed. A checkpoint is written at each multiple of `CHECKPOINT_S`."""
+    """At full speed. A checkpoint is written at each multiple of `checkpoint_every_s`."""
     checkpoint_s: float = 0
     spent_s: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     """By phase, and `lost_work`."""
@@ -44,22 +45,24 @@ class StudyJob:
         """The step time is that of the slowest rank."""
         return max((active.slowdown for active in self.active_faults.values()), default=1)
 
+    @property
+    def unsaved_s(self) -> float:
+        return self.work_s % self.checkpoint_every_s
+
     def advance(self, now_s: float) -> None:
         elapsed_s, slowdown = now_s - self.time_s, self.slowdown
         self.spent_s[self.phase] += elapsed_s
         if self.phase == "running":
-            unsaved_s = self.work_s % CHECKPOINT_S
+            unsaved_s = self.unsaved_s
             self.work_s += elapsed_s / slowdown
-            if unsaved_s + elapsed_s / slowdown >= CHECKPOINT_S:
-                self.checkpoint_s = now_s - self.work_s % CHECKPOINT_S * slowdown
+            if unsaved_s + elapsed_s / slowdown >= self.checkpoint_every_s:
+                self.checkpoint_s = now_s - self.unsaved_s * slowdown
             day = self.days.setdefault(int(self.time_s // DAY_S), [0, 0])
             day[0], day[1] = day[0] + elapsed_s, day[1] + elapsed_s / slowdown
         self.time_s = now_s
 
-    def stop(self, phase: Phase) -> float:
-        """Returns the work that is lost."""
-        lost_s = self.work_s % CHECKPOINT_S
+    def stop(self, phase: Phase) -> None:
+        lost_s = self.unsaved_s
         self.work_s -= lost_s
         self.spent_s["lost_work"] += lost_s
         self.phase = phase
-        return lost_s

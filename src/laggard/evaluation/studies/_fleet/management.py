@@ -1,13 +1,13 @@
 """The ways to run the cluster that the studies compare."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from laggard.evaluation.studies._fleet import assumptions as assumed
-from laggard.evaluation.studies._fleet.episodes import SWEPT_NODE
 from laggard.health.sweep.judge import judge
 from laggard.schema.config.policy import PolicyConfig, Sweeps
-from laggard.schema.node_health import Measurement, SweepReadings, SweepResult
+from laggard.schema.node_health import SweepReadings, SweepVerdict
 
 BURN_IN_S, NODE_SWEEP_S = 5 * assumed.MINUTE_S, 20 * assumed.MINUTE_S
 # A burn-in asks whether the node works. It fails one only below half speed.
@@ -20,19 +20,24 @@ class Management:
     name: str
     sweep: Literal["burn_in", "node", "enhanced", "perfect"]
     sight: Literal["people", "detectors", "perfect"]
-    people: assumed.People = field(default_factory=assumed.People)
+    transfers: bool = False
+    """Whether the detectors get that table, beside what a default install records."""
+    conditions: assumed.Conditions = field(default_factory=assumed.Conditions)
 
     def policy(self) -> PolicyConfig:
-        """The product's defaults, with acting switched on. The commands are emulated."""
-        run = {"command": ["emulated"]}
+        """The product's defaults, with acting switched on and the cluster's costs."""
         lengths_s = {"enhanced": Sweeps().seconds, "node": NODE_SWEEP_S}
-        costs = {"checkpoint_interval_s": assumed.CHECKPOINT_S, "restart_s": assumed.RESTART_S}
+        costs = {
+            "checkpoint_interval_s": self.conditions.checkpoint_s,
+            "restart_s": self.conditions.restart_s,
+        }
         settings: dict[str, object] = {
             "mode": "act",
-            "restart": {"allowed": True, **run, **costs},
-            "sweep": {**run, "seconds": lengths_s.get(self.sweep, BURN_IN_S)},
+            "scheduler": "emulator",
+            "restart": {"allowed": True, **costs},
+            "sweep": {"seconds": lengths_s.get(self.sweep, BURN_IN_S)},
             "repairs": [
-                {"name": name, "timeout_s": 2 * time_s, **run} for name, time_s in assumed.REPAIRS_S.items()
+                {"name": name, "timeout_s": 2 * time_s} for name, time_s in assumed.REPAIRS_S.items()
             ],
         }
         if self.sight == "perfect":
@@ -40,14 +45,16 @@ class Management:
             settings |= {"settle_s": 0, "confirm_s": 0, "shared_nodes": _UNLIMITED, "caps": caps}
         return PolicyConfig.model_validate(settings)
 
-    def verdict(self, measurements: list[Measurement]) -> SweepResult:
+    def judge(self, readings: SweepReadings, is_faulty: Callable[[str], bool]) -> list[SweepVerdict]:
         if self.sweep == "enhanced":
-            return _verdict(measurements, Sweeps())
-        burn_in = _verdict(measurements, _BURN_IN)
-        if self.sweep == "burn_in" or burn_in == "fail":
+            return judge(readings, Sweeps())
+        burn_in = judge(readings, _BURN_IN)
+        if self.sweep == "burn_in":
             return burn_in
-        return _verdict([one for one in measurements if len(one.nodes) == 1], Sweeps())
-
-
-def _verdict(measurements: list[Measurement], rules: Sweeps) -> SweepResult:
-    return next(one.verdict for one in judge(SweepReadings(measurements), rules) if one.node == SWEPT_NODE)
+        if self.sweep == "perfect":
+            return [replace(one, verdict="fail" if is_faulty(one.node) else "pass") for one in burn_in]
+        alone = judge(SweepReadings([one for one in readings.measurements if len(one.nodes) == 1]), Sweeps())
+        return [
+            first if first.verdict == "fail" else replace(second, tests=first.tests)
+            for first, second in zip(burn_in, alone, strict=True)
+        ]
