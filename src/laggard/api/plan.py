@@ -1,6 +1,5 @@
 """Traffic plans and placements."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
@@ -26,9 +25,8 @@ from laggard.planner.probes import LinkProbes
 from laggard.planner.topology import load_fabric
 from laggard.schema.errors import LaggardError
 from laggard.schema.findings import InputReport
-from laggard.schema.plans import Plan
+from laggard.schema.plans import Plan, load_plan
 from laggard.schema.queries import Report, Selection
-from laggard.schema.text import read_text
 from laggard.schema.wording import listed
 from laggard.service.client import Client
 from laggard.store import Store
@@ -66,7 +64,7 @@ def plan(
     network, report = _damaged_fabric(fabric, records, notes)
     for link in avoid:
         network.set_speed(link, 0)
-    earlier = _read_previous(previous) if previous is not None else records.newest_plan() if replan else None
+    earlier = load_plan(previous) if previous is not None else records.newest_plan() if replan else None
 
     if flows is not None:
         demand = _demand_of_flows(network, flows)
@@ -235,13 +233,3 @@ def _demand_of_flows(fabric: Clos | RailX, flows: File | pl.DataFrame) -> Demand
         raise LaggardError(f"flows: no column '{absent[0]}'")
     rows = ((f"flows, row {number}", row) for number, row in enumerate(flows.iter_rows(named=True)))
     return demand_from_rows(fabric, rows, "flows")
-
-
-def _read_previous(previous: Plan | File) -> Plan:
-    if isinstance(previous, Plan):
-        return previous
-    try:
-        document = json.loads(read_text(Path(previous)))
-    except (ValueError, RecursionError) as error:
-        raise LaggardError(f"{previous}: not valid JSON: {error}") from None
-    return Plan.from_document(document, previous)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from laggard.schema.config import Config, load_config
 from laggard.schema.errors import LaggardError
 from laggard.schema.node_health import Entry
+from laggard.schema.plans import Plan
 from laggard.schema.progress import OnProgress, no_progress
 from laggard.schema.tables import Batch
 from laggard.schema.truth import Truth
@@ -45,6 +46,7 @@ def simulate(
     seed: int | None = None,
     nodes: int | None = None,
     steps: int | None = None,
+    plan: Plan | str | PathLike[str] | None = None,
     managed: bool = False,
     config: str | PathLike[str] | None = None,
 ) -> Recording:
@@ -53,11 +55,12 @@ def simulate(
     `scenario` is a built-in name, a TOML file, or a dict with a file's keys. `out` must be new, empty, or
     an earlier emulation, which is replaced. Raises `LaggardError` otherwise, and for a bad scenario.
 
+    With `plan`, from `laggard.plan` or a file of `laggard plan --json`, connections take its paths.
     With `managed`, the detectors, the health policy and the planner look after the cluster, as `config` says.
     """
     if config is not None and not managed:
         raise LaggardError("config goes with managed=True")
-    chosen = load_scenario(scenario, seed, nodes, steps)
+    chosen = load_scenario(scenario, seed, nodes, steps).following(plan)
     return run_managed(chosen, Path(out), load_config(config)) if managed else run_scenario(chosen, Path(out))
 
 

@@ -85,7 +85,8 @@ def _print_plan(made: "Plan") -> None:
         print(plain(note))
     if made.flows.is_empty():
         return
-    shown = made.flows.head(_ROWS_SHOWN)
+    # A connection inside a node has no path to show.
+    shown = made.flows.sort(made.flows["src"] == made.flows["dst"], maintain_order=True).head(_ROWS_SHOWN)
     varied = [name for name in ("job", "source_port") if made.flows[name].is_not_null().any()]
     varied += [
         name

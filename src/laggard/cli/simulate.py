@@ -50,6 +50,9 @@ def simulate(
             help="Drain, restart and re-plan: with --out in this process, with --kafka by the server.",
         ),
     ] = False,
+    plan: Annotated[
+        Path | None, typer.Option(help="Output of `laggard plan --json`: connections take its paths.")
+    ] = None,
     config: ConfigOption = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same telemetry.")] = None,
     nodes: Annotated[int | None, typer.Option(help="Nodes in the cluster.")] = None,
@@ -74,7 +77,7 @@ def simulate(
         raise LaggardError("--speed and --unique-jobs go with --kafka")
     if speed is not None and not speed >= _SLOWEST:
         raise LaggardError(f"--speed must be at least {_SLOWEST}")
-    chosen = load_scenario(scenario, seed, nodes, steps)
+    chosen = load_scenario(scenario, seed, nodes, steps).following(plan)
     if kafka and out is None:
         from laggard.kafka.broker import Broker
         from laggard.service.emulator_feed import emulated_batches

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import get_args
 
 import numpy as np
@@ -205,9 +206,12 @@ class RailX(Network[Distances]):
         return links
 
     def switch_path(self, links: Sequence[int]) -> list[str]:
-        return [
-            self._start_name(end) for link in links if link >= self.mesh_links for end in (link, link ^ 1)
-        ]
+        names, first = self._port_names, self.mesh_links
+        return [names[end - first] for link in links if link >= first for end in (link, link ^ 1)]
+
+    @cached_property
+    def _port_names(self) -> list[str]:
+        return [self._start_name(link) for link in range(self.mesh_links, len(self.nominal))]
 
     def _start_name(self, link: int) -> str:
         if link < self.mesh_links:

@@ -73,7 +73,9 @@ def _at_once(
     if not len(moving):
         nothing = np.full((len(demand.src), 0), NO_LINK)
         return Routing(nothing, np.ones(len(nothing)), nothing, Seconds(0, 0, 0))
-    problem = _Problem(fabric, demand.src[moving], demand.dst[moving], demand.sizes[moving], limits)
+    problem = _Problem(
+        fabric, demand.src[moving], demand.dst[moving], demand.sizes[moving], limits, demand.striped
+    )
     if demand.observed is not None:
         problem.observe(demand.observed[moving])
     if earlier is not None:
@@ -92,12 +94,22 @@ def _at_once(
 
 
 class _Problem:
-    def __init__(self, fabric: Clos | RailX, src: Ints, dst: Ints, sizes: Floats, probed: Mapping[int, Ints]):
+    def __init__(
+        self,
+        fabric: Clos | RailX,
+        src: Ints,
+        dst: Ints,
+        sizes: Floats,
+        probed: Mapping[int, Ints],
+        striped: bool,
+    ):
         self.fabric, self.src, self.dst, self.sizes, self.probed = fabric, src, dst, sizes, probed
         self.cost = np.divide(
             1, fabric.capacity, out=np.zeros(len(fabric.capacity)), where=fabric.capacity > 0
         )
-        self.ecmp, self._observed = self._ecmp_samples(), False
+        # Hashing has little say on RailX, where each chip's connections take its nearest rails.
+        draws = 1 if striped else int(np.clip(_ECMP_ROUTES // len(src), *_ECMP_SEEDS))
+        self.ecmp, self._observed = self._ecmp_samples(draws), False
 
         # Links of single-port NICs have a fixed load. The rest are balanced even if those take longer.
         free_capacity = fabric.capacity.copy()
@@ -113,10 +125,10 @@ class _Problem:
             fabric, src, dst, sizes, np.where(self.cost > 0, free_capacity, 0), whole=True
         )
 
-    def _ecmp_samples(self) -> list[tuple[float, Ints]]:
+    def _ecmp_samples(self, draws: int) -> list[tuple[float, Ints]]:
         """Monte Carlo samples of ECMP: times and paths for many draws of source ports, the quickest first."""
         samples = []
-        for seed in range(int(np.clip(_ECMP_ROUTES // len(self.src), *_ECMP_SEEDS))):
+        for seed in range(draws):
             routes = self.fabric.route(self.src, self.dst, mix(seed, np.arange(len(self.src))) % (1 << 16))
             if not routes.reachable.all():
                 raise self._partitioned(~routes.reachable)

@@ -1,13 +1,17 @@
 """Traffic plans, format 1."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from laggard.schema.errors import LaggardError
 from laggard.schema.records import from_plain
+from laggard.schema.text import read_text
 from laggard.schema.wording import counted
 
 FORMAT = 1
@@ -113,3 +117,14 @@ class Plan(_Head):
             return cls.from_head(document, flows, pl.DataFrame(document.get("links", []), LINKS))
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError, pl.exceptions.PolarsError):
             raise LaggardError(f"{source}: not a plan as `laggard plan --json` prints it") from None
+
+
+def load_plan(source: Plan | str | PathLike[str]) -> Plan:
+    """A file has what `plan --json` prints."""
+    if isinstance(source, Plan):
+        return source
+    try:
+        document = json.loads(read_text(Path(source)))
+    except (ValueError, RecursionError) as error:
+        raise LaggardError(f"{source}: not valid JSON: {error}") from None
+    return Plan.from_document(document, source)

@@ -13,7 +13,9 @@ from laggard.fabric import RailXSettings
 from laggard.fabric.build import build_railx, expand_hosts
 from laggard.fabric.clos import Clos
 from laggard.fabric.railx import RailX
+from laggard.files.rows import located
 from laggard.schema.errors import LaggardError
+from laggard.schema.plans import Plan
 from laggard.schema.tables import Batch
 from laggard.schema.truth import Truth
 from laggard.sim.arrays import Ints, stream
@@ -58,7 +60,17 @@ class Emulation:
         }
         for job in self.jobs.values():
             job.check()
+        # Faults come first, so that a seed puts them in the same places with a plan and without.
         self._add_scheduled_faults()
+        if scenario.plan is not None:
+            with located("the plan"):
+                self._follow(scenario.plan)
+
+    def _follow(self, plan: Plan) -> None:
+        self.apply_plan(plan.flows)
+        ends = ["src", "src_nic", "dst", "dst_nic"]
+        if self.connections().join(plan.flows, on=ends, how="semi").is_empty():
+            raise LaggardError("it has none of the jobs' connections; plan the same layout on the same hosts")
 
     def _first_nodes(self) -> list[Ints]:
         """Jobs that name no hosts take, in order, the nodes that the others leave."""
@@ -187,6 +199,15 @@ class Emulation:
     def apply_plan(self, flows: pl.DataFrame) -> None:
         """Pins connections to a plan, and frees all others. One whose path is down falls back to ECMP."""
         hardware, pins = self._hardware, defaultdict(list)
+        nic, weight = range(hardware.nics_per_node), pl.col("weight")
+        usable = (
+            pl.col("src_nic").is_in(nic) & pl.col("dst_nic").is_in(nic) & weight.is_finite() & (weight > 0)
+        )
+        for flow in flows.filter(~usable).head(1).iter_rows(named=True):
+            raise LaggardError(
+                f"the connection from {flow['src']} to {flow['dst']} needs NICs from 0 to {nic[-1]} "
+                "and a weight above 0"
+            )
         for flow in flows.iter_rows(named=True):
             src, dst = (
                 hardware.node_number(flow[end]) * hardware.nics_per_node + flow[f"{end}_nic"]

@@ -14,6 +14,7 @@ from laggard.fabric import FabricSettings
 from laggard.fabric.build import expand_hosts
 from laggard.fabric.settings import Hosts, fabric_section
 from laggard.schema.errors import LaggardError
+from laggard.schema.plans import Plan, load_plan
 from laggard.schema.settings import Settings, parse_settings, read_toml
 from laggard.schema.tables import MAX_RANKS
 
@@ -295,6 +296,7 @@ class Scenario(Settings):
     jobs: tuple[JobSpec, ...] = Field(default_factory=lambda: (JobSpec(),))
     faults: tuple[FaultSpec, ...] = ()
     _source: str = PrivateAttr(default="scenario")
+    _plan: Plan | None = PrivateAttr(default=None)
 
     @classmethod
     def of(cls, data: dict[str, Any], source: object = "scenario") -> Self:
@@ -309,6 +311,16 @@ class Scenario(Settings):
     def source(self) -> str:
         """What error messages call it."""
         return self._source
+
+    @property
+    def plan(self) -> Plan | None:
+        """The paths that its connections take from the start."""
+        return self._plan
+
+    def following(self, plan: Plan | str | PathLike[str] | None) -> Self:
+        scenario = self.model_copy()
+        scenario._plan = None if plan is None else load_plan(plan)
+        return scenario
 
     def step_at(self, moment: float) -> int:
         return moment if isinstance(moment, int) else int(moment * self.steps)

@@ -22,6 +22,8 @@ from laggard.schema.errors import LaggardError
 FABRIC_FILE = "fabric.toml"
 _POSITION = re.compile(r"\s*([0-9]{1,6})\s*,\s*([0-9]{1,6})\s*")
 _STEPS = 100
+_TABLES = ["ranks", "groups", "events", "steps", "collectives", "progress", "gpus", "nics"]
+"""Without `transfers`, which would have about a hundred rows for each chip and step."""
 
 
 @dataclass(frozen=True)
@@ -131,8 +133,8 @@ def write_files(folder: Path, wiring: Rewiring, job: Workload, timing: Timing) -
     named = {"name": "train", "hosts": document["hosts"]}
     per_projection_b = job.layers * job.hidden**2 / 1e9
     emulated = job.model_dump(exclude={"dp", "experts", "top_k", "kv_share"}) | {
-        "parameters_b": job.weights * per_projection_b,
-        "active_parameters_b": job.products * per_projection_b,
+        "parameters_b": round(job.weights * per_projection_b, 9),
+        "active_parameters_b": round(job.products * per_projection_b, 9),
     }
     cluster = {"nodes": len(document["hosts"]), "gpus_per_node": chips, "gpu_tflops": timing.chip_tflops}
     texts = {
@@ -142,7 +144,13 @@ def write_files(folder: Path, wiring: Rewiring, job: Workload, timing: Timing) -
             {"jobs": [job.model_dump(exclude_none=True) | {"gpus_per_node": chips} | named]}
         ),
         "scenario.toml": tomlkit.dumps(
-            {"steps": _STEPS, "cluster": cluster, "fabric": fabric, "jobs": [emulated | named]}
+            {
+                "steps": _STEPS,
+                "cluster": cluster,
+                "fabric": fabric,
+                "telemetry": {"tables": _TABLES},
+                "jobs": [emulated | named],
+            }
         ),
         FABRIC_FILE: tomlkit.dumps({"fabric": fabric}),
     }

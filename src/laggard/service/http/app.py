@@ -8,11 +8,18 @@ from fastapi.responses import JSONResponse
 from laggard.schema.errors import LaggardError
 from laggard.schema.queries import NotFoundError
 from laggard.service.context import Service
-from laggard.service.http import dashboard, metrics, nodes, plans, results
+from laggard.service.http import dashboard, metrics, nodes, plans, replans, results
 from laggard.service.http.access import ServiceDep, may_read
 from laggard.service.http.bodies import BodyGuard
 
-ROUTERS: list[APIRouter] = [results.router, metrics.router, nodes.router, plans.router, dashboard.router]
+ROUTERS: list[APIRouter] = [
+    results.router,
+    metrics.router,
+    nodes.router,
+    plans.router,
+    replans.router,
+    dashboard.router,
+]
 
 
 def create_app(service: Service) -> FastAPI:

@@ -51,7 +51,11 @@ class Handover:
             return Outcome("retry", str(error))
         except LaggardError as error:
             return Outcome("failed", str(error))
-        return finished and Outcome("done" if finished.status == 0 else "failed", finished.summary)
+        return (
+            None
+            if finished is None
+            else Outcome("done" if finished.status == 0 else "failed", finished.summary)
+        )
 
     def _to_webhook(self, plan: Plan, reason: str) -> Outcome:
         url = self._config.webhook.get_secret_value() if self._config.webhook else ""

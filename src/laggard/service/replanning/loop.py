@@ -22,7 +22,7 @@ from laggard.schema.errors import LaggardError
 from laggard.schema.findings import Finding, JobSummary, timestamp
 from laggard.schema.node_health import Decision, Entry, Fleet
 from laggard.schema.plans import Plan
-from laggard.schema.replans import Replan, ReplanState
+from laggard.schema.replans import Effect, Replan, ReplanState
 from laggard.service.replanning import effects
 from laggard.service.replanning.handover import Handover
 from laggard.store import Store, health, replans
@@ -74,7 +74,7 @@ class Replanner:
             jobs = replans.running_jobs(self._store, since_s)
             running = {(job.job, job.attempt) for job in jobs}
             findings = [one for one in findings if (one.job, one.attempt) in running]
-            leads = {one.id: lead for one in findings if (lead := self._lead(one))}
+            leads = {one.id: lead for one in findings if (lead := self._lead(one, findings))}
             attempts = replans.with_traffic(self._store, jobs)
             state, request = decide(state, leads, attempts, self._config, self._clock())
             if request is None:
@@ -83,18 +83,21 @@ class Replanner:
                 self._replan(state, request, jobs, findings)
                 self._hand_over()
 
-    def _lead(self, finding: Finding) -> Lead | None:
+    def _lead(self, finding: Finding, findings: Sequence[Finding]) -> Lead | None:
         lead = Lead(finding.job, share_left(finding), named_parts(self.fabric, finding, []))
         if lead.named:
             return lead
         if finding.nodes or finding.kind != "network_slow" or not isinstance(self.fabric, Clos):
             return None
-        job, attempt, began, last = finding.job, finding.attempt, finding.first_step or 0, self._last
-        applied = last.jobs if last and last.status == "applied" else []
-        trial = next(
-            (one for one in applied if (one.job, one.attempt) == (job, attempt) and one.step >= began), None
+        job, attempt, began = finding.job, finding.attempt, finding.first_step or 0
+        last = self._effects().get((job, attempt))
+        trial = (
+            last if last and self._last and self._last.status == "applied" and last.step >= began else None
         )
-        healthy_s = effects.pace_s(self._store, job, attempt, before=began)
+        # A trial may move other connections onto the bad cable. Their finding is then the better evidence.
+        if trial and any(one.job == job and (one.first_step or 0) > trial.step for one in findings):
+            return lead
+        healthy_s = effects.healthy_pace_s(self._store, job, attempt, began, last)
         now_s = (
             effects.pace_under_plan_s(self._store, trial)
             if trial
@@ -108,6 +111,9 @@ class Replanner:
         except LaggardError as error:
             self._warn(error)
             return lead
+
+    def _effects(self) -> dict[tuple[str, int], Effect]:
+        return {(one.job, one.attempt): one for one in self._last.jobs} if self._last else {}
 
     def _replan(
         self, state: ReplanState, request: Request, jobs: Sequence[JobSummary], findings: Sequence[Finding]
@@ -130,7 +136,7 @@ class Replanner:
             moved=plan.moved,
             status="pending" if self._acts else "observed",
             detail="no command or webhook is set to take it" if self._policy.acts and not self._acts else "",
-            jobs=effects.predict(self._store, jobs, findings, wire),
+            jobs=effects.predict(self._store, jobs, findings, wire, self._effects()),
         )
         self._commit(state, replan, plan)
 

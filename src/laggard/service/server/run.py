@@ -28,7 +28,17 @@ def webhook_task(service: Service) -> Task:
     return every(_NOTIFY_EVERY_S, Notifier(service.store, service.config.policy).tick)
 
 
-TASKS: list[Callable[[Service], Task]] = [_expiry, health_task, webhook_task]
+def _replanning(service: Service) -> Task:
+    """In its own thread, since a large plan takes seconds and a drain must not wait for it."""
+
+    def tick() -> None:
+        if service.replanner:
+            service.replanner.tick(service.status.is_fresh)
+
+    return every(service.config.policy.tick_s, tick)
+
+
+TASKS: list[Callable[[Service], Task]] = [_expiry, health_task, _replanning, webhook_task]
 """What every server runs beside its feed, each in a thread of its own."""
 
 

@@ -14,6 +14,7 @@ from laggard.service.web.markup import render
 from laggard.service.web.view_data import ViewData
 from laggard.store import views
 from laggard.store.plans import read_plan
+from laggard.store.replans import replans
 
 _ROUTINGS = {"ecmp": "ECMP", "planned": "Planned"}
 _PLANS = 10
@@ -48,6 +49,7 @@ def fabric(data: ViewData, plan: str | None = None) -> str:
         "fabric",
         plan=shown,
         plans=plans,
+        replans=replans(data.store, _PLANS),
         comparisons=compare(shown, links, top_ms),
         curve=_curve(live) if live.height else None,
         busiest=live.sort("ecmp", "link", descending=[True, False]).head(_ROWS).to_dicts(),
