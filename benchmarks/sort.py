@@ -92,7 +92,7 @@ def compare(scratch, steps):
         measure("-m", __spec__.name, "write_runs", scratch / "job", order, folder)
         first = None
         for name in SORTS:
-            seconds, gigabytes, output = measure("-m", __spec__.name, "run_one", name, folder)
+            seconds, _, gigabytes, output = measure("-m", __spec__.name, "run_one", name, folder)
             said = json.loads(output) | {"gigabytes": gigabytes}
             first = first or said
             assert said["rows"] == first["rows"], name

@@ -98,6 +98,11 @@ class InputFile:
         """The first lines, or nothing if the file is binary."""
         return _head(self)[1]
 
+    def stored(self, most: int) -> bytes:
+        """The first bytes as they are on disk. Ten times as cheap as `head`, which counts with many files."""
+        with io.FileIO(self.on_disk) as file:
+            return file.read(most)
+
     def chunks(self, chars: int | None = None, keep_returns: bool = False) -> Iterator[str]:
         return read_chunks(self.on_disk, chars or CHUNK_CHARS, keep_returns)
 

@@ -29,6 +29,7 @@ _PADDING = " \t\r\0\ufeff"
 _FRACTIONAL_TIME = re.compile(r'(_ns"\s*:\s*)(-?\d++[.eE][\d.eE+\-]*)')
 _NOT_OPENING = bytes(set(range(256)) - set(b"[{\n"))
 _MANY_OPENINGS = re.compile(rb"[\[{]{%d}" % limits.NESTING)
+_KEY = re.compile(r'"([^"]{1,64})"\s*:')
 
 Header = Callable[[list[str]], list[str] | None]
 """Gives the column names if these cells are a CSV file's header. A column named "" is not read."""
@@ -55,6 +56,33 @@ def read_table(file: InputFile, columns: Collection[str]) -> Iterator[Piece]:
     if re.search(r'^\s*\{\s*"', file.head_text, re.MULTILINE) or ".jsonl" in file.path.suffixes:
         return read_json_lines(file.chunks(), columns)
     return read_csv(file.chunks(), partial(known_columns, columns), ", ".join([*columns][:6]) + ", ...")
+
+
+def read_small_tables(files: Iterable[InputFile], columns: Collection[str]) -> Iterator[Piece]:
+    """As `read_table` on each, but a piece may join many files, and its line numbers then mean nothing."""
+    joined: list[str] = []
+    for file in files:
+        if text := _plain_json_lines(file, columns):
+            joined.append(text)
+            continue
+        yield from read_json_lines(["".join(joined)] if joined else [], columns)
+        yield from read_table(file, columns)
+        joined = []
+    yield from read_json_lines(["".join(joined)] if joined else [], columns)
+
+
+def _plain_json_lines(file: InputFile, columns: Collection[str]) -> str:
+    """The text of a file that needs no decoding and no mending, or nothing."""
+    data = file.stored(file.size + 1)
+    is_whole = len(data) == file.size and data.startswith(b'{"') and data.endswith(b"}\n")
+    text = data.decode() if is_whole and data.isascii() and b"\r" not in data and b"\0" not in data else ""
+    return "" if _misspells(text, columns) else text
+
+
+def _misspells(lines: str, columns: Collection[str]) -> bool:
+    """Whether the first line has a column under another spelling."""
+    keys = _KEY.findall(lines[: lines.find("\n")])
+    return any(key not in columns and column_name(key) in columns for key in keys)
 
 
 def is_parquet(file: InputFile) -> bool:
@@ -88,11 +116,9 @@ def read_json_lines(chunks: Iterable[str], columns: Collection[str]) -> Iterator
     end = 1
     for chunk in chunks:
         numbers = range(end, end := end + _line_count(chunk))
-        keys = re.findall(r'"([^"]{1,64})"\s*:', chunk[: chunk.find("\n")])
         # Quoting a time keeps it from passing through a float.
         data, rows = _FRACTIONAL_TIME.sub(r'\1"\2"', chunk).encode(), None
-        misspelt = any(key not in columns and column_name(key) in columns for key in keys)
-        if not misspelt and not _MANY_OPENINGS.search(data.translate(None, _NOT_OPENING)):
+        if not _misspells(chunk, columns) and not _MANY_OPENINGS.search(data.translate(None, _NOT_OPENING)):
             with suppress(pl.exceptions.PolarsError):
                 rows = parse(data)
         if rows is not None and rows.height == len(numbers):

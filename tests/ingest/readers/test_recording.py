@@ -80,6 +80,17 @@ def test_bad_rows_are_counted_with_their_file_and_line(tmp_path):
     assert re.search(r"not whole JSON .*steps-2.jsonl, line 3", notes)
 
 
+def test_small_files_that_are_joined_keep_their_own_spelling_encoding_and_damage(tmp_path):
+    lines = {rank: f'{{"job":"llm","rank":{rank},"step":1,"end_ns":7}}\n' for rank in range(70)}
+    lines[3], lines[40] = lines[3].replace("end_ns", "End NS"), lines[40] + '{"job":"llm","ra'
+    lines[50] = lines[50].replace("\n", "\r\n")
+    for rank, text in lines.items():
+        (tmp_path / f"steps-{rank:02}.jsonl").write_bytes(text.encode("utf-16" if rank == 60 else "ascii"))
+    tables, report = read(tmp_path)
+    assert tables["steps"]["rank", "end_ns"].rows() == [(rank, 7) for rank in lines]
+    assert report.rejected_rows == 1 and "steps-40.jsonl, line 2" in report.notes[0]
+
+
 def test_a_bad_file_among_small_ones_is_listed_and_the_rest_is_read(tmp_path):
     for rank in range(4):
         write(tmp_path / f"steps-{rank}.parquet", STEPS.filter(rank=rank).drop(["phase", "tokens"][rank % 2]))

@@ -6,25 +6,31 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from laggard.files.tables import read_json_lines
+from laggard.schema.errors import LaggardError
 from laggard.schema.tables import TABLES, Batch, split_by_attempt
 from laggard.schema.validation import Conformed, conform
 
 _TABLE_ORDER = {"events": -3, "ranks": -2, "groups": -1, "steps": 1}
 
+Jobs = str | pl.Series
+"""One job for all rows, or one for each, in which case none may be rejected."""
 
-def conform_json_lines(table: str, data: bytes, job: str) -> Conformed:
+
+def conform_json_lines(table: str, data: bytes, job: Jobs) -> Conformed:
     """Live data is UTF-8. Rows that need a job and name none get `job`."""
     (piece,) = read_json_lines([data.decode(errors="replace")], [*TABLES[table].columns, "format"])
     conformed = conform_for_job(table, piece.rows, job)
     return Conformed(conformed.rows, [problem for problem, _ in piece.unreadable] + conformed.problems)
 
 
-def conform_for_job(table: str, raw: pl.DataFrame, job: str) -> Conformed:
-    if "job" not in TABLES[table].required:
-        return conform(table, raw)
+def conform_for_job(table: str, raw: pl.DataFrame, job: Jobs) -> Conformed:
     conformed = conform(table, raw, optional=["job"])
     rows = conformed.rows
-    return Conformed(rows.with_columns(rows["job"].fill_null(job)), conformed.problems)
+    if isinstance(job, pl.Series) and job.len() != rows.height:
+        raise LaggardError("it is not known whose rows were rejected")
+    if "job" in TABLES[table].required and rows["job"].has_nulls():
+        rows = rows.with_columns(rows["job"].fill_null(job))
+    return Conformed(rows, conformed.problems)
 
 
 @dataclass

@@ -20,7 +20,7 @@ class Claim(IntEnum):
     """Some lines anywhere in a text, which may hold other readers' lines too."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reader:
     recognises: Callable[[InputFile], bool]
     read: Callable[[list[InputFile], RowSink], None]
@@ -28,6 +28,8 @@ class Reader:
     claim: Claim = Claim.CONTENT
     turn: int = 1
     """Readers run in this order, so that later ones can use what earlier ones found."""
+    is_sure: Callable[[InputFile], bool] | None = None
+    """A cheap test for files that come in thousands. No other reader is asked about one that passes it."""
 
 
 def read_sources(sources: list[InputFile], out: RowSink) -> None:
@@ -51,6 +53,8 @@ def read_sources(sources: list[InputFile], out: RowSink) -> None:
 
 
 def _readers_for(source: InputFile, readers: list[Reader]) -> list[Reader]:
+    if sure := [reader for reader in readers if reader.is_sure and reader.is_sure(source)]:
+        return sure
     for claim in Claim:
         if matching := [reader for reader in readers if reader.claim is claim and reader.recognises(source)]:
             return matching

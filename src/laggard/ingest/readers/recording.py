@@ -24,6 +24,8 @@ _COMPRESSED = (".gz", ".xz", ".zst", ".bz2")
 _SMALL_BYTES = 1 << 20
 _BUNDLE_BYTES = 8 << 20
 _BUNDLE_ROWS = 2_000_000
+_PARTS = 32
+_RECORDER_STARTS = (b'{"job":', b'{"format":')
 _OPERATIONS_SHOWN = 8
 
 
@@ -31,13 +33,7 @@ def _read(sources: list[InputFile], out: RowSink) -> None:
     recording = _Recording(out)
     for (table, kind, _), files in groupby(sorted(sources, key=_sort_key), _sort_key):
         for bundle in _bundles(list(files)):
-            if len(bundle) > 1 and recording.read_together(table, kind, bundle):
-                out.advance(sum(source.size for source in bundle))
-                continue
-            for source in bundle:
-                with out.guard(source):
-                    recording.read_alone(table, source)
-                out.advance(source.size)
+            recording.read(table, kind, bundle)
     if other := recording.other_operations.most_common(_OPERATIONS_SHOWN):
         counts = ", ".join(f"{name[:40]} ({rows:,} rows)" for name, rows in other)
         out.note(f"Operations that Laggard does not know were timed like any collective: {counts}.")
@@ -70,6 +66,18 @@ class _Recording:
         self.out = out
         self.other_operations: Counter[str] = Counter()
 
+    def read(self, table: str, kind: str, bundle: list[InputFile]) -> None:
+        if len(bundle) == 1:
+            with self.out.guard(bundle[0]):
+                self.read_alone(table, bundle[0])
+        elif bundle and not self.read_together(table, kind, bundle):
+            # One bad file must not make a thousand good ones slow.
+            size = 1 if len(bundle) <= _PARTS else -(-len(bundle) // _PARTS)
+            for start in range(0, len(bundle), size):
+                self.read(table, kind, bundle[start : start + size])
+            return
+        self.out.advance(sum(source.size for source in bundle))
+
     def read_together(self, table: str, kind: str, bundle: list[InputFile]) -> bool:
         """Takes the files as one if nothing is wrong with any. Otherwise each must say where it is wrong."""
         frames, height = [], 0
@@ -79,7 +87,7 @@ class _Recording:
                 if frames[0].height == _BUNDLE_ROWS:
                     return False
             else:
-                for piece in (p for source in bundle for p in tables.read_table(source, _columns(table))):
+                for piece in tables.read_small_tables(bundle, _columns(table)):
                     if piece.unreadable or (height := height + piece.rows.height) > _BUNDLE_ROWS:
                         return False
                     frames.append(piece.rows)
@@ -119,4 +127,12 @@ def _columns(table: str) -> list[str]:
     return [*TABLES[table].columns, "format"]
 
 
-READER = Reader(lambda source: bool(FILE_NAME.fullmatch(source.path.name)), _read, Claim.NAME, turn=0)
+def _is_named(source: InputFile) -> bool:
+    return bool(FILE_NAME.fullmatch(source.path.name))
+
+
+def _is_recorders(source: InputFile) -> bool:
+    return _is_named(source) and source.stored(16).startswith(_RECORDER_STARTS)
+
+
+READER = Reader(_is_named, _read, Claim.NAME, turn=0, is_sure=_is_recorders)

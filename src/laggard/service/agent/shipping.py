@@ -12,8 +12,9 @@ from pathlib import Path
 
 import polars as pl
 
-from laggard.ingest.live.recordings import read_appended
-from laggard.ingest.live.tail import FilePosition, Tailer, files_under, warn_once
+from laggard.ingest.live.listing import files_under
+from laggard.ingest.live.recordings import FollowedFolder
+from laggard.ingest.live.tail import FilePosition, Tailer, warn_once
 from laggard.ingest.merge.sink import Owner
 from laggard.kafka.publisher import Publisher
 from laggard.schema.config.service import ServiceConfig
@@ -60,8 +61,8 @@ class Agent:
         self._sources, self._state_file, self._config = sources, state_file, config
         self._state = _load(state_file)
         self._saved = asdict(self._state)
-        self._recordings, self._inspector = Tailer(self._state.recordings), Tailer(self._state.inspector)
-        self._comma = Tailer(self._state.comma)
+        self._recordings = FollowedFolder(sources.recordings, self._state.recordings)
+        self._inspector, self._comma = Tailer(self._state.inspector), Tailer(self._state.comma)
         self._recorded: Owner | None = None
         """The job whose recorder wrote last."""
         self._answers: queue.SimpleQueue[Batch] = queue.SimpleQueue()
@@ -108,7 +109,7 @@ class Agent:
     def _ship(self, publisher: Publisher, may_hold: bool = False) -> bool:
         """Returns whether more is waiting."""
         sources, state = self._sources, self._state
-        live = read_appended(self._recordings, files_under([sources.recordings]), sources.recordings)
+        live = self._recordings.read(thorough=True)
         for batch in live.batches():
             if batch.table in ("ranks", "steps", "progress"):
                 self._recorded = batch.rows.select("job", "attempt").row(-1)

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from laggard.ingest import read_logs
-from laggard.ingest.live.recordings import can_be_tailed, read_appended, table_of
-from laggard.ingest.live.tail import FilePosition, Tailer, files_under
+from laggard.ingest.live.recordings import FollowedFolder
+from laggard.ingest.live.tail import FilePosition
 from laggard.pipeline import Model
 from laggard.schema.errors import LaggardError
 from laggard.schema.records import from_plain
@@ -50,7 +50,7 @@ class FolderFeed:
             log.warning("the saved file positions cannot be loaded, so the folder is read again: %r", error)
             self._positions, saved = _Positions(), {}
         self._jobs = JobPipelines(service.config, model, saved)
-        self._tailer = Tailer(self._positions.tailed)
+        self._files = FollowedFolder(self._folder, self._positions.tailed)
         self._unsettled: dict[str, Stamp] = {}
         self._turns = Turns(service.config.detection)
         self._unstored = self._unsaved = False
@@ -66,7 +66,7 @@ class FolderFeed:
                 listening_since_s = busy_at_s = polled_at_s
             elif self._read():
                 busy_at_s = time.time()
-            if is_read := status.reachable and not (self._tailer.behind or self._unsettled):
+            if is_read := status.reachable and not (self._files.behind or self._unsettled):
                 read_until_s = polled_at_s
             self._give_turns(read_until_s)
             if is_read:
@@ -82,7 +82,7 @@ class FolderFeed:
                 self._save()
                 saved_at_s = polled_at_s
             round_s = max(_POLL_S, self._turns.round_s(len(self._jobs.inboxes)))
-            stop.wait(0 if self._tailer.behind and status.reachable else polled_at_s + round_s - time.time())
+            stop.wait(0 if self._files.behind and status.reachable else polled_at_s + round_s - time.time())
         self._save()
 
     def _give_turns(self, read_until_s: float) -> None:
@@ -108,10 +108,10 @@ class FolderFeed:
         """Returns whether there was anything new."""
         if self._service.learned:
             self._jobs.adopt(self._service.learned)
-        files = [path for path in files_under([self._folder]) if table_of(path)]
-        live = read_appended(self._tailer, files, self._folder)
+        # A run that ends when the folder is quiet must not end over a row that was not looked for.
+        live = self._files.read(thorough=self._until_idle_s is not None)
         self._jobs.take(live)
-        whole = self._settled([path for path in files if not can_be_tailed(path)])
+        whole = self._settled(self._files.untailed)
         if whole:
             self._read_whole(whole)
         found = bool(whole or live.batches() or live.notes)
