@@ -1,17 +1,17 @@
-"""Streams a 16,384-rank job through a real broker, in the messages that its 2,048 agents would send.
+"""Streams one large job through a real broker, in the messages that its agents would send.
 
-python -m benchmarks.streaming [headroom] [latency] [scaling] [--timings-only]
+python -m benchmarks.streaming [headroom] [latency] [scaling] [--ranks N] [--every-second]
 
-Steps take 5 s. Each second, each node sends its 8 ranks' collectives (20 rows per rank and step) and
-heartbeats (2 groups per rank); each step, it sends their steps and a sample of its GPUs and NICs. `--timings-
-only` leaves out heartbeats and samples. Every message is a produce request of its own, as from a separate
+Steps take 5 s. When one ends, each node sends its 8 ranks' steps, collectives (20 rows per rank) and newest
+heartbeats (2 groups per rank), and a sample of its GPUs and NICs. With `--every-second`, it sends the
+collectives and all heartbeats each second. Every message is a produce request of its own, as from a separate
 producer.
 """
 
+import argparse
 import os
 import socket
 import struct
-import sys
 import tempfile
 import threading
 import time
@@ -32,7 +32,7 @@ from laggard.service.client import Client
 from scripts.kafka.broker import LocalBroker
 from tests.service.live import Site, report, until
 
-RANKS, GPUS, STEP_S, OPS_PER_SECOND = 16_384, 8, 5, 4
+GPUS, STEP_S, OPS_PER_SECOND = 8, 5, 4
 SECOND = 10**9
 BACKLOG_STEPS, LIVE_STEPS = 20, 21
 FIRST_FAULT = 12
@@ -42,8 +42,8 @@ JOBS = ("hot", "stuck")  # Of two partitions, each has its own.
 class Job:
     """From FIRST_FAULT on, one more rank slows in each step, so that each step brings a new finding."""
 
-    def __init__(self, site, name, ranks, timings_only):
-        self.site, self.name, self.ranks, self.timings_only = site, name, ranks, timings_only
+    def __init__(self, site, name, ranks, every_second):
+        self.site, self.name, self.ranks, self.every_second = site, name, ranks, every_second
         self.rank, self.rng = np.arange(ranks), np.random.default_rng(0)
         self.node = pl.Series([f"gpu-{rank // GPUS:04}" for rank in self.rank])
         self.groups = {
@@ -64,28 +64,22 @@ class Job:
         own_ns = (own_s * SECOND).astype(np.int64)
         start_ns, op_ns = self.epoch_ns + step * STEP_S * SECOND, SECOND // OPS_PER_SECOND
         wait_ns = (STEP_S * SECOND - own_ns) // (STEP_S * OPS_PER_SECOND)
+        operations = []
         for second in range(STEP_S):
             now_ns, done = start_ns + (second + 1) * SECOND, (step * STEP_S + second + 1) * OPS_PER_SECOND
-            operations = []
-            for op in range(OPS_PER_SECOND):
+            for op in reversed(range(OPS_PER_SECOND)):
                 end_ns = now_ns - op * op_ns
                 times = {"start_ns": end_ns - wait_ns, "end_ns": end_ns, "duration_ns": wait_ns}
                 what = {"group": self.groups["tp" if op else "dp"], "op": "all_reduce", "bytes": 1 << 28}
                 operations.append(self.frame("collectives", seq=done - op, step=step, **times, **what))
-            tables = {"collectives": operations}
-            if not self.timings_only:
-                beat = {
-                    "time_ns": now_ns,
-                    "entered_seq": done,
-                    "finished_seq": done,
-                    "step": step,
-                    "p2p": False,
-                }
-                tables["progress"] = [
-                    self.frame("progress", group=names, **beat) for names in self.groups.values()
-                ]
+            if not self.every_second and second < STEP_S - 1:
+                yield b""
+                continue
+            beat = {"time_ns": now_ns, "entered_seq": done, "finished_seq": done, "step": step, "p2p": False}
+            beats = [self.frame("progress", group=names, **beat) for names in self.groups.values()]
+            tables, operations = {"collectives": operations, "progress": beats}, []
             if second == STEP_S - 1:
-                tables |= {} if self.timings_only else self.samples(now_ns)
+                tables |= self.samples(now_ns)
                 tables["steps"] = [
                     self.frame("steps", step=step, start_ns=start_ns, end_ns=now_ns, compute_ns=own_ns)
                 ]
@@ -225,9 +219,13 @@ def latency(kafka, site, job):
     )
 
 
-def main(args):
-    parts = [arg for arg in args if not arg.startswith("--")] or ["headroom", "latency", "scaling"]
-    timings_only = "--timings-only" in args
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("parts", nargs="*", default=["headroom", "latency", "scaling"])
+    parser.add_argument("--ranks", type=int, default=16_384)
+    parser.add_argument("--every-second", action="store_true")
+    args = parser.parse_args()
+    parts = args.parts
     with tempfile.TemporaryDirectory() as scratch:
         # The delay lets two workers join as one rebalance.
         kafka = LocalBroker(scratch, settings={"group.initial.rebalance.delay.ms": 3000})
@@ -235,7 +233,7 @@ def main(args):
         try:
             if {"headroom", "latency"} & set(parts):
                 with Site(kafka.address, Path(scratch)) as site:
-                    job = Job(site, JOBS[0], RANKS, timings_only)
+                    job = Job(site, JOBS[0], args.ranks, args.every_second)
                     fill(kafka, site, [job])
                     work_off(site, [job], 1)
                     if "latency" in parts:
@@ -244,7 +242,7 @@ def main(args):
                 seconds = []
                 for count in (1, 2):
                     with Site(kafka.address, Path(scratch)) as site:
-                        jobs = [Job(site, name, RANKS // 2, timings_only) for name in JOBS]
+                        jobs = [Job(site, name, args.ranks // 2, args.every_second) for name in JOBS]
                         fill(kafka, site, jobs)
                         seconds.append(work_off(site, jobs, count))
                 print(
@@ -255,4 +253,4 @@ def main(args):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kafka import KafkaProducer
 
+from laggard.ingest.live import rows as live_rows
 from laggard.kafka import telemetry
 from laggard.kafka.fast_arrow import shape, stack
 from laggard.kafka.sender import home_partition
@@ -100,6 +101,24 @@ def test_bad_rows_are_counted_and_the_rest_of_their_message_is_kept():
     rows = pl.concat(batch.rows for batch in decoded.batches())
     assert rows.select("job", "end_ns").rows() == [("job", 1772421165000000003)] * 2
     assert (decoded.rejected_rows, decoded.dead) == (3, [])
+
+
+@pytest.mark.parametrize("encoding", ["arrow", "jsonl"])
+@pytest.mark.parametrize("flawed", [False, True])
+def test_many_jobs_messages_are_read_together_and_each_row_keeps_its_key(encoding, flawed, monkeypatch):
+    calls, conform = [], live_rows.conform
+    monkeypatch.setattr(live_rows, "conform", lambda *args, **more: calls.append(1) or conform(*args, **more))
+    frames = {f"job{n}": {"job": [None, f"job{n}"][: 1 + n % 2], "step": n} for n in range(20)}
+    expected = sorted((job, rows["step"]) for job, rows in frames.items() for _ in rows["job"])
+    if flawed:
+        frames["job4"], frames["job6"] = {"job": [None, "job5"], "step": 4}, {"job": None, "step": [-1, 6]}
+    write = arrow if encoding == "arrow" else lambda rows: rows.write_ndjson().encode()
+    headers = headers_for("steps") | {"encoding": encoding.encode()}
+    decoded = decode(
+        [message(write(pl.DataFrame(one)), headers, job.encode()) for job, one in frames.items()]
+    )
+    assert sorted(row for batch in decoded.batches() for row in batch.rows["job", "step"].rows()) == expected
+    assert (decoded.rejected_rows, decoded.dead) == (2 * flawed, []) and (flawed or len(calls) <= 2)
 
 
 def test_bad_messages_go_to_the_dead_letters_and_the_stream_goes_on(site, run):

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from laggard.files.input_file import READ_ERRORS
-from laggard.ingest.live.rows import LiveRows, conform_for_job, conform_json_lines
+from laggard.ingest.live.rows import Jobs, LiveRows, conform_for_job, conform_json_lines
 from laggard.kafka.fast_arrow import shape, stack
 from laggard.schema.errors import LaggardError
 from laggard.schema.tables import FORMAT, TABLES
@@ -18,6 +19,7 @@ from laggard.schema.validation import Conformed, Problem, check_format
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_MESSAGE_ROWS = 2_000_000
 _STACK_FROM = 8
+_MOST_CHUNKS = 16
 _UNREADABLE = (*READ_ERRORS, pa.ArrowException, ValueError, MemoryError)
 
 Record = Any
@@ -66,17 +68,21 @@ class Decoded(LiveRows):
 def decode(records: Sequence[Record]) -> Decoded:
     """Like messages are read together, because each call into polars costs as much as a thousand rows."""
     decoded = Decoded()
-    alike = defaultdict(list)
+    same_labels = defaultdict(list)
+    alike: dict[tuple[str, str], list[tuple[str, Record]]] = defaultdict(list)
     for record in records:
         headers = dict(record.headers)
-        alike[record.key, headers.get("table"), headers.get("encoding"), headers.get("format")].append(record)
-    for labels, group in alike.items():
+        labels = record.key, headers.get("table"), headers.get("encoding"), headers.get("format")
+        same_labels[labels].append(record)
+    for labels, group in same_labels.items():
         try:
             key, table, encoding = _checked(*labels)
         except LaggardError as error:
             decoded.dead += [(record, str(error)) for record in group]
         else:
-            _decode_alike(group, key, table, encoding, decoded)
+            alike[table, encoding] += [(key, record) for record in group]
+    for (table, encoding), keyed in alike.items():
+        _decode_alike(keyed, table, encoding, decoded)
     return decoded
 
 
@@ -96,67 +102,77 @@ def _checked(*labels: bytes | None) -> tuple[str, str, str]:
     return key, table, encoding
 
 
-def _decode_alike(records: list[Record], key: str, table: str, encoding: str, out: Decoded) -> None:
+def _decode_alike(keyed: list[tuple[str, Record]], table: str, encoding: str, out: Decoded) -> None:
     """If any message may be bad, halves the group until it stands alone."""
-    values = [record.value or b"" for record in records]
+    keys, values = [key for key, _ in keyed], [record.value or b"" for _, record in keyed]
     try:
         if (size := max(map(len, values))) > MAX_MESSAGE_BYTES:
             raise LaggardError(f"it has {size:,} bytes, over the limit of {MAX_MESSAGE_BYTES:,}")
-        parts, fewest_rows = (_json_parts if encoding == "jsonl" else _arrow_parts)(values, key, table)
-        parts = [_of_key(part, key) for part in parts]
+        parts, fewest_rows = (_json_parts if encoding == "jsonl" else _arrow_parts)(values, keys, table)
         problems = [problem for part in parts for problem in part.problems]
         rejected = sum(part.rejected for part in parts)
         if rejected and rejected >= fewest_rows:
             raise LaggardError(f"no row is valid: {next(one for one in problems if one.rejected)}")
     except _UNREADABLE as error:
-        if len(records) == 1:
+        if len(keyed) == 1:
             cause = str(error).strip().partition("\n")[0][:300]
             out.dead.append(
-                (records[0], cause if isinstance(error, LaggardError) else f"not {encoding}: {cause}")
+                (keyed[0][1], cause if isinstance(error, LaggardError) else f"not {encoding}: {cause}")
             )
         else:
-            _decode_alike(records[: len(records) // 2], key, table, encoding, out)
-            _decode_alike(records[len(records) // 2 :], key, table, encoding, out)
+            _decode_alike(keyed[: len(keyed) // 2], table, encoding, out)
+            _decode_alike(keyed[len(keyed) // 2 :], table, encoding, out)
         return
     for part in parts:
         out.add(table, part)
 
 
-def _json_parts(values: list[bytes], key: str, table: str) -> tuple[list[Conformed], int]:
+def _json_parts(values: list[bytes], keys: list[str], table: str) -> tuple[list[Conformed], int]:
     """The rows, and how many the shortest message has."""
     values = [value.strip() for value in values]
     if not all(values):
         raise LaggardError("it is empty")
     fewest_rows = min(value.count(b"\n") - value.count(b"\n\n") for value in values) + 1
-    return [conform_json_lines(table, b"\n".join(values) + b"\n", key)], fewest_rows
+    jobs = _by_row(keys, [value.count(b"\n") + 1 for value in values])
+    return [_of_key(conform_json_lines(table, b"\n".join(values) + b"\n", jobs), jobs)], fewest_rows
 
 
-def _arrow_parts(values: list[bytes], key: str, table: str) -> tuple[list[Conformed], int]:
+def _arrow_parts(values: list[bytes], keys: list[str], table: str) -> tuple[list[Conformed], int]:
     by_shape = defaultdict(list)
-    for value in values:
-        by_shape[shape(value)].append(value)
+    for place, value in enumerate(values):
+        by_shape[shape(value)].append(place)
     by_schema = defaultdict(list)
-    heights = []
-    for same, group in by_shape.items():
-        stacked = stack(group) if same and len(group) >= _STACK_FROM else None
-        for one in map(_open_arrow, group) if stacked is None else [stacked]:
-            heights.append(one.num_rows // (1 if stacked is None else len(group)))
-            by_schema[tuple(one.schema.names), tuple(one.schema.types)].append(one)
+    heights = [0] * len(values)
+    for same, places in by_shape.items():
+        stacked = stack([values[place] for place in places]) if same and len(places) >= _STACK_FROM else None
+        read = [([at], _open_arrow(values[at])) for at in places] if stacked is None else [(places, stacked)]
+        for held, one in read:
+            by_schema[tuple(one.schema.names), tuple(one.schema.types)].append((held, one))
+            height = one.num_rows // len(held)
+            for place in held:
+                heights[place] = height
     if max(heights) > MAX_MESSAGE_ROWS:
         raise LaggardError(f"it has {max(heights):,} rows, over the limit of {MAX_MESSAGE_ROWS:,}")
     parts = []
-    for tables in by_schema.values():
-        whole = pa.concat_tables([pa.Table.from_arrays(one.columns, one.schema.names) for one in tables])
+    for read in by_schema.values():
+        whole = pa.concat_tables([pa.Table.from_arrays(one.columns, one.schema.names) for _, one in read])
         whole.validate(full=True)
-        parts.append(conform_for_job(table, pl.DataFrame(whole.combine_chunks()), key))
+        places = [place for held, _ in read for place in held]
+        jobs = _by_row([keys[place] for place in places], [heights[place] for place in places])
+        raw = pl.DataFrame(whole.combine_chunks() if len(read) > _MOST_CHUNKS else whole)
+        parts.append(_of_key(conform_for_job(table, raw, jobs), jobs))
     return parts, min(heights)
+
+
+def _by_row(keys: list[str], heights: list[int]) -> Jobs:
+    return keys[0] if len(set(keys)) == 1 else pl.Series(keys).gather(np.arange(len(keys)).repeat(heights))
 
 
 def _open_arrow(value: bytes) -> pa.Table:
     return (pa.ipc.open_file if value.startswith(b"ARROW1") else pa.ipc.open_stream)(value).read_all()
 
 
-def _of_key(part: Conformed, key: str) -> Conformed:
+def _of_key(part: Conformed, key: Jobs) -> Conformed:
     """Rejects another job's rows, whose detectors may be in another worker."""
     foreign = (part.rows["job"] != key).fill_null(False)
     if not foreign.any():
