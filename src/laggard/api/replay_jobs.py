@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from laggard.ingest import JobRows, Logs
 from laggard.pipeline import Model, Pipeline
@@ -39,7 +39,10 @@ def replay_jobs(logs: Logs, config: Config, model: Model) -> Generator[Results, 
             pipeline = Pipeline(config, model)
             yield from pipeline.run(job.batches())
             unused = _unused(pipeline)
+        logs.report.rows -= unused.rejected_rows
+        logs.report.rejected_rows += unused.rejected_rows
         logs.report.late_rows += unused.late_rows
+        logs.report.notes += unused.notes
 
 
 def _worth_sending(jobs: list[JobRows], config: Config) -> list[JobRows]:
@@ -66,4 +69,4 @@ def _replay(job: JobRows, config: Config, model: Model) -> _Outcome:
 
 
 def _unused(pipeline: Pipeline) -> InputReport:
-    return InputReport(late_rows=pipeline.late_rows)
+    return replace(pipeline.take_rejected(), late_rows=pipeline.late_rows)

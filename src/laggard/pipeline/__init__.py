@@ -1,5 +1,6 @@
 """Batches in, results out: the one detection path, for replay and for live streams alike."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -14,7 +15,9 @@ from laggard.pipeline import snapshot
 from laggard.pipeline.attempt import AttemptState, Closing, DeadAttempt
 from laggard.pipeline.runs import LAYOUT, Run
 from laggard.pipeline.step_buffer import StepBuffer
+from laggard.pipeline.stray_ranks import stray_note
 from laggard.schema.config import Config
+from laggard.schema.findings import InputReport
 from laggard.schema.prefetch import prefetched
 from laggard.schema.results import Results
 from laggard.schema.tables import Batch, split_by_attempt
@@ -42,12 +45,18 @@ class Pipeline:
         self._attempts: dict[tuple[str, int], AttemptState] = {}
         self._dead: dict[tuple[str, int], DeadAttempt] = {}
         self._late_rows_of_finished = 0
+        self._rejected: Counter[str] = Counter()
 
     @property
     def late_rows(self) -> int:
         return self._late_rows_of_finished + sum(
             attempt.buffer.late_rows for attempt in (self._attempts | self._dead).values()
         )
+
+    def take_rejected(self) -> InputReport:
+        """The rows that were kept from the detectors since the last call, and why."""
+        rejected, self._rejected = +self._rejected, Counter()
+        return InputReport(rejected_rows=rejected.total(), notes=list(map(stray_note, rejected)))
 
     def feed(self, batch: Batch) -> None:
         for (job, attempt), rows in split_by_attempt(batch.rows).items():
@@ -190,7 +199,8 @@ class Pipeline:
             attempt.runner.reduce(window, buffer.layout(), buffer.numbered)
             for window in buffer.windows(self._config, everything)
         ]
-        placed, buffer.placements_changed = buffer.placements_changed, False
+        self._rejected[buffer.job] += buffer.rejected_rows
+        placed, buffer.placements_changed, buffer.rejected_rows = buffer.placements_changed, False, 0
         return Closing(
             attempt, windows, buffer.layout(), buffer.numbered, placed, buffer.rank_count(), buffer.late_rows
         )

@@ -34,6 +34,7 @@ from laggard.detectors.whole_job.wall_time import HeldStep
 from laggard.pipeline.attempt import AttemptState, DeadAttempt
 from laggard.pipeline.runs import Run
 from laggard.pipeline.step_buffer import StepBuffer
+from laggard.pipeline.stray_ranks import StrayRanks
 from laggard.pipeline.time_slices import TimeSlicer
 from laggard.pipeline.watermark import LastSteps
 from laggard.schema.findings import (
@@ -89,6 +90,7 @@ CLASSES: dict[str, type] = {
     "DeadAttempt": DeadAttempt,
     "Run": Run,
     "Stream": StepBuffer,
+    "StrayRanks": StrayRanks,
     "Stepless": TimeSlicer,
     "LastSteps": LastSteps,
     "Finding": Finding,

@@ -8,8 +8,10 @@ import polars as pl
 
 from laggard.detectors.signals.layout import Layout
 from laggard.detectors.stats.arrays import Mask, grown
+from laggard.detectors.stats.grouping import NEVER, ints
 from laggard.detectors.window import Window
 from laggard.pipeline.assign_steps import place_in_steps
+from laggard.pipeline.stray_ranks import StrayRanks, ranks_in
 from laggard.pipeline.time_slices import TimeSlicer
 from laggard.pipeline.watermark import LastSteps, closed_before
 from laggard.schema.config.detection import DetectionConfig
@@ -17,7 +19,6 @@ from laggard.schema.tables import TABLES
 
 _COUNTERS = ("gpus", "nics")
 _STEPPED = ("steps", "collectives", "transfers")
-_RANK_COLUMNS = {"transfers": ("src_rank", "dst_rank"), "gpus": (), "nics": ()}
 # A window's arrays are steps by ranks. This keeps each at a few megabytes.
 _WINDOW_CELLS = 1 << 19
 # A job is taken to have no `steps` table once it has sent this much, or this often, without one.
@@ -48,6 +49,9 @@ class StepBuffer:
     stepless_flushes: int = 0
     numbered: bool = True
     placements_changed: bool = False
+    strays: StrayRanks = field(default_factory=StrayRanks)
+    rejected_rows: int = field(default=0, init=False)
+    """For their rank, since the pipeline last asked."""
     _layout: Layout | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -56,6 +60,11 @@ class StepBuffer:
             frames[:] = [pl.concat([_EMPTY[table], rows], how="diagonal") for rows in frames]
 
     def add(self, table: str, rows: pl.DataFrame) -> None:
+        if rows.is_empty():
+            return
+        if table == "events":
+            self.world_size = max(self.world_size, int(ints(rows["world_size"], 0).max()))
+        rows = self.strays.sift(table, rows, self.known_ranks, self.world_size)
         if table in _COUNTERS:
             rows = rows.with_columns(step=pl.lit(None, pl.Int64))
         elif table in ("steps", "collectives") and rows["duration_ns"].null_count():
@@ -64,21 +73,18 @@ class StepBuffer:
             self.late_rows += rows.height
             return
         if table in _STEPPED and self.closed is not None:
-            late = (rows["step"] < self.closed).fill_null(False)
+            late = ints(rows["step"], NEVER) < self.closed
             if late.any():
                 self.late_rows += int(late.sum())
                 rows = rows.filter(~late)
         if rows.is_empty():
             return
-        for column in _RANK_COLUMNS.get(table, ("rank",)):
-            ranks = rows[column].drop_nulls().to_numpy()
-            self.known_ranks = grown(self.known_ranks, int(ranks.max(initial=-1)) + 1, False)
-            self.known_ranks[ranks] = True
+        for ranks in ranks_in(table, rows):
+            self.known_ranks = grown(self.known_ranks, int(ranks.max()) + 1, False)
+            self.known_ranks[ranks[ranks >= 0]] = True
         if table == "steps":
             self.last_steps.add(rows)
             self.stepless = None
-        elif table == "events":
-            self.world_size = max(self.world_size, int(rows["world_size"].fill_null(0).to_numpy().max()))
         elif table in ("ranks", "groups"):
             self._layout = None
             self.placements_changed |= table == "ranks"
@@ -89,7 +95,7 @@ class StepBuffer:
         if not frames:
             return _EMPTY[table]
         if len(frames) > 1:
-            frames[:] = [pl.concat(frames, rechunk=len(frames) > 16)]
+            frames[:] = [pl.concat(frames, rechunk=sum(frame.n_chunks() for frame in frames) > 64)]
         return frames[0]
 
     @property
@@ -112,6 +118,8 @@ class StepBuffer:
         self, config: DetectionConfig, everything: bool, most_steps: int | None = None
     ) -> Iterator[Window]:
         """The windows that have closed. With `everything`, the input has ended and all steps close."""
+        for table, rows in self.strays.take():
+            self.add(table, rows)
         if not self.last_steps.positions.size:
             bound = self._stand_in_for_steps(everything)
         elif everything:
@@ -126,6 +134,8 @@ class StepBuffer:
             self._place_timed_rows(closing, everything)
             closing["transfers"] = self._with_job_ranks(closing["transfers"])
             self.closed = bound
+        if closing or self.strays.rows > _CROWDED_ROWS:
+            self.rejected_rows += sum(rows.height for _, rows in self.strays.take())
         if self.crowded:
             self._thin_counters()
         if self.pending("stacks").height > _CROWDED_STACKS:
@@ -134,9 +144,18 @@ class StepBuffer:
 
     def _take(self, table: str, bound: int | None) -> pl.DataFrame:
         rows = self.pending(table)
-        closing = rows["step"].is_not_null() if bound is None else (rows["step"] < bound).fill_null(False)
-        self.buffers[table] = [rows.filter(~closing)]
-        return rows.filter(closing)
+        closing = ints(rows["step"], NEVER) < (NEVER if bound is None else bound)
+        if not closing.any():
+            return _EMPTY[table]
+        # Rows come roughly in step order, so only those where the steps mix need be copied.
+        start = rows.height if closing.all() else int(closing.argmin())
+        stop = rows.height - int(closing[::-1].argmax())
+        if start == stop:
+            self.buffers[table] = [rows[stop:]]
+            return rows[:start]
+        mixed, closing = rows[start:stop], closing[start:stop]
+        self.buffers[table] = [mixed.filter(~closing), rows[stop:]]
+        return pl.concat([rows[:start], mixed.filter(closing)])
 
     def _place_timed_rows(self, closing: dict[str, pl.DataFrame], everything: bool) -> None:
         steps = closing["steps"]

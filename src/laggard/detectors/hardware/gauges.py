@@ -1,5 +1,6 @@
 """The latest state of each GPU and NIC, with values that mean "no value" and frozen gauges left out."""
 
+import weakref
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,6 +9,7 @@ import polars as pl
 from laggard.detectors.hardware.events import DeviceEvent, as_frame, pruned
 from laggard.detectors.signals.layout import Layout, gpu_name, nic_name
 from laggard.detectors.stats.arrays import Floats, Ints, Mask, floats, grown, median, medians_by
+from laggard.detectors.stats.grouping import ints, places_in
 from laggard.schema import xids
 from laggard.schema.findings import timestamp
 
@@ -78,6 +80,10 @@ class Gauges:
     refresh_ns: Floats = field(default_factory=lambda: np.zeros(0))
     """How long each GPU's gauges have read the same, and how long they did before they last changed."""
     event_rows: pl.DataFrame = field(default_factory=as_frame)
+    _hashes: Ints = field(default_factory=lambda: np.zeros(0, np.uint64), init=False)
+    _ids: Ints = field(default_factory=lambda: np.zeros(0, np.int64), init=False)
+    """The device behind each hash of a node and a number, because naming it takes a microsecond."""
+    _roles_from: weakref.ref[Layout] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self._grow_timers()
@@ -94,19 +100,17 @@ class Gauges:
 
     def readings(self, rows: pl.DataFrame, layout: Layout) -> Readings:
         ranges = _GPU_RANGES if self.table == "gpus" else _NIC_RANGES
-        part = "gpu" if self.table == "gpus" else "nic"
-        devices = rows.select("node", part).unique().sort("node", part)
-        ids = [self._id(node, number) for node, number in devices.iter_rows()]
-        rows = rows.join(
-            devices.with_columns(device=pl.Series(ids, dtype=pl.Int64)), on=["node", part], nulls_equal=True
-        ).sort("step", "time_ns", "device")
-        values = np.stack([floats(rows[name]) for name in ranges])
+        device, step, time_ns = self._devices(rows), ints(rows["step"], 0), ints(rows["time_ns"])
+        order = np.lexsort((device, time_ns, step))
+        values = np.stack([floats(rows[name])[order] for name in ranges])
         low, high = np.array(list(ranges.values()), float).T[..., None]
         values[(values < low) | (values > high)] = np.nan
 
         size = len(self.index)
-        if self.table == "gpus":
+        has_roles = self.role.size == size and self._roles_from and self._roles_from() is layout
+        if self.table == "gpus" and not has_roles:
             self.role = np.array([layout.gpu_roles.get(name, -1) + 1 for name in self.index], np.int64)
+            self._roles_from = weakref.ref(layout)
         self.latest, self.smooth, self.rose_at = (
             grown(array if array.size else np.zeros((len(ranges), 0)), size, np.nan)
             for array in (self.latest, self.smooth, self.rose_at)
@@ -114,8 +118,18 @@ class Gauges:
         self.time_ns, self.repeats = grown(self.time_ns, size, -1), grown(self.repeats, size, 0)
         self.sampled_at = grown(self.sampled_at, size, np.nan)
         self._grow_timers()
-        step = rows["step"].fill_null(0).to_numpy()
-        return Readings(step, rows["device"].to_numpy(), rows["time_ns"].to_numpy(), values)
+        return Readings(step[order], device[order], time_ns[order], values)
+
+    def _devices(self, rows: pl.DataFrame) -> Ints:
+        named = rows["node", "gpu" if self.table == "gpus" else "nic"]
+        hashes = named.hash_rows().to_numpy()
+        places = places_in(self._hashes, hashes)
+        if (places < 0).any():
+            new = named.filter(places < 0).unique().sort(named.columns)
+            self._ids = np.append(self._ids, [self._id(node, part) for node, part in new.iter_rows()])
+            self._hashes = np.append(self._hashes, new.hash_rows().to_numpy())
+            places = places_in(self._hashes, hashes)
+        return self._ids[places]
 
     def _id(self, node: str, part: int | str | None) -> int:
         name = nic_name(node, str(part)) if self.table == "nics" else gpu_name(node, part)

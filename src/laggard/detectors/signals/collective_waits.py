@@ -15,6 +15,7 @@ from laggard.detectors.stats.grouping import (
     ints,
     largest_by,
     least_by,
+    running_max,
     sums_by,
 )
 
@@ -123,11 +124,7 @@ def _untangled(
     singles = singles[(start_ns[singles] != NEVER) & (end_ns[singles] != MISSING)]
     singles = singles[_by_start(owner[singles], start_ns[singles], end_ns[singles], key[singles])]
     owner, began_ns, ended_ns = owner[singles], start_ns[singles], end_ns[singles]
-    # Each owner's running maximum, by a Hillis-Steele scan. It is done at once if no operation nests another.
-    covered_ns, reach = ended_ns.copy(), 1
-    while (behind := (owner[reach:] == owner[:-reach]) & (covered_ns[reach:] < covered_ns[:-reach])).any():
-        covered_ns[reach:][behind] = covered_ns[:-reach][behind]
-        reach *= 2
+    covered_ns = running_max(ended_ns, owner)
     np.maximum(began_ns[1:], covered_ns[:-1], out=began_ns[1:], where=owner[1:] == owner[:-1])
     busy_ns[singles] = np.minimum(np.maximum(ended_ns - began_ns, 0), duration_ns[singles])
     return busy_ns

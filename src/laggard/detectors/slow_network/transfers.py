@@ -28,6 +28,7 @@ from laggard.detectors.stats.arrays import (
     no_floats,
     no_ints,
 )
+from laggard.detectors.stats.grouping import places_in
 from laggard.detectors.stats.tracker import Candidate, Tracker
 from laggard.schema.findings import Evidence, Finding
 from laggard.schema.wording import counted
@@ -83,10 +84,9 @@ class SlowTransferDetector(JobDetector):
 
     def _numbered(self, sums: ConnectionSums) -> list[TransferSample]:
         """The samples, with connections and paths under the numbers that they keep for the whole job."""
-        found = sums.connections.join(self.known, on=_KEY, how="left", maintain_order="left")
-        unit = found["unit"].fill_null(-1).to_numpy(writable=True)
-        if found["unit"].has_nulls():
-            new = found.with_row_index("place").filter(unit < 0).sort("step", *_KEY)
+        unit = places_in(*(rows[_KEY].hash_rows().to_numpy() for rows in (self.known, sums.connections)))
+        if (unit < 0).any():
+            new = sums.connections.with_row_index("place").filter(unit < 0).sort("step", *_KEY)
             numbers = np.arange(new.height) + self.known.height
             unit[new["place"].to_numpy()] = numbers
             self.known = pl.concat([self.known, new.select(*_KEY, unit=numbers)], rechunk=True)

@@ -13,6 +13,7 @@ from laggard.detectors.stacks import profiles, standstill
 from laggard.detectors.stacks.difference import StackDifference
 from laggard.detectors.stacks.profiles import Profile
 from laggard.detectors.stats.arrays import mean, median
+from laggard.detectors.stats.grouping import factorize
 
 _ROWS_IN_ALL = 400_000
 _ROWS_OF_A_RANK = (24, 1024)
@@ -43,10 +44,13 @@ class StackMonitor(JobDetector):
         if self.rows.is_empty():
             return
         most = int(np.clip(_ROWS_IN_ALL // max(context.layout.size, 1), *_ROWS_OF_A_RANK))
-        closed = pl.col("step") <= context.step
-        # The rows of one report have one time, and are kept or dropped together.
-        age = pl.when(closed).then(pl.col("time_ns")).rank("min", descending=True).over("rank")
-        self.rows = self.rows.unique(["rank", "time_ns", "id"]).filter(~closed | (age <= most)).rechunk()
+        rows = self.rows[factorize(self.rows["rank", "time_ns", "id"].hash_rows().to_numpy())[1]]
+        if np.bincount(rows["rank"].to_numpy()).max() > most:
+            closed = pl.col("step") <= context.step
+            # The rows of one report have one time, and are kept or dropped together.
+            age = pl.when(closed).then(pl.col("time_ns")).rank("min", descending=True).over("rank")
+            rows = rows.filter(~closed | (age <= most))
+        self.rows = rows.rechunk()
         self.texts = {id_: self.texts[id_] for id_ in self.rows["id"].unique()}
 
     def check(self, context: Context, open_step: OpenStep) -> None:

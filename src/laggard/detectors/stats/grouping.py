@@ -53,6 +53,14 @@ def factorize(keys: Ints, most_bits: int = 32) -> tuple[Ints, Ints]:
     return labels.take(leaders), positions
 
 
+def places_in(known: Ints, keys: Ints) -> Ints:
+    """Each key's place in `known`, whose keys are distinct; or -1."""
+    labels, positions = factorize(np.concatenate([known, keys]))
+    places = np.full(positions.size, -1)
+    places[labels[: known.size]] = np.arange(known.size)
+    return places[labels[known.size :]]
+
+
 def coded(column: pl.Series) -> tuple[Ints, pl.Series]:
     """Each value's place among the distinct ones, and those in order. Null comes first."""
     labels, positions = factorize(column.hash().to_numpy(), _MOST_NAME_BITS)
@@ -83,6 +91,15 @@ def largest_by(values: Ints | Mask, labels: Ints, size: int) -> Ints:
 def _folded(pick: np.ufunc, values: Ints | Mask, labels: Ints, result: Ints) -> Ints:
     pick.at(result, labels, values.astype(np.int64, copy=False))
     return result
+
+
+def running_max(values: Ints, labels: Ints) -> Ints:
+    """Within each run of equal labels, by a Hillis-Steele scan. It ends at once if the values only rise."""
+    most, reach = values.copy(), 1
+    while (behind := (labels[reach:] == labels[:-reach]) & (most[reach:] < most[:-reach])).any():
+        np.copyto(most[reach:], most[:-reach].copy(), where=behind)
+        reach *= 2
+    return most
 
 
 def rows_by_step(index: Ints, steps: int) -> list[Ints]:

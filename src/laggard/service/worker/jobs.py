@@ -277,6 +277,11 @@ class JobPipelines:
             self._results.extend(results)
             inbox.step_s = max((one.step_seconds or 0 for one in results.jobs), default=0) or inbox.step_s
             self.ingest.input.late_rows += max(0, pipeline.late_rows - late_before)
+            rejected = pipeline.take_rejected()
+            self.ingest.input.rows -= rejected.rejected_rows
+            self.ingest.input.rejected_rows += rejected.rejected_rows
+            for note in rejected.notes:
+                self.note(note)
 
     def _start_afresh(self, job: str, episode: str, what: str, error: BaseException) -> None:
         """Stopping would not help: every owner of the partition would fail the same way."""
