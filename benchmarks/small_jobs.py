@@ -47,7 +47,7 @@ class Template:
             "seed": seed,
             "steps": seconds,
             "cluster": {"nodes": 2, "gpus_per_node": GPUS},
-            "jobs": [{"name": NAME, "parameters_b": 3, "microbatches": 39, "timeout_s": timeout_s}],
+            "jobs": [{"name": NAME, "parameters_b": 3, "microbatches": 27, "timeout_s": timeout_s}],
             "telemetry": {"tables": TABLES, "heartbeat_s": 1, "counters_s": 5, "clock_offset_s": 0},
             "faults": [fault | {"node": 1}] if fault else [],
         }
