@@ -63,8 +63,16 @@ class Context:
 
     def store(self, table: str, rows: pl.DataFrame) -> None:
         """Adds rows to one of `RESULT_TABLES`."""
-        rows = rows.with_columns(job=pl.lit(self.findings.job), attempt=self.findings.attempt)
-        self.results.frames.append((table, RESULT_TABLES[table].frame(rows)))
+        given = {column.name: column for column in rows.get_columns()}
+        whose = {"job": self.findings.job, "attempt": self.findings.attempt}
+        # Column by column, because a query takes ten times as long on a small job's few rows.
+        columns = [
+            given[name].cast(dtype)
+            if name in given and name not in whose
+            else pl.Series(name, [whose.get(name)], dtype).new_from_index(0, rows.height)
+            for name, dtype in RESULT_TABLES[table].columns.items()
+        ]
+        self.results.frames.append((table, pl.DataFrame(columns)))
 
     def post(self, key: str, finding: Finding, first_step: int | None, started_ns: int | None) -> None:
         finding.first_step, finding.detected_step = first_step, self.step

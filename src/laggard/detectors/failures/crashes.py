@@ -28,26 +28,31 @@ class Crashes:
     events: pl.DataFrame = field(default_factory=TABLES["events"].frame)
     """With `reason` filled in for every crash."""
 
+    _ends: pl.DataFrame | None = field(default=None, init=False)
+
     def __post_init__(self) -> None:
         # Rows that were saved by an earlier release lack the columns added since.
         self.events = _with_reasons(TABLES["events"].frame(self.events))
 
     def add(self, events: pl.DataFrame) -> None:
         both = pl.concat([self.events, _with_reasons(events)], rechunk=True)
-        self.events = both.unique(TABLES["events"].key)
+        self.events, self._ends = both.unique(TABLES["events"].key), None
 
     def ranks_that(self, event: str) -> set[int]:
         return set(self.events.filter(event=event)["rank"].drop_nulls())
 
     def with_reason(self, *reasons: Reason) -> pl.DataFrame:
-        return self.ends.filter(_REASON.is_in(reasons)).sort("time_ns", "rank")
+        ends = self.ends
+        return ends.filter(_REASON.is_in(reasons)).sort("time_ns", "rank") if ends.height else ends
 
     def ranks_with(self, *reasons: Reason) -> set[int]:
         return set(self.with_reason(*reasons)["rank"].drop_nulls())
 
     @property
     def ends(self) -> pl.DataFrame:
-        return self.events.filter(pl.col("event").is_in(_ENDS))
+        if self._ends is None:
+            self._ends = self.events.filter(pl.col("event").is_in(_ENDS))
+        return self._ends
 
     @property
     def waiting(self) -> pl.DataFrame:

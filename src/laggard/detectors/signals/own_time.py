@@ -8,7 +8,7 @@ import polars as pl
 
 from laggard.detectors.signals.layout import Layout
 from laggard.detectors.signals.step_sample import StepSample
-from laggard.detectors.stats.arrays import Floats, extremes_by, largest, median, medians_by
+from laggard.detectors.stats.arrays import Floats, extremes_by, largest, median, medians_by, zeroed
 from laggard.detectors.window import OWN_TIMES
 
 _MIN_TOKEN_DIFFERENCE = 0.02
@@ -42,7 +42,7 @@ class TokenCost:
 
     def own_time(self, sample: StepSample, layout: Layout) -> OwnTime:
         measured = bool(np.isfinite(sample.compute).any())
-        host_time = np.nan_to_num(sample.input) + np.nan_to_num(sample.gc)
+        host_time = zeroed(sample.input) + zeroed(sample.gc)
         work = sample.compute if measured else np.maximum(sample.unblocked - host_time, sample.unblocked / 20)
         untimed = _untimed(sample, work + host_time, layout) if measured and sample.exact else 0.0
         host_time = host_time + untimed
@@ -51,7 +51,7 @@ class TokenCost:
         if np.isfinite(load).any():
             load = load / medians_by(load, layout.role)[layout.role]
             self._learn(np.log(load), work, layout)
-            fair = work / np.nan_to_num(load, nan=1.0) ** (self.weighted / self.weight)
+            fair = work / np.where(np.isnan(load), 1.0, load) ** (self.weighted / self.weight)
         return OwnTime(measured, work + host_time, fair + host_time, load, untimed)
 
     def _learn(self, log_load: Floats, work: Floats, layout: Layout) -> None:

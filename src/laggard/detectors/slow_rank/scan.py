@@ -149,7 +149,9 @@ class Scan:
         strong = best >= _STRONG_MARGIN
         self.proposed_since = np.where(strong, np.where(since > 0, since, now), 0)
         due = (strong & (now - self.proposed_since < _NEW_STEPS)) | (now % _REST_STEPS == 0)
-        ranks = np.flatnonzero((best >= _MIN_MARGIN) & ~np.isin(host, host[blamed]))
+        ranks = np.flatnonzero(best >= _MIN_MARGIN)
+        if blamed.any():
+            ranks = ranks[~np.isin(host[ranks], host[blamed])]
         if not due[ranks].any():
             return no_ints()
         ranks = ranks[np.argsort(-preferences(margins[:, ranks]).max(axis=0), kind="stable")]

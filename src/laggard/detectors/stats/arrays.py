@@ -1,6 +1,8 @@
 """Array helpers. NaN means "not measured" throughout."""
 
 from collections.abc import Callable
+from functools import lru_cache
+from math import isfinite, nan
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ Mask = NDArray[np.bool_]
 MAD_TO_SIGMA = 1.4826
 # NumPy sorts rows of up to this many values in registers. For more, selection is faster than a sort.
 _SORTED_MOST = 256
+# Up to this many values, plain Python takes less time than NumPy's calls alone.
+_FEW = 48
 
 
 def no_floats() -> Floats:
@@ -43,12 +47,19 @@ def zeroed(values: Floats) -> Floats:
 
 
 def median(values: Floats) -> float:
+    if values.size <= _FEW and values.dtype == np.float64:
+        return median_of_list(list(filter(isfinite, values.ravel().tolist())))
     known = values[np.isfinite(values)]
     if not known.size:
         return np.nan
     low, high = (known.size - 1) // 2, known.size // 2
     known.partition(high)
     return float((known[high] if low == high else known[:high].max()) + known[high]) / 2
+
+
+def median_of_list(values: list[float]) -> float:
+    ordered = sorted(values)
+    return (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2 if ordered else nan
 
 
 def mean(values: Floats) -> float:
@@ -97,6 +108,8 @@ def _order_statistics(values: Floats, labels: Ints, places: Callable[[Ints], lis
 
     `places` gives them from each label's count of measured values.
     """
+    if 0 < values.size <= _FEW:
+        return _order_statistics_of_few(values, labels.tolist(), places)
     size, known = int(labels.max(initial=-1)) + 1, np.isfinite(values)
     if not known.all():
         values, labels = values[known], labels[known]
@@ -116,6 +129,39 @@ def _order_statistics(values: Floats, labels: Ints, places: Callable[[Ints], lis
     return found
 
 
+def _order_statistics_of_few(
+    values: Floats, labels: list[int], places: Callable[[Ints], list[Ints]]
+) -> Floats:
+    by_label: list[list[float]] = [[] for _ in range(max(labels) + 1)]
+    for label, value in zip(labels, values.tolist(), strict=True):
+        if isfinite(value):
+            by_label[label].append(value)
+    found = []
+    for own in by_label:
+        ordered = [*sorted(own), nan]
+        found.append([ordered[place] for place in _places_among(places, len(own))])
+    return np.array(found, np.result_type(values.dtype, np.float16)).T
+
+
+@lru_cache(maxsize=4 * _FEW)
+def _places_among(places: Callable[[Ints], list[Ints]], count: int) -> list[int]:
+    wanted: list[int] = np.clip(places(np.array([count])), 0, count).ravel().tolist()
+    return wanted
+
+
+def _middles(counts: Ints) -> list[Ints]:
+    return [(counts - 1) // 2, counts // 2]
+
+
+def _lower_quartile(counts: Ints) -> list[Ints]:
+    return [(counts - 1) // 4]
+
+
+def _middles_of_one_fewer(counts: Ints) -> list[Ints]:
+    low, high = np.maximum(counts - 2, 0) // 2, (counts - 1) // 2
+    return [low, low + 1, high, high + 1]
+
+
 def _selected(values: Floats, places: Ints) -> Floats:
     """The values at `places` in their order, which lie close together. It reorders `values`."""
     first, last = places.min(), places.max()
@@ -128,13 +174,13 @@ def _selected(values: Floats, places: Ints) -> Floats:
 
 def medians_by(values: Floats, labels: Ints) -> Floats:
     """The median for each label, indexed by label."""
-    low, high = _order_statistics(values, labels, lambda counts: [(counts - 1) // 2, counts // 2])
+    low, high = _order_statistics(values, labels, _middles)
     return np.asarray((low + high) / 2, np.float64)
 
 
 def lower_quartiles_by(values: Floats, labels: Ints) -> Floats:
     """The first quartile for each label, without interpolation, indexed by label."""
-    return np.asarray(_order_statistics(values, labels, lambda counts: [(counts - 1) // 4])[0], np.float64)
+    return np.asarray(_order_statistics(values, labels, _lower_quartile)[0], np.float64)
 
 
 def extremes_by(pick: np.ufunc, values: Floats, labels: Ints) -> Floats:
@@ -146,13 +192,9 @@ def extremes_by(pick: np.ufunc, values: Floats, labels: Ints) -> Floats:
 
 def medians_of_others(values: Floats, labels: Ints) -> Floats:
     """Leave-one-out medians: for each value, the median of the other values with its label."""
-
-    def middles(counts: Ints) -> list[Ints]:
-        low, high = np.maximum(counts - 2, 0) // 2, (counts - 1) // 2
-        return [low, low + 1, high, high + 1]
-
     # Leaving a value out moves those from its place on down by one.
-    low, after_low, high, after_high = _order_statistics(values, labels, middles).take(labels, axis=1)
+    found = _order_statistics(values, labels, _middles_of_one_fewer)
+    low, after_low, high, after_high = found.take(labels, axis=1)
     middle = (np.where(values <= low, after_low, low) + np.where(values <= high, after_high, high)) / 2
     return np.asarray(np.where(np.isfinite(values), middle, np.nan), np.float64)
 

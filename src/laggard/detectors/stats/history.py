@@ -7,7 +7,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from laggard.detectors.stats.arrays import MAD_TO_SIGMA, Floats, Ints, Mask, column_medians, grown, median
+from laggard.detectors.stats.arrays import (
+    MAD_TO_SIGMA,
+    Floats,
+    Ints,
+    Mask,
+    column_medians,
+    grown,
+    median,
+    median_of_list,
+)
 
 DEPTH = 64
 WINDOWS = np.array([8, 10, 16, 32, DEPTH])
@@ -48,7 +57,7 @@ class History:
     def append(self, step: int, values: Floats, ignored: Mask) -> None:
         self._grow(values.size)
         slot, known = self.length % DEPTH, np.isfinite(values)
-        values = np.clip(values, -15, 15)
+        values = np.minimum(np.maximum(values, -15), 15)
         self.steps[slot] = step
         self.raw[slot] = np.where(known, np.rint(values * _SCALE), _MISSING)
         learned = known & ~ignored
@@ -65,7 +74,7 @@ class History:
         self.cut[slot] = new
         self.length += 1
 
-        rate = learned / np.clip(self.seen, 1, _PAST_STEPS)
+        rate = learned / np.minimum(np.maximum(self.seen, 1), _PAST_STEPS)
         self.centre += rate * (new[FINE] / _SCALE - self.centre)
         if self.seen[learned].min(initial=DEPTH) <= _RECENTRE_AT[-1]:
             young = np.isin(self.seen, _RECENTRE_AT) & learned & (self.older[_COUNT] == 0)
@@ -148,7 +157,7 @@ class History:
         """The moving median of each step's scaled median absolute deviation (MAD) across units."""
         if deviations.size:
             self.recent_noise = [*self.recent_noise[1 - _NOISE_STEPS :], MAD_TO_SIGMA * median(deviations)]
-            self.noise = max(median(np.array(self.recent_noise)), _MIN_NOISE)
+            self.noise = max(median_of_list(self.recent_noise), _MIN_NOISE)
 
     def _recentre(self, units: Ints) -> None:
         slots = self._slots(DEPTH)

@@ -111,7 +111,7 @@ class TimedSteps:
 
     def _replay(self, slot: int, grid: PipelineGrid, own_ns: Floats, waits: CollectiveTimes) -> ReplayedStep:
         step_ns, microbatches = self.step_ns[slot], _microbatches(grid, waits)
-        layer_wire_ns = np.nan_to_num(median(waits.layer_wire))
+        layer_wire_ns = np.fmax(median(waits.layer_wire), 0.0)
         own_blocks = fill_unknown(grid.by_block(own_ns))
         blocks = own_blocks + layer_wire_ns
         replayed, without_wire = pipeline_times(np.stack([blocks, own_blocks]), microbatches)

@@ -7,7 +7,7 @@ import numpy as np
 from laggard.detectors import wording
 from laggard.detectors.context import Context
 from laggard.detectors.contract import JobDetector, Step
-from laggard.detectors.stats.arrays import Floats, largest, median, medians_by, no_floats
+from laggard.detectors.stats.arrays import Floats, largest, median, medians_by, no_floats, zeroed
 from laggard.detectors.whatif.prices import Loss
 from laggard.detectors.whatif.steps import not_long
 from laggard.detectors.whatif.uneven import MIN_PAUSE, imbalance_losses
@@ -80,17 +80,18 @@ class ImbalanceDetector(JobDetector):
         before = self.high_before if self.high_before.size == high.size else np.zeros(high.size)
         self.high_before = high.astype(np.float16)
         paused = high & (before == 0) & ~(own.load > 1 + _MIN_LOSS)
-        over = np.nan_to_num(actual - usual)
+        over = zeroed(actual - usual)
         worst = int(np.argmax(np.where(paused, 0, over)))
         # Inferred own times of different stages differ by whatever waits went unrecorded.
         comparable = own.measured or "pp" in layout.kinds
+        is_known = usual[worst] > 0 and not np.isnan(actual[worst])
         load = StepLoad(
             step=sample.step,
             step_ns=step_ns,
             stage_factor=stages[heaviest] / median(np.delete(stages, heaviest)) if comparable else np.nan,
             stage_rank=int(np.argmax(layout.role == heaviest)),
             uneven_ns=0.0 if paused[worst] else float(over[worst]),
-            uneven_factor=float(np.nan_to_num(actual[worst] / usual[worst], nan=1.0)),
+            uneven_factor=float(actual[worst] / usual[worst]) if is_known else 1.0,
             by_tokens=bool(own.load[worst] > 1 + _MIN_LOSS),
             busiest_host=int(layout.host[worst]),
         )

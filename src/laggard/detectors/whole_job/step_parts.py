@@ -1,5 +1,6 @@
 """Splits each step into its parts, stores them, and gives the job its `breakdown` and `slowdown`."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -51,7 +52,9 @@ class StepPartsDetector(JobDetector):
                 self.steps[slot], self.parts_ns[slot] = sample.step, parts_ns
                 self.ideal_ns[slot] = step.replayed.ideal_ns if step.replayed else np.nan
                 self.length += 1
-            values = (None if np.isnan(value) else int(value) for value in (median(sample.tokens), *parts_ns))
+            values = (
+                None if math.isnan(value) else int(value) for value in (median(sample.tokens), *parts_ns)
+            )
             self._rows.append(
                 (sample.step, int(sample.duration), sample.end_ns, *values, self.phase(sample.step))
             )
@@ -119,24 +122,33 @@ def mean_parts(parts_ns: Floats) -> Floats:
 def _parts(step: Step) -> Floats:
     """Each part is a mean over the ranks. They add up to the time since the step before."""
     sample, waits, replayed = step.sample, step.waits, step.replayed
-    parts, step_ns = np.full(len(PARTS), np.nan), sample.period
+    parts, step_ns = [math.nan] * len(PARTS), sample.period
     own_ns = mean(step.own.actual)
     if own_ns > 0:
         parts[_INPUT], parts[_GC] = mean(sample.input), mean(sample.gc)
-        parts[_COMPUTE] = max(own_ns - np.nansum(parts), 0)
+        parts[_COMPUTE] = max(own_ns - _total(parts), 0)
         # Sources that leave a column empty on some ranks, or count a moment twice, must not outgrow the step.
-        parts *= min(step_ns / np.nansum(parts), 1)
-        rest_ns = max(step_ns - np.nansum(parts), 0)
+        scale = min(step_ns / _total(parts), 1)
+        parts = [part * scale for part in parts]
+        rest_ns = max(step_ns - _total(parts), 0)
         # Where rows do not say what held up compute, only what the busiest rank sat through can have.
         parts[_COMMUNICATION] = np.minimum(
             mean(waits.wire), min(replayed.spare_ns if replayed else rest_ns, rest_ns)
         )
-        on_wire_ns = np.nan_to_num(parts[_COMMUNICATION])
+        on_wire_ns = _total([parts[_COMMUNICATION]])
         # The replay sees the waits in groups that the telemetry leaves out.
         waiting_ns = np.fmax(mean(waits.held) - on_wire_ns, replayed.idle_ns if replayed else np.nan)
-        parts[_WAITING] = np.clip(waiting_ns, 0, rest_ns - on_wire_ns)
-    parts[_OTHER] = max(step_ns - np.nansum(parts), 0)
-    return parts
+        parts[_WAITING] = np.minimum(np.maximum(waiting_ns, 0), rest_ns - on_wire_ns)
+    parts[_OTHER] = max(step_ns - _total(parts), 0)
+    return np.array(parts)
+
+
+def _total(parts: list[float]) -> float:
+    """Of those that are known."""
+    total = 0.0
+    for part in parts:
+        total += 0.0 if math.isnan(part) else part
+    return total
 
 
 def _phases(steps: pl.DataFrame) -> dict[int, str]:
