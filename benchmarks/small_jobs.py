@@ -5,6 +5,7 @@ rows pass through the agent's pacing, and are then copied under other names, whi
 """
 
 import json
+import math
 import os
 import threading
 import time
@@ -42,7 +43,7 @@ esac
 class Template:
     def __init__(self, seed, seconds, fault=None, timeout_s=600):
         """A fault is on the second node, and its `start` is a step."""
-        self.kind, epoch_ns = fault and fault["kind"], time.time_ns()
+        self.fault, self.kind, epoch_ns = fault, fault and fault["kind"], time.time_ns()
         scenario = {
             "seed": seed,
             "steps": seconds,
@@ -133,16 +134,24 @@ class Traffic(threading.Thread):
         self._ticks, self._deliver = defaultdict(list), deliver
         self.rows = self.pieces = 0
         self.began_s, self.stop = time.time(), threading.Event()
+        self.begun, self.last_start_s = set(), math.inf
+        """The jobs that have begun, and the time after which no more do."""
+        self._longest_s = 1 + max(len(job.template.written) for job in jobs)
         for job in jobs:
             for second, pieces in enumerate(getattr(job.template, form), 1):
-                self._ticks[round((job.start_s + second) * TICKS_PER_S)].append((job.name, pieces))
+                self._ticks[round((job.start_s + second) * TICKS_PER_S)].append((job, pieces))
 
     def run(self):
         self.began_s = time.time()
         for tick in sorted(self._ticks):
+            if tick / TICKS_PER_S > self.last_start_s + self._longest_s:
+                return
             if self.stop.wait(self.began_s + tick / TICKS_PER_S - time.time()):
                 return
-            for name, pieces in self._ticks[tick]:
+            for job, pieces in self._ticks[tick]:
+                if (name := job.name) not in self.begun and job.start_s > self.last_start_s:
+                    continue
+                self.begun.add(name)
                 for place, data, rows in pieces:
                     self._deliver(name, place, data.replace(NAME.encode(), name.encode()))
                     self.rows, self.pieces = self.rows + rows, self.pieces + 1
