@@ -2,8 +2,8 @@
 
 python -m benchmarks.history [OLD_FINDINGS...]
 
-Each old finding is still open, as those of dead jobs are, and has a job of its own with 8 placements and 1,000
-step times. The figures are the least CPU time of seven calls, in milliseconds.
+Each old finding is still open, as those of dead jobs are, and has a job of its own with 8 placements and
+1,000 step times. The figures are the least CPU time of seven calls, in milliseconds.
 """
 
 import sys

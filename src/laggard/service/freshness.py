@@ -1,6 +1,7 @@
 """How far the stored results are behind the telemetry, job by job."""
 
 import math
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -13,7 +14,7 @@ FRESH_S = 10.0
 
 @dataclass
 class FeedStatus:
-    """How the telemetry is arriving. Only the thread that reads the feed writes to it."""
+    """How the telemetry is arriving. The thread that reads the feed reports it."""
 
     reachable: bool = True
     caught_up: bool = False
@@ -26,10 +27,20 @@ class FeedStatus:
     """Infinite until a partition has first been read to its end. A folder is one partition."""
     overdue_s: dict[str, float] = field(default_factory=dict)
     """For the jobs whose worker is late in running the detectors, how long their rows have waited."""
+    _reported_s: float = math.inf
 
     def report_lag(self, partition_lag_s: list[float], overdue_s: dict[str, float]) -> None:
         self.partition_lag_s, self.overdue_s = partition_lag_s, overdue_s
         self.caught_up = self.reachable and max(partition_lag_s) <= FRESH_S and not overdue_s
+        self._reported_s = time.monotonic()
+
+    def expire(self) -> None:
+        """A feed that is stuck, as on a hung file system, reports nothing, and is behind all the same."""
+        if (age_s := time.monotonic() - self._reported_s) > FRESH_S:
+            self.partition_lag_s, self.caught_up = (
+                [max(lag_s, age_s) for lag_s in self.partition_lag_s],
+                False,
+            )
 
     def lag_s(self, key: str) -> float:
         """`key` is a job, or a node that runs none."""

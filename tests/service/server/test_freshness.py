@@ -77,6 +77,13 @@ def test_the_policy_acts_for_the_fresh_job_and_says_why_not_for_the_late_one(
         until(lambda: "every job has caught up" in caplog.text)
 
 
+def test_a_feed_that_stops_reporting_is_behind(service, monkeypatch):
+    service.status.report_lag([0], {})
+    monkeypatch.setattr("laggard.service.freshness.FRESH_S", 0)
+    with in_threads([health_task(service)]):
+        assert "2 jobs (hot, stuck)" in until(service.lag_text)
+
+
 def test_a_deferred_finding_outlasts_a_restart_of_the_server(service):
     found = finding(time.time(), ["n1"], status="resolved")
     service.write(Results([summary()], [found]))

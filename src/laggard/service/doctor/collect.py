@@ -21,7 +21,7 @@ from laggard.store import Store
 WINDOW_S = 120
 _MOST_MESSAGES = 50_000
 """Of each partition. The largest jobs send this many in ten seconds."""
-_DECODED_AT_ONCE = 2000
+_DECODED_AT_ONCE = 20_000
 _LAG_S = 30
 
 Offsets = dict[TopicPartition, int]

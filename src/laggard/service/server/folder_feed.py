@@ -5,6 +5,7 @@ import logging
 import math
 import threading
 import time
+from collections import deque
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -53,6 +54,8 @@ class FolderFeed:
         self._files = FollowedFolder(self._folder, self._positions.tailed)
         self._unsettled: dict[str, Stamp] = {}
         self._turns = Turns(service.config.detection)
+        self._reads: deque[tuple[float, float]] = deque()
+        """The end of each round whose rows still wait, on the monotonic clock, and how far it had read."""
         self._unstored = self._unsaved = False
 
     def run(self, stop: threading.Event) -> None:
@@ -96,8 +99,10 @@ class FolderFeed:
         if self._unstored:
             self._store_results()
         self._report_lag(read_until_s)
-        if not any(inbox.rows for inbox in inboxes.values()):
-            self._service.status.processed_until_s = max(read_until_s, 0.0)
+        self._reads.append((time.monotonic(), read_until_s))
+        waiting_since_s = min((inbox.since_s for inbox in inboxes.values() if inbox.rows), default=math.inf)
+        while self._reads and self._reads[0][0] < waiting_since_s:
+            self._service.status.processed_until_s = max(self._reads.popleft()[1], 0.0)
 
     def _report_lag(self, read_until_s: float) -> None:
         self._service.status.report_lag(

@@ -20,6 +20,7 @@ def health_task(service: Service) -> Task:
 
     def tick_if_due() -> None:
         nonlocal due_s
+        status.expire()
         if time.monotonic() >= due_s or service.alarm.is_set() or loop.can_resume(status.is_fresh):
             service.alarm.clear()
             due_s = time.monotonic() + tick_s
