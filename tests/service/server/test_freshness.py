@@ -78,6 +78,7 @@ def test_the_policy_acts_for_the_fresh_job_and_says_why_not_for_the_late_one(
 
 
 def test_a_feed_that_stops_reporting_is_behind(service, monkeypatch):
+    service.write(Results(list(map(summary, JOBS))))
     service.status.report_lag([0], {})
     monkeypatch.setattr("laggard.service.freshness.FRESH_S", 0)
     with in_threads([health_task(service)]):
