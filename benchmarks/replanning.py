@@ -40,7 +40,7 @@ def case(kind, seed, transfers):
         run = Replanned(
             store, scenario | {"jobs": [job], "faults": [fault]}, transfers, timed_every=1 + 3 * (seed % 2)
         )
-        run.run()
+        run.run(every_s=20)
         paces = [
             run.pace_s(first, first + count) for first, count in ((30, 30), (START, 5), (STEPS - 20, 20))
         ]

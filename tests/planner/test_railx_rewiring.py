@@ -18,6 +18,7 @@ from laggard.planner.railx.allocation import Timing, allocate
 from laggard.planner.railx.rewiring import bypass, port_maps
 from laggard.planner.workload import Workload
 from laggard.schema.errors import LaggardError
+from laggard.schema.settings import read_toml
 from laggard.sim import Emulation, load_scenario
 from tests.sim.helper import QUIET, emulation, tables
 
@@ -249,3 +250,11 @@ def test_ranks_wait_for_what_compute_does_not_hide_of_a_change_of_circuits():
     assert step_s(5) - step_s(0) == pytest.approx(50 * (4 * 0.005 - 6 * projection_s), rel=0.02)
     assert step_s(5, in_turn=False) == step_s(0, in_turn=False)
     assert step_s(5, tflops=10) == step_s(0, tflops=10)
+
+
+def test_rails_that_are_shared_by_design_raise_no_alarm_and_a_slow_one_is_named(cli, write):
+    cli(*SMALL.split(), "--pp", 2, "--ports", 6, "--out", "w")
+    scenario = read_toml(Path("w/scenario.toml")) | {"steps": 24, "telemetry": {}}
+    run = laggard.simulate(scenario | {"faults": [{"kind": "link", "factor": 4, "start": 12}]}, "run")
+    named = {link for links in laggard.replay(run).findings["links"] for link in links}
+    assert named and named <= set(run.truth[0].links)

@@ -24,7 +24,7 @@ def requests(leads_at, seconds, acts=True):
 
 
 def slow(share=0.3):
-    return {"finding": Lead("llm", share, [LINK])}
+    return {"finding": Lead("llm", share, [LINK], slowed=True)}
 
 
 def test_a_link_is_avoided_once_its_finding_stands_and_taken_back_when_it_heals():
@@ -72,3 +72,11 @@ def test_a_job_that_starts_while_a_link_is_avoided_gets_paths_too():
     state, _ = decide(ReplanState(), slow(0), ["0:llm", "0:other"], CONFIG, 0)
     assert decide(state, slow(0), ["0:llm"], CONFIG, 100)[1] is None
     assert decide(state, slow(0), ["0:llm", "1:other"], CONFIG, 100)[1].avoided == {LINK: 0}
+
+
+def test_a_finding_that_follows_its_connection_from_link_to_link_is_not_chased():
+    def leads_at(slowed):
+        return lambda now_s, _: {"finding": Lead("llm", 0.3, [f"leaf0>spine{now_s // 100}"], slowed)}
+
+    assert len(requests(leads_at(False), 3000)) == 1
+    assert [len(one.avoided) for one in requests(leads_at(True), 3000).values()] == [1, 2, 3, 4, 5]

@@ -26,8 +26,10 @@ class Lead:
     job: str
     share: float
     named: Sequence[str] = ()
+    slowed: bool = False
+    """Its job is measurably slower than before the fault, under the plan in force."""
     tried: Sequence[str] | None = None
-    """For one that names nothing, once its job is seen to be slow: its slow connections' planned cables."""
+    """For one that names nothing and has `slowed`: its slow connections' planned cables."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,7 @@ def decide(
         concern = state.concerns.setdefault(finding, Concern(lead.job, now_s))
         concern.over_s = None
         if lead.named and (not lead.share or now_s - concern.seen_s >= config.settle_s):
-            if not concern.named or not _alike(concern.share, lead.share):
-                concern.share = lead.share
-            concern.parts, concern.named = list(lead.named), True
+            _follow(concern, lead, config)
     for finding in sorted(state.concerns.keys() - leads.keys()):
         _close(state, finding, config, now_s)
     state.released = {part: one for part, one in state.released.items() if now_s - one.time_s < _RELAPSE_S}
@@ -77,6 +77,17 @@ def came_into_force(state: ReplanState, plan: str, findings: Sequence[str], move
     for finding in state.concerns.keys() & set(findings):
         state.concerns[finding].bypassed |= moved != 0
     return state
+
+
+def _follow(concern: Concern, lead: Lead, config: Replans) -> None:
+    """Names only add up. Once traffic has moved, a finding's new names may be just where it was moved to."""
+    new = [part for part in lead.named if part not in concern.parts]
+    share = concern.share if concern.named and _alike(concern.share, lead.share) else lead.share
+    if concern.named and concern.bypassed:
+        if not (lead.slowed and concern.trials < config.trials and (new or share < concern.share)):
+            return
+        concern.trials, share = concern.trials + 1, min(share, concern.share)
+    concern.parts, concern.share, concern.named = concern.parts + new, share, True
 
 
 def _alike(first: float, second: float) -> bool:

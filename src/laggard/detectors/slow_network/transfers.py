@@ -1,6 +1,8 @@
 """Communication slow, from `transfers`: follows each connection's time per byte."""
 
+import re
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 import polars as pl
@@ -27,13 +29,16 @@ from laggard.detectors.stats.arrays import (
     medians_by,
     no_floats,
     no_ints,
+    pair_labels,
 )
 from laggard.detectors.stats.grouping import places_in
 from laggard.detectors.stats.tracker import Candidate, Tracker
+from laggard.fabric.railx import SIDES
 from laggard.schema.findings import Evidence, Finding
 from laggard.schema.wording import counted
 
 _KEY = ["src_rank", "dst_rank", "connection"]
+_RAIL_PORT = re.compile(rf"/({'|'.join(SIDES)})[0-9]+(>|$)")
 _MIN_CLASS_SIZE = 4
 # With more of the connections slow from the start than this, it is how the fabric is, and no one fault.
 _USUAL_SHARE = 0.05
@@ -62,6 +67,8 @@ class SlowTransferDetector(JobDetector):
     listed: bool = False
     """Whether its connections are stored, as evidence for other jobs' findings."""
     _samples: list[TransferSample] = field(default_factory=list, init=False)
+    _rails_crossed: Ints = field(default_factory=no_ints, init=False)
+    """By path."""
 
     def read(self, context: Context, closed: ClosedSteps) -> None:
         self._samples = [] if closed.transfers is None else self._numbered(closed.transfers)
@@ -99,6 +106,10 @@ class SlowTransferDetector(JobDetector):
             taken[sample.path] = 1
         used = np.flatnonzero(taken).tolist()
         path[used] = [self.paths.setdefault(sums.paths[one], len(self.paths)) for one in used]
+        rails = [
+            len(_RAIL_PORT.findall(name)) // 2 for name in islice(self.paths, len(self._rails_crossed), None)
+        ]
+        self._rails_crossed = np.append(self._rails_crossed, np.array(rails, np.int64))
         return [replace(one, unit=unit[one.unit], path=path[one.path]) for one in sums.samples]
 
     def _track(self, context: Context, moved: TransferSample, hardware: HardwareMonitor) -> None:
@@ -146,6 +157,10 @@ class SlowTransferDetector(JobDetector):
         """The median time per byte of connections of the same reach and about the same size."""
         size = np.nan_to_num(np.log(self.bytes) / np.log(4)).astype(np.int64)
         labels = 2 * size + remote
+        if (rails := self._rails_crossed).any():
+            # RailX gives each kind of traffic its own number of rails, so connections share them by design.
+            sharing = np.where(rails[self.path] > 0, np.bincount(self.path)[self.path], 0)
+            labels = pair_labels(labels, pair_labels(rails[self.path], sharing))
         enough = np.bincount(labels, np.isfinite(values))[labels] >= _MIN_CLASS_SIZE
         return np.where(enough, medians_by(values, labels)[labels], np.nan)
 

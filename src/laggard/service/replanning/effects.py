@@ -24,9 +24,14 @@ def pace_under_plan_s(store: Store, effect: Effect) -> float | None:
     return pace_s(store, effect.job, effect.attempt, effect.step + _STEPS_UNDER_WAY, least=MEASURED_STEPS)
 
 
+def began_with(effect: Effect, step: int) -> bool:
+    """Whether what began at this step did so before the plan had been measured."""
+    return step <= effect.step + _STEPS_UNDER_WAY + MEASURED_STEPS
+
+
 def healthy_pace_s(store: Store, job: str, attempt: int, began: int, last: Effect | None) -> float | None:
     """Before a finding that began at this step. If the last plan had not mended the job, before that too."""
-    if last and last.healthy_s and began <= last.step + _STEPS_UNDER_WAY + MEASURED_STEPS:
+    if last and last.healthy_s and began_with(last, began):
         return last.healthy_s
     return pace_s(store, job, attempt, before=began)
 

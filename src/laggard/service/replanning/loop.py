@@ -80,30 +80,33 @@ class Replanner:
             if request is None:
                 self._commit(state)
             else:
-                self._replan(state, request, jobs, findings)
+                self._replan(state, request, jobs, [one for one in findings if one.id in request.findings])
                 self._hand_over()
 
     def _lead(self, finding: Finding, findings: Sequence[Finding]) -> Lead | None:
-        lead = Lead(finding.job, share_left(finding), named_parts(self.fabric, finding, []))
-        if lead.named:
-            return lead
-        if finding.nodes or finding.kind != "network_slow" or not isinstance(self.fabric, Clos):
+        named = named_parts(self.fabric, finding, [])
+        is_vague = finding.kind == "network_slow" and not (named or finding.nodes)
+        if not (named or is_vague):
             return None
         job, attempt, began = finding.job, finding.attempt, finding.first_step or 0
         last = self._effects().get((job, attempt))
-        trial = (
-            last if last and self._last and self._last.status == "applied" and last.step >= began else None
-        )
-        # A trial may move other connections onto the bad cable. Their finding is then the better evidence.
-        if trial and any(one.job == job and (one.first_step or 0) > trial.step for one in findings):
-            return lead
+        applied = last if self._last and self._last.status == "applied" else None
+        trial = applied if applied and applied.step >= began else None
         healthy_s = effects.healthy_pace_s(self._store, job, attempt, began, last)
         now_s = (
             effects.pace_under_plan_s(self._store, trial)
             if trial
             else effects.pace_s(self._store, job, attempt, began - 1)
         )
-        if not healthy_s or not now_s or now_s < healthy_s * self._config.min_slowdown:
+        slowed = bool(healthy_s and now_s and now_s >= healthy_s * self._config.min_slowdown)
+        lead = Lead(job, share_left(finding), named, slowed)
+        if not slowed:
+            # A plan makes some connections share links. That is no fault, unless the job pays for it.
+            came_with_plan = applied and 0 <= applied.step < began and effects.began_with(applied, began)
+            return None if came_with_plan and lead.share else lead
+        # A trial may move other connections onto the bad cable. Their finding is then the better evidence.
+        is_outdated = trial and any(one.job == job and (one.first_step or 0) > trial.step for one in findings)
+        if named or is_outdated or not isinstance(self.fabric, Clos):
             return lead
         exchanges, in_force = replans.exchanges_of(self._store, finding), self._plan(self._state.in_force)
         try:
