@@ -65,6 +65,20 @@ def test_s2_a_hiccup_of_storage_is_one_incident_that_blames_no_node():
     assert not any(one.suspects for one in found)
 
 
+@pytest.mark.parametrize("start", [40, 70])
+def test_a_hiccup_of_storage_hides_no_fault_that_begins_during_it_or_soon_after(start):
+    job = Job(ranks=32, per_node=2, steps=100)
+    waited = np.full(job.own.shape, 0.01)
+    waited[30:55, np.isin(job.rank // 2, [1, 6, 7, 12])] = 0.6
+    job.own[start:, job.rank // 2 == 6] *= 1.12
+    job.own += waited
+    job.extra["input_ns"] = ns(waited)
+    found = slow_ranks(diagnose(job))
+    [fault] = (one for one in found if one.status == "open")
+    assert (fault.nodes, fault.factor) == (["n6"], pytest.approx(1.12, abs=0.02)) and fault.cause != "input"
+    assert [(one.cause, one.last_step) for one in found if one is not fault] == [("input", 54)] * 4
+
+
 @pytest.mark.parametrize("tp", [1, 4])
 def test_s3_long_documents_in_turn_are_uneven_work(tp):
     job = Job(ranks=16, tp=tp, steps=100)

@@ -11,7 +11,7 @@ from laggard.detectors.context import Context, PeerComparison
 from laggard.detectors.contract import JobDetector, Step, worsen
 from laggard.detectors.model import expit, logit
 from laggard.detectors.slow_rank.candidates import Candidates
-from laggard.detectors.slow_rank.episode import Episode, Slowdown, Standing
+from laggard.detectors.slow_rank.episode import RECOVERY_STEPS, Episode, Slowdown, Standing
 from laggard.detectors.slow_rank.features import Features
 from laggard.detectors.slow_rank.incidents import report
 from laggard.detectors.slow_rank.patterns import patterns
@@ -169,6 +169,13 @@ class SlowRankDetector(JobDetector):
                 for view in scan.views.values():
                     for rank in episode.ranks:
                         view.history.restart(rank, episode.watch.calm_needed)
+            elif episode.waits_for_shared_storage:
+                # Left in the history, the waits would hide a fault that begins during them or soon after.
+                for view in scan.views.values():
+                    length = np.count_nonzero(view.history.latest_steps() >= episode.first_step)
+                    for rank in episode.ranks:
+                        view.history.unlearn(rank, int(length))
+                        view.history.restart(rank, RECOVERY_STEPS)
 
 
 def _rule_out_chores(context: Context, found: Candidates, features: Features) -> None:

@@ -9,7 +9,7 @@ from laggard.detectors.context import Context
 from laggard.detectors.hardware.monitor import HardwareMonitor
 from laggard.detectors.hardware.symptoms import Symptoms
 from laggard.detectors.slow_rank.scan import Scan
-from laggard.detectors.stats.arrays import Ints, column_medians
+from laggard.detectors.stats.arrays import Ints, column_medians, median
 from laggard.detectors.stats.history import History
 from laggard.detectors.stats.shape import Shape
 from laggard.detectors.stats.watch import Watch
@@ -23,6 +23,8 @@ _ESTIMATE_STEPS = 32
 _JOINING_SIGMAS = 4.0
 # Under this height, noise alone breaks a steady slowdown into runs.
 _BURST_SIGMAS = 6.0
+# Storage has recovered once this many timed steps wait for data for under this share of what they did.
+RECOVERY_STEPS, _RECOVERED_SHARE = 6, 0.25
 
 
 @dataclass
@@ -100,11 +102,31 @@ class Episode:
     def holds_job_up(self) -> bool:
         return self.lead.standing != "suspect"
 
+    @property
+    def waits_for_shared_storage(self) -> bool:
+        return self.lead.standing == "habit" and self.cause == "input" and self.companions_waiting > 0
+
     def follow(self, context: Context, scan: Scan) -> None:
         history = scan.views[self.lead.view].history
         self.watch.follow(history, self.lead.rank)
+        if self.waits_for_shared_storage:
+            self._end_with_its_waits(context)
         if self.watch.last_slow_step == context.step:
             self.sample_counters(context, context.step)
+
+    def _end_with_its_waits(self, context: Context) -> None:
+        """The input timer says when storage has recovered. A node that stays slow has another reason."""
+        recent = context.recent
+        slots = recent.slots(since=self.first_step)
+        waits = recent.times(recent.input, slots, [self.lead.rank])[:, 0]
+        slots, waits = slots[np.isfinite(waits)], waits[np.isfinite(waits)]
+        if waits.size <= RECOVERY_STEPS:
+            return
+        usual = median(waits[:-RECOVERY_STEPS][: self.lead.shape.length])
+        waiting = np.flatnonzero(waits >= _RECOVERED_SHARE * usual)
+        if waiting[-1] < waits.size - RECOVERY_STEPS:
+            self.watch.last_slow_step = int(recent.steps[slots[waiting[-1]]])
+            self.watch.calm = self.watch.calm_needed + self.watch.smoothing
 
     def gather_ranks(self, context: Context, scan: Scan) -> None:
         """Adds the ranks of its host that have slowed since."""
