@@ -18,7 +18,6 @@ from laggard.planner.railx.allocation import Timing, allocate
 from laggard.planner.railx.rewiring import bypass, port_maps
 from laggard.planner.workload import Workload
 from laggard.schema.errors import LaggardError
-from laggard.schema.settings import read_toml
 from laggard.sim import Emulation, load_scenario
 from tests.sim.helper import QUIET, emulation, tables
 
@@ -147,6 +146,7 @@ def test_failures_add_up_in_a_folder_and_changes_count_from_its_wiring(cli, writ
     assert not {*second["failed_nodes"]} & {*second["hosts"]}
     mended = wire("--repaired", "0,0")
     assert (mended["failed_nodes"], mended["changes"]) == (second["failed_nodes"][1:], [])
+    assert wire("--failed", "n[35-36],n30")["failed_nodes"][-3:] == ["n30", "n35", "n36"]
     assert "6 x 6 grid" in cli(*SMALL.split(), "--previous", "w").out
     assert cli("place", "w/fabric.toml", "--nodes", 12).out.split() == mended["hosts"]
 
@@ -252,9 +252,16 @@ def test_ranks_wait_for_what_compute_does_not_hide_of_a_change_of_circuits():
     assert step_s(5, tflops=10) == step_s(0, tflops=10)
 
 
-def test_rails_that_are_shared_by_design_raise_no_alarm_and_a_slow_one_is_named(cli, write):
-    cli(*SMALL.split(), "--pp", 2, "--ports", 6, "--out", "w")
-    scenario = read_toml(Path("w/scenario.toml")) | {"steps": 24, "telemetry": {}}
-    run = laggard.simulate(scenario | {"faults": [{"kind": "link", "factor": 4, "start": 12}]}, "run")
+def test_rails_that_are_shared_by_design_raise_no_alarm_and_a_slow_one_is_named(tmp_path):
+    # DP's connections are as large as EP's here, and four times as many share a rail.
+    x, y = [{"name": "dp", "size": 3, "rails": 1}], [{"name": "ep", "size": 3, "rails": 15}]
+    scenario = {
+        "steps": 24,
+        "fabric": {"kind": "railx", "mesh": 2, "ports": 8, "topology": "split", "x": x, "y": y},
+        "cluster": {"nodes": 9, "gpus_per_node": 4},
+        "jobs": [{"ep": 3, "microbatches": 128}],
+        "faults": [{"kind": "link", "factor": 4, "start": 12}],
+    }
+    run = laggard.simulate(scenario, tmp_path / "run")
     named = {link for links in laggard.replay(run).findings["links"] for link in links}
     assert named and named <= set(run.truth[0].links)

@@ -111,7 +111,7 @@ def allocate(
     ] = None,
     failed: Annotated[
         list[str] | None,
-        typer.Option(metavar="NODE", help="A failed node, by name or as ROW,COLUMN. May be repeated."),
+        typer.Option(metavar="NODE", help="Failed nodes by name, or one as ROW,COLUMN. May be repeated."),
     ] = None,
     repaired: Annotated[
         list[str] | None, typer.Option(metavar="NODE", help="One that the previous wiring left out.")

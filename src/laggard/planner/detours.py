@@ -37,6 +37,10 @@ def plan_around(
     for part, share in avoided.items():
         with suppress(LaggardError):  # The server may since have been given another fabric.
             slow_down(damaged, part, share)
+    if isinstance(fabric, Clos):
+        # A factor is measured on connections, which may have used only one NIC's worth of a faster link.
+        nic_share = np.minimum(fabric.nominal[: fabric.host_links].min() / fabric.nominal, 1)
+        damaged.capacity *= np.where(damaged.capacity < fabric.capacity, nic_share, 1)
     if (traffic := _inside(fabric, traffic)).is_empty():
         raise LaggardError("the running jobs' nodes are not in the fabric")
     demand = _by_size(demand_from_traffic(fabric, traffic, jobs, notes))

@@ -9,7 +9,7 @@ from typing import Any
 
 import tomlkit
 
-from laggard.fabric.build import build_railx, node_names
+from laggard.fabric.build import build_railx, expand_hosts, node_names
 from laggard.fabric.circuits import MAX_NODES, grid_circuits
 from laggard.fabric.railx import RailX
 from laggard.fabric.settings import RailXSettings
@@ -28,7 +28,7 @@ _TABLES = ["ranks", "groups", "events", "steps", "collectives", "progress", "gpu
 
 @dataclass(frozen=True)
 class Site:
-    """What is installed. Nodes are given by name, or as ROW,COLUMN."""
+    """What is installed. Nodes are given as node sets, or as ROW,COLUMN."""
 
     grid: tuple[int, int] | None = None
     hosts: str | list[str] | None = None
@@ -62,9 +62,11 @@ class Site:
             )
         names = node_names(self.hosts, grid[0] * grid[1])
         numbers, found = {name: number for number, name in enumerate(names)}, set()
-        for node in nodes:
-            if node.strip() in numbers:
-                found.add(divmod(numbers[node.strip()], grid[1]))
+        for node in (
+            name for one in nodes for name in ([one] if _POSITION.fullmatch(one) else expand_hosts(one))
+        ):
+            if node in numbers:
+                found.add(divmod(numbers[node], grid[1]))
             elif (at := _POSITION.fullmatch(node)) and int(at[1]) < grid[0] and int(at[2]) < grid[1]:
                 found.add((int(at[1]), int(at[2])))
             else:
