@@ -85,7 +85,7 @@ class Replanner:
 
     def _lead(self, finding: Finding, findings: Sequence[Finding]) -> Lead | None:
         named = named_parts(self.fabric, finding, [])
-        is_vague = finding.kind == "network_slow" and not (named or finding.nodes)
+        is_vague = finding.kind == "network_slow" and finding.factor and not (named or finding.nodes)
         if not (named or is_vague):
             return None
         job, attempt, began = finding.job, finding.attempt, finding.first_step or 0
