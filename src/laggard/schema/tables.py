@@ -109,4 +109,5 @@ def split_by_attempt(rows: pl.DataFrame) -> dict[tuple[Any, ...], pl.DataFrame]:
     job, attempt = rows["job"], rows["attempt"]
     if is_constant(job) and is_constant(attempt):
         return {(job[0], attempt[0]): rows}
-    return rows.partition_by("job", "attempt", as_dict=True)
+    # `as_dict` runs a query for each part's key.
+    return {(part["job"][0], part["attempt"][0]): part for part in rows.partition_by("job", "attempt")}

@@ -8,11 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from laggard.kafka.checkpoints import parse_checkpoints
-from laggard.kafka.telemetry import arrow_parts, headers_for
+from laggard.kafka.telemetry import arrow_parts, decode, headers_for
 from laggard.schema.config import Config
 from laggard.schema.records import latest_revisions
 from laggard.schema.tables import Batch
 from laggard.service.worker import inbox, turns
+from laggard.service.worker.decoding import decode_together
 from laggard.service.worker.inbox import Inbox
 from laggard.service.worker.jobs import JobPipelines
 from laggard.service.worker.partition import Partition
@@ -68,6 +69,24 @@ def test_a_job_that_stands_still_and_gets_no_turn_is_overdue_long_before_one_tha
     assert schedule.overdue_s(inboxes) == {"stands": 29}
     clock.s += 100
     assert schedule.overdue_s(inboxes).keys() == inboxes.keys()
+
+
+def test_partitions_are_decoded_together_unless_a_defect_must_be_counted():
+    def message(key, table, **columns):
+        [value] = arrow_parts(Batch.of(table, columns).rows, 1 << 20)
+        return SimpleNamespace(key=key, value=value, headers=list(headers_for(table).items()))
+
+    gathered = {
+        0: [message(b"a", "steps", step=[1, 2]), message(b"n1", "gpus", node=["n1"], gpu=0, time_ns=1)],
+        5: [message(b"b", "steps", step=[3]), message(b"b", "gpus", job="b", node=["n1"], gpu=0, time_ns=2)],
+    }
+
+    def rows(decoded):
+        return [(batch.table, batch.rows.rows()) for batch in decoded.batches()]
+
+    together = {number: rows(decoded) for number, decoded in decode_together(gathered).items()}
+    assert together == {number: rows(decode(records)) for number, records in gathered.items()}
+    assert decode_together(gathered | {7: [message(b"c", "steps", step=[1, -1])]}) == {}
 
 
 def owner(outbox):

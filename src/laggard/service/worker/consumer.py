@@ -25,6 +25,7 @@ from laggard.pipeline import Model
 from laggard.schema.config import Config
 from laggard.service.reconnect import PROBE_TIMEOUT_MS, reconnecting
 from laggard.service.tasks import Task
+from laggard.service.worker.decoding import decode_together
 from laggard.service.worker.jobs import JobPipelines
 from laggard.service.worker.partition import Partition
 from laggard.service.worker.turns import Turns
@@ -106,9 +107,7 @@ class Worker:
             if self._rebalances.joining or self._rebalances.assignments:
                 self._join(stop)
                 continue
-            for number, records in self._gather().items():
-                if self._is_next(self._owned[number], records):
-                    self._owned[number].process(records)
+            self._process(self._gather())
             if self._rebalances.joining:
                 continue
             self._give_turns()
@@ -116,6 +115,15 @@ class Worker:
                 self._poll_end_offsets()
             self._save(self._broker.config.snapshot_every_s)
         self._save(0)
+
+    def _process(self, gathered: dict[int, list[Record]]) -> None:
+        owned = self._owned
+        gathered = {n: records for n, records in gathered.items() if self._is_next(owned[n], records)}
+        decoded = decode_together(
+            {n: records for n, records in gathered.items() if owned[n].is_routine(records)}
+        )
+        for number, records in gathered.items():
+            owned[number].process(records, decoded.get(number))
 
     def _give_turns(self) -> None:
         owners = {job: owned for owned in self._owned.values() for job in owned.inboxes}

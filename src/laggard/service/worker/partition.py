@@ -8,7 +8,7 @@ from laggard.kafka.checkpoints import Checkpoint, CheckpointWriter, Flush
 from laggard.kafka.results import Progress, send_results
 from laggard.kafka.routing import correction_in, is_end_of_input, is_misrouted, reroute, send_dead_letter
 from laggard.kafka.sender import Sender
-from laggard.kafka.telemetry import Record, decode
+from laggard.kafka.telemetry import Decoded, Record, decode
 from laggard.service.worker.inbox import Inbox
 from laggard.service.worker.jobs import JobPipelines
 
@@ -32,6 +32,7 @@ class Partition:
         self._waiting_from = dict.fromkeys(jobs.inboxes, 0)
         """For each job whose rows wait, an offset before them."""
         self._overdue_s: dict[str, float] = {}
+        self._had_defects = False
         self._unsaved, self._saved_at = False, time.monotonic()
         self._unpublished = self.next_offset > 0  # A server with a new database learns how far we are.
         self._repeat_flushes()
@@ -41,8 +42,14 @@ class Partition:
         """Of the jobs that may be given a turn. None may, until the last owner's have been repeated."""
         return {} if self._to_repeat else self._jobs.inboxes
 
-    def process(self, records: list[Record]) -> None:
-        """Puts the rows in their jobs' inboxes."""
+    def is_routine(self, records: list[Record]) -> bool:
+        """Whether they are all telemetry, and can be decoded together with that of other partitions."""
+        return not (self._to_repeat or self._had_defects) and all(
+            record.key and not is_misrouted(self._topics, record) for record in records
+        )
+
+    def process(self, records: list[Record], decoded: Decoded | None = None) -> None:
+        """Puts the rows in their jobs' inboxes. Routine records may have been `decoded` already."""
         pending: list[Record] = []
         for record in records:
             self.next_offset = record.offset + 1
@@ -59,7 +66,7 @@ class Partition:
                 if ends_input:
                     self._jobs.end_of_input()
                 self._repeat_flushes()
-        self._take(pending)
+        self._take(pending, decoded)
         self._report_loss()
 
     def run(self, job: str | None) -> None:
@@ -134,8 +141,9 @@ class Partition:
             self._unsaved = self._unpublished = True
             self.publish()
 
-    def _take(self, records: list[Record]) -> None:
-        decoded = decode(records)
+    def _take(self, records: list[Record], decoded: Decoded | None = None) -> None:
+        decoded = decoded or decode(records)
+        self._had_defects = bool(decoded.dead or decoded.notes)
         for record, reason in decoded.dead:
             send_dead_letter(self._sender, self._topics, record, reason)
             self._jobs.note(
