@@ -26,7 +26,7 @@ from laggard.service.client import Client
 from scripts.kafka.broker import LocalBroker
 from tests.service.live import Site, comparable
 
-STEPS, MEAN_PAUSE_S, PATIENCE_S = 70, 13, 900
+STEPS, MEAN_PAUSE_S, PATIENCE_S = 70, 10, 900
 FAULTS = [
     None,
     {"kind": "heat", "factor": 1.4, "start": 25},
@@ -37,7 +37,8 @@ FAULTS = [
     {"kind": "rank_hang", "start": 35},
     {"kind": "crash", "start": 45},
 ]
-DRAINED = (FAULTS[2], FAULTS[4])
+# Whether a hot GPU's node is drained depends on when the policy looks.
+DRAINED, MAY_BE_DRAINED, HANGS = (FAULTS[2], FAULTS[4]), FAULTS[1], (FAULTS[2], FAULTS[6])
 # Nothing may hold back a drain: the faults are far more than a real cluster has, and their times repeat.
 POLICY = {
     "max_evidence_age_s": 86_400,
@@ -48,8 +49,10 @@ POLICY = {
 
 
 def lasting(findings, job):
-    """Without what comes from the job's name."""
-    rows = comparable(findings).values()
+    """Without what comes from the job's name. A crash's revision tells which events had come at the time."""
+    rows = (
+        row | {"revision": 0} if row["kind"] == "rank_crash" else row for row in comparable(findings).values()
+    )
     kept = ({key: value for key, value in row.items() if key not in ("id", "incident")} for row in rows)
     return Counter(json.dumps(row, sort_keys=True).replace(job, NAME) for row in kept)
 
@@ -132,7 +135,10 @@ def verdict(stored, jobs, actions, rows):
     summaries = {row["job"]: (row["attempt"], row["steps"], row["verdict"]) for row in stored.jobs.to_dicts()}
     problems = {kind: [] for kind in ("lost", "doubled or false", "jobs that differ")}
     for job in jobs:
-        (wanted, summary), found = expected[job.template], lasting(by_job.pop(job.name, []), job.name)
+        own = by_job.pop(job.name, [])
+        (wanted, summary), found = expected[job.template], lasting(own, job.name)
+        if job.template.fault in HANGS:  # A stall that became a hang must have kept its id.
+            problems["doubled or false"] += [one for one in own if one["status"] == "withdrawn"]
         problems["lost"] += [(job.name, one) for one in (wanted - found).elements()]
         problems["doubled or false"] += [(job.name, one) for one in (found - wanted).elements()]
         if summaries.get(job.name) != (summary.attempt, summary.steps, summary.verdict):
@@ -141,10 +147,12 @@ def verdict(stored, jobs, actions, rows):
     taken = Counter((kind, name) for kind, name, _ in actions)
     drained = {name for kind, name in taken if kind == "drain"}
     dead = {f"{job.name}-1" for job in jobs if job.template.fault in DRAINED}
+    hot = {f"{job.name}-1" for job in jobs if job.template.fault == MAY_BE_DRAINED}
     return problems | {
         "actions repeated": [action for action, count in taken.items() if count > 1],
         "drains missed": sorted(dead - drained),
-        "wrong drains": sorted(drained - dead),
+        "wrong drains": sorted(drained - dead - hot),
+        "drains undone": [name for kind, name in taken if kind == "resume"],
         "row counts that differ": [(stored.input.rows, rows)] * (stored.input.rows != rows),
     }
 
@@ -154,7 +162,7 @@ def main(kills=100, at_once=30, seed=0):
     templates = [Template(number, STEPS, fault, timeout_s=40) for number, fault in enumerate(FAULTS)]
     every_s = STEPS / at_once
     jobs = [
-        Job(n, rng.choice(templates), n * every_s) for n in range(int(kills * 4 * MEAN_PAUSE_S / every_s))
+        Job(n, rng.choice(templates), n * every_s) for n in range(int(kills * 5 * MEAN_PAUSE_S / every_s))
     ]
     scratch = Path(tempfile.mkdtemp(prefix="laggard-soak-"))
     with ExitStack() as stack:

@@ -2,7 +2,7 @@ import polars as pl
 
 from laggard.schema.tables import Batch
 from laggard.service.agent.pacing import Shipment
-from tests.detectors.failures.story import Story
+from tests.detectors.failures.story import TIMEOUT, Story
 from tests.detectors.toy import SECOND
 
 
@@ -72,3 +72,13 @@ def dead_node(seconds, unshipped_s=0, late_s=None):
 def test_a_node_is_dead_after_15_seconds_though_its_last_rows_were_lost_and_a_late_agent_is_not():
     assert dead_node(14) == dead_node(17, late_s=9) == [("stall", [])]
     assert dead_node(17) == dead_node(17, unshipped_s=3) == [("rank_hang", ["n2"])]
+
+
+def test_a_hang_keeps_its_id_at_the_timeout_though_the_dead_nodes_last_steps_were_lost():
+    dead = [4, 5, 6, 7]
+    story = Story().begin().stand(20, held_by=dead, silent=dead).end(dict.fromkeys(range(4), TIMEOUT))
+    story.chapters[1] = [
+        Batch(batch.table, batch.rows.filter(~pl.col("rank").is_in(dead) | (pl.col("step") < 29)))
+        for batch in story.chapters[1]
+    ]
+    assert {(one.first_step, one.status) for one in story.told()[1]} == {(30, "open")}

@@ -75,7 +75,9 @@ class Stalls:
         unheard_ns = 0 if timed_out else min(context.config.lateness_s * 1e9, silence_ns)
         overdue = quiet.filter(length_ns - pl.col("beating_ns") >= unheard_ns)
         silent = set(overdue["rank"]) if length_ns >= silence_ns or timed_out else set()
-        steps = still["in_step"].drop_nulls().sort()
+        # A dead node's last rows are lost with it. The step names the finding, so it must not hinge on them.
+        heard = still.filter(~pl.col("rank").is_in(sorted(silent)))
+        steps = (heard if heard.height else still)["in_step"].drop_nulls().sort()
         labelled = current.filter(pl.col("phase") != "train")
         return Standstill(
             step=steps[(steps.len() - 1) // 2] if steps.len() else None,
