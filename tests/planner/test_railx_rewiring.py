@@ -265,3 +265,19 @@ def test_rails_that_are_shared_by_design_raise_no_alarm_and_a_slow_one_is_named(
     run = laggard.simulate(scenario, tmp_path / "run")
     named = {link for links in laggard.replay(run).findings["links"] for link in links}
     assert named and named <= set(run.truth[0].links)
+
+
+def test_named_dimensions_give_the_rank_order_and_without_them_the_plan_says_what_is_wrong(write):
+    def planned(**names):
+        x, y = (
+            {"size": 4, "rails": 4, "name": names.get("x")},
+            {"size": 3, "rails": 4, "name": names.get("y")},
+        )
+        fabric = {"kind": "railx", "mesh": 2, "ports": 2, "topology": "split", "x": [x], "y": [y]}
+        return laggard.plan(
+            fabric, jobs=write("jobs.toml", "[[jobs]]", 'name = "a"', "tp = 4", "ep = 3", "dp = 4")
+        )
+
+    named, unnamed = planned(x="dp", y="ep"), planned()
+    assert named.phases["ep.rails"] < unnamed.phases["ep.rails"]
+    assert ["may not match" in " ".join(plan.notes) for plan in (named, unnamed)] == [False, True]

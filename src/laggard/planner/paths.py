@@ -1,7 +1,7 @@
 """C4P: one path per connection, for all jobs together."""
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 
 import numpy as np
 
@@ -37,6 +37,8 @@ class Routing:
     seconds: Seconds
     phases: dict[str, float] = field(default_factory=dict)
     """The planned seconds of each, where the demand has any."""
+    astray: int = 0
+    """Of a RailX collective's connections, those between nodes that no one rail joins."""
 
 
 def choose_paths(
@@ -61,6 +63,7 @@ def choose_paths(
         stack([part.ecmp_links for part in parts])[place],
         Seconds(*np.sum([astuple(part.seconds) for part in parts], axis=0).tolist()),
         {name: part.seconds.planned for name, part in zip(phases, parts, strict=True)},
+        sum(part.astray for part in parts),
     )
 
 
@@ -90,7 +93,7 @@ def _at_once(
     links, ecmp = (
         stack([pack(part), np.empty((1, 0), np.int64)])[place] for part in (routing.links, routing.ecmp_links)
     )
-    return Routing(links, np.append(routing.weights, 1)[place], ecmp, routing.seconds)
+    return replace(routing, links=links, weights=np.append(routing.weights, 1)[place], ecmp_links=ecmp)
 
 
 class _Problem:
@@ -201,7 +204,10 @@ class _Problem:
         )
         load = link_loads(striped.links[settled], self.sizes[settled], len(self.cost))
         state.improve(max(self.floor_s, float((load / self.fabric.nominal).max())), PLAN_MOVES)
-        return self._routing(state.links, np.ones(len(self.src)), max(self.floor_s, self._bound(whole=True)))
+        routing = self._routing(
+            state.links, np.ones(len(self.src)), max(self.floor_s, self._bound(whole=True))
+        )
+        return replace(routing, astray=int((~settled).sum()))
 
     def replan(self, earlier: Ints, pair: Ints) -> Routing:
         state = Assignment(earlier, self.sizes, self.free_cost, self.choices)

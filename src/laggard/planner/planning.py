@@ -42,6 +42,11 @@ def make_plan(
     if earlier is not None and leave is not None:
         kept = np.where(np.append(leave, False)[earlier].any(axis=1, keepdims=True), NO_LINK, earlier)
     routing = choose_paths(fabric, demand, probes.live_paths(demand) if probes else None, kept)
+    if routing.astray:
+        notes.append(
+            f"No one rail serves {counted(routing.astray, 'connection')}, so the hosts' order may not match "
+            "the dimensions. `laggard railx allocate --out` writes one that does."
+        )
 
     ports: list[int | None] = [None] * flows.height
     if probes or emulate_probes:

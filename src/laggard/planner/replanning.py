@@ -27,7 +27,7 @@ class Lead:
     share: float
     named: Sequence[str] = ()
     slowed: bool = False
-    """Its job is measurably slower than before the fault, under the plan in force."""
+    """Its job is measurably slower than before the fault, or than a plan since then predicted."""
     tried: Sequence[str] | None = None
     """For one that names nothing and has `slowed`: its slow connections' planned cables."""
 

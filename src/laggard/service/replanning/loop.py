@@ -92,21 +92,23 @@ class Replanner:
         last = self._effects().get((job, attempt))
         applied = last if self._last and self._last.status == "applied" else None
         trial = applied if applied and applied.step >= began else None
-        healthy_s = effects.healthy_pace_s(self._store, job, attempt, began, last)
+        expected_s = effects.healthy_pace_s(self._store, job, attempt, began, last)
+        is_planned_for = applied is not None and effects.began_with(applied, began)
+        if applied and is_planned_for:
+            expected_s = applied.predicted_s or expected_s
         now_s = (
             effects.pace_under_plan_s(self._store, trial)
             if trial
             else effects.pace_s(self._store, job, attempt, began - 1)
         )
-        slowed = bool(healthy_s and now_s and now_s >= healthy_s * self._config.min_slowdown)
+        slowed = bool(expected_s and now_s and now_s >= expected_s * self._config.min_slowdown)
         lead = Lead(job, share_left(finding), named, slowed)
-        if not slowed:
-            # A plan makes some connections share links. That is no fault, unless the job pays for it.
-            came_with_plan = applied and 0 <= applied.step < began and effects.began_with(applied, began)
-            return None if came_with_plan and lead.share else lead
+        # A plan makes some connections share links. That is no fault, if it costs what was predicted.
+        if is_planned_for and not (trial or slowed) and began and lead.share:
+            return None
         # A trial may move other connections onto the bad cable. Their finding is then the better evidence.
         is_outdated = trial and any(one.job == job and (one.first_step or 0) > trial.step for one in findings)
-        if named or is_outdated or not isinstance(self.fabric, Clos):
+        if named or not slowed or is_outdated or not isinstance(self.fabric, Clos):
             return lead
         exchanges, in_force = replans.exchanges_of(self._store, finding), self._plan(self._state.in_force)
         try:
