@@ -1,24 +1,15 @@
 """`laggard railx rings`, `cost`, `allocate` and `availability`."""
 
-import re
-import shlex
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated
 
 import typer
 
-from laggard.cli.common import JsonFlag, plain, print_json, print_table
+from laggard.cli.common import JsonFlag, print_json, print_table
 from laggard.cli.railx.allocation import allocate
-from laggard.cli.railx.options import Mesh, Ports, Radix, number_pair, railx_hardware, spans
+from laggard.cli.railx.options import Ports, Radix, number_pair, railx_hardware, spans
 from laggard.schema.errors import LaggardError
-
-if TYPE_CHECKING:
-    from laggard.fabric import RailXSettings
-    from laggard.planner.railx.allocation import Allocation
-    from laggard.planner.railx.layout import Site
-    from laggard.planner.railx.rewiring import Rewiring
 
 
 def rings(

@@ -76,6 +76,8 @@ class Replanner:
             findings = [one for one in findings if (one.job, one.attempt) in running]
             leads = {one.id: lead for one in findings if (lead := self._lead(one, findings))}
             attempts = replans.with_traffic(self._store, jobs)
+            if leads and not attempts:
+                self._warn("no running job has reported `transfers`, or `collectives` with their `bytes`")
             state, request = decide(state, leads, attempts, self._config, self._clock())
             if request is None:
                 self._commit(state)
@@ -218,10 +220,12 @@ class Replanner:
         reason = replan.reason + (f" ({replan.detail})" if replan.detail else "")
         entry = Entry(self._clock(), POLICY, _EVENTS[replan.status], reason)
         entries = [replace(entry, job=effect.job) for effect in replan.jobs] or [entry]
-        resolved = not replan.avoided and replan.status != "failed"
-        return [replace(entries[0], alert=_ALERT, resolved=resolved), *entries[1:]]
+        resolved = not replan.findings and replan.status != "failed"
+        # A first trial avoids nothing, so no later plan would resolve its alert.
+        alert = _ALERT if replan.avoided or not replan.findings else replan.plan
+        return [replace(entries[0], alert=alert, resolved=resolved), *entries[1:]]
 
-    def _warn(self, error: LaggardError) -> None:
+    def _warn(self, error: LaggardError | str) -> None:
         if str(error) != self._problem:
             log.warning("traffic cannot be planned: %s", error)
         self._problem = str(error)
