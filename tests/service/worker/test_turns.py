@@ -49,7 +49,8 @@ def test_200_jobs_all_get_turns_and_one_that_may_have_failed_goes_first(clock):
     rounds = [one_second(clock, schedule, inboxes, {"j199": BEAT}) for _ in range(50)]
     assert set(itertools.chain(*rounds)) == set(inboxes)
     assert max(map(len, rounds[1:])) <= 5
-    assert all(ran[0] == "j199" for ran in rounds[10:])
+    assert all(ran[0] == "j199" for ran in rounds[10:20])
+    assert 5 <= sum("j199" in ran for ran in rounds[25:]) <= 12
     assert not schedule.overdue_s(inboxes)
 
     sent = {

@@ -17,6 +17,7 @@ from laggard.schema.errors import LaggardError
 from laggard.schema.records import from_plain
 from laggard.service.context import Service
 from laggard.service.server.silence import check_silence
+from laggard.service.server.write_pace import WritePace
 from laggard.service.worker.jobs import JobPipelines
 from laggard.service.worker.turns import Turns
 from laggard.store import stream
@@ -53,7 +54,7 @@ class FolderFeed:
         self._jobs = JobPipelines(service.config, model, saved)
         self._files = FollowedFolder(self._folder, self._positions.tailed)
         self._unsettled: dict[str, Stamp] = {}
-        self._turns = Turns(service.config.detection)
+        self._turns, self._pace = Turns(service.config.detection), WritePace()
         self._reads: deque[tuple[float, float]] = deque()
         """The end of each round whose rows still wait, on the monotonic clock, and how far it had read."""
         self._unstored = self._unsaved = False
@@ -74,8 +75,7 @@ class FolderFeed:
             self._give_turns(read_until_s)
             if is_read:
                 self._jobs.pass_time(min(polled_at_s - before_s, 4 * _POLL_S))
-                if self._jobs.has_results:
-                    self._store_results()
+                self._unstored |= self._jobs.has_results
                 check_silence(self._service, listening_since_s, time.time())
                 if self._until_idle_s is not None and polled_at_s - busy_at_s >= self._until_idle_s:
                     self._jobs.end_of_input()
@@ -96,12 +96,12 @@ class FolderFeed:
             self._unstored = True
             if is_pressing and self._jobs.has_findings:
                 self._store_results()
-        if self._unstored:
+        if self._unstored and (self._pace.is_due or self._jobs.has_findings):
             self._store_results()
         self._report_lag(read_until_s)
         self._reads.append((time.monotonic(), read_until_s))
         waiting_since_s = min((inbox.since_s for inbox in inboxes.values() if inbox.rows), default=math.inf)
-        while self._reads and self._reads[0][0] < waiting_since_s:
+        while self._reads and self._reads[0][0] < waiting_since_s and not self._unstored:
             self._service.status.processed_until_s = max(self._reads.popleft()[1], 0.0)
 
     def _report_lag(self, read_until_s: float) -> None:
@@ -150,13 +150,15 @@ class FolderFeed:
     def _store_results(self) -> None:
         store = self._service.store
         results, heard = self._jobs.take_results()
-        with store.transaction():
+        with self._pace.writing(), store.transaction():
             self._service.write(results)
             store.write_stream_inputs({str(self._folder): self._jobs.input})
             stream.write_heard(store, heard, time.time())
         self._unstored, self._unsaved = False, True
 
     def _save(self) -> None:
+        if self._unstored:
+            self._store_results()
         if self._unsaved:
             changed, kept = self._jobs.checkpoint()
             changed[_POSITIONS] = json.dumps(asdict(self._positions)).encode()

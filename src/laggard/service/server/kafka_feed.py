@@ -22,6 +22,7 @@ from laggard.service.context import Service
 from laggard.service.data_gaps import gap_finding
 from laggard.service.reconnect import PROBE_TIMEOUT_MS, reconnecting
 from laggard.service.server.silence import check_silence
+from laggard.service.server.write_pace import WritePace
 from laggard.service.tasks import Task
 from laggard.store import stream
 
@@ -29,8 +30,6 @@ log = logging.getLogger(__name__)
 
 _POLL_EVERY_S = 0.5
 _POLLS_KEPT = 1000
-# A transaction costs much the same however little it holds, so summaries are gathered between two.
-_IDLE_PER_STORE, _LONGEST_WAIT_S = 10, 2.0
 _MOST_UNSTORED = 1000
 
 
@@ -85,17 +84,14 @@ class ResultsConsumer:
             self._consumer.seek(part, self._stored[part])
         polled_at, ending, sent = 0.0, False, None
         unstored: dict[TopicPartition, list[Record]] = defaultdict(list)
-        store_at = 0.0
+        pace = WritePace()
         while not stop.is_set():
             for part, records in self._consumer.poll(100).items():
                 unstored[part] += records
-            if unstored and (time.monotonic() >= store_at or _is_pressing(unstored)):
-                began = time.monotonic()
-                self._store(unstored)
+            if unstored and (pace.is_due or _is_pressing(unstored)):
+                with pace.writing():
+                    self._store(unstored)
                 unstored.clear()
-                store_at = time.monotonic() + min(
-                    _IDLE_PER_STORE * (time.monotonic() - began), _LONGEST_WAIT_S
-                )
             if time.monotonic() - polled_at < _POLL_EVERY_S:
                 continue
             if (learned := self._service.learned) and learned != sent:

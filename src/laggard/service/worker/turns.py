@@ -55,10 +55,11 @@ class Turns:
         ends_s = now_s + _LONGEST_ROUND_S
         oldest_first = sorted((job for job in inboxes if inboxes[job].rows), key=lambda j: inboxes[j].since_s)
         stood_s = {job: self._stood_s(inboxes[job], now_s) for job in oldest_first}
+        standing = [
+            job for job in oldest_first if stood_s[job] and self._is_due(inboxes[job], stood_s[job], now_s)
+        ]
         # A long hang changes slowly, so waits count relative to its length.
-        standing = sorted(
-            filter(stood_s.get, oldest_first), key=lambda job: (inboxes[job].since_s - now_s) / stood_s[job]
-        )
+        standing.sort(key=lambda job: (inboxes[job].since_s - now_s) / stood_s[job])
         for job in [*(job for job in oldest_first if inboxes[job].urgent), *standing]:
             inbox = inboxes[job]
             if inbox.rows and time.monotonic() < ends_s and (inbox.urgent or self._standing.spend()):
@@ -83,6 +84,11 @@ class Turns:
             if inbox.rows and now_s - inbox.since_s > allowed_s:
                 overdue[job] = round(now_s - inbox.since_s, 1)
         return overdue
+
+    def _is_due(self, inbox: Inbox, stood_s: float, now_s: float) -> bool:
+        """A standstill is checked in every round until a dead node would have shown, then less often."""
+        shown_s = self._config.silence_s + inbox.step_s + _LEAST_STANDSTILL_S
+        return now_s - inbox.since_s >= min((stood_s - shown_s) / 8, _ORDINARY_WITHIN_S / 4)
 
     def _stood_s(self, inbox: Inbox, now_s: float) -> float:
         """The time since the job's last step, or 0 while that is too short for a stall."""
