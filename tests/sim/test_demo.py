@@ -48,14 +48,19 @@ def test_a_warning_about_something_else_is_not_the_hot_gpu():
     assert (comparison.matches[0].outcome, comparison.unexpected) == ("missed", [other])
 
 
-def test_the_demo_finds_its_faults_and_stores_them(cli, tmp_path, monkeypatch):
+def test_the_demo_finds_its_faults_and_mends_them(cli, tmp_path, monkeypatch):
     # Both outputs come from one real run, which takes seconds.
     result = run_demo(tmp_path)
     monkeypatch.setattr("laggard.api.demo.run_demo", lambda out, on_progress: result)
     said = cli("demo", "--out", tmp_path, "--json").json
     assert sum(job["ranks"] for job in said["jobs"]) >= 512
-    assert [entry["outcome"] for entry in said["injected"] if "node" in entry] == ["found"] * 4
+    assert [entry["outcome"] for entry in said["injected"] if "node" in entry or "links" in entry] == ["found"] * 4
     assert said["wrongly_blamed"] == []
+    assert {"quarantined", "restarted", "replanned"} <= {entry["event"] for entry in said["log"]}
+    for pace in said["paces"]:
+        assert pace["last_seconds"] == pytest.approx(pace["first_seconds"], rel=0.05), pace
+    assert max(pace["slowest_seconds"] / pace["first_seconds"] for pace in said["paces"]) > 1.2
+    assert all(mark in result.page.read_text() for mark in ("node13 quarantined", "new traffic plan"))
     assert said["plan_seconds"]["planned"] < said["plan_seconds"]["ecmp"]
     assert "Found 4 of 4 faults" in cli("demo", "--out", tmp_path).out
     assert cli("findings", "--db", tmp_path / "demo.duckdb", "--json").json["findings"] == said["findings"]

@@ -1,11 +1,13 @@
 """`laggard demo`."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from laggard.cli.common import JsonFlag, plain, print_json, print_table, progress_bar
+from laggard.cli.managed import print_log, print_paces
 from laggard.cli.simulate import emulated, truth_cells
 
 if TYPE_CHECKING:
@@ -19,12 +21,12 @@ def demo(
     ),
     as_json: JsonFlag = False,
 ) -> None:
-    """Emulate a faulty cluster, diagnose it, plan some traffic, and write report.html.
+    """Emulate a faulty cluster, diagnose it, drain and re-plan, and write report.html.
 
     Example: laggard demo --out demo-out
     """
     from laggard.api.demo import run_demo
-    from laggard.cli.render import explain_hint, print_report
+    from laggard.store.job_history import ACTED
 
     with progress_bar() as on_progress:
         result = run_demo(out, on_progress)
@@ -36,11 +38,20 @@ def demo(
             f"{emulated(result.recording)} in {result.recording.path}. The detectors saw no ground truth.\n"
         )
     )
-    print_report(result.report, as_json=False, hint=explain_hint(result.db))
-    print()
     _print_comparison(result.comparison)
+    print()
+    print_log(
+        [
+            entry
+            for entry in result.recording.log
+            if (entry.job and entry.event in ACTED) or entry.event == "probation"
+        ]
+    )
+    print()
+    print_paces(result.recording.paces)
     print(f"\nPlanned paths for eight other jobs, scattered over a Clos fabric.\n{result.plan.summary()}")
-    print(plain(f"\nOpen the report in a browser: {result.page}"))
+    print(plain(f"\nFor the findings in full: {shlex.join(['laggard', 'findings', '--db', str(result.db)])}"))
+    print(plain(f"Open the report in a browser; each job has its chart: {result.page}"))
 
 
 def _print_json(result: "Demo") -> None:
@@ -56,6 +67,7 @@ def _print_json(result: "Demo") -> None:
     print_json(
         document(report.jobs, report.findings, report.input)
         | {"injected": injected, "wrongly_blamed": [finding.id for finding in comparison.wrongly_blamed]}
+        | {"log": [*map(asdict, result.recording.log)], "paces": [*map(asdict, result.recording.paces)]}
         | {"plan_seconds": asdict(result.plan.seconds), "report": str(result.page)}
     )
 
@@ -64,7 +76,8 @@ def _print_comparison(comparison: "Comparison") -> None:
     from laggard.schema.wording import counted, culprits
 
     faults = [match for match in comparison.matches if match.truth.has_culprit]
-    look_alikes = [match for match in comparison.matches if not match.truth.has_culprit]
+    # A restarted job brings its look-alikes along.
+    look_alikes = [one for one in comparison.matches if not one.truth.has_culprit and not one.truth.attempt]
     rows = [[*truth_cells(match.truth), _outcome(match)] for match in faults + look_alikes]
     rows += [[f.job, "nothing", "", "", f"WRONG: blames {culprits([f])}"] for f in comparison.wrongly_blamed]
     rows += [[f.job, "nothing", "", "", f"also reports {f.kind}"] for f in comparison.unexpected]

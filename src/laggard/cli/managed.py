@@ -13,13 +13,13 @@ if TYPE_CHECKING:
 _ROUTINE = ("drained", "resumed", "triage", "waiting", "blamed")
 
 
-def print_log(log: Sequence["Entry"], only: Sequence[str] = ()) -> None:
+def print_log(log: Sequence["Entry"]) -> None:
     from laggard.sim.emulation import EPOCH_NS
 
     rows = []
     for entry in log:
         is_partner = entry.event.startswith("sweep_") and entry.state == "healthy"
-        if entry.event in only if only else entry.event not in _ROUTINE and not is_partner:
+        if entry.event not in _ROUTINE and not is_partner:
             minutes, seconds = divmod(round(entry.time_s - EPOCH_NS / 1e9), 60)
             time = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
             rows.append([time, entry.node or entry.job or None, entry.event.replace("_", " "), entry.reason])

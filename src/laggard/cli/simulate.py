@@ -115,7 +115,7 @@ def _print_recording(recording: "Recording", as_json: bool) -> None:
         managed = {
             "db": str(recording.db),
             "log": [*map(asdict, recording.log)],
-            "jobs": [*map(asdict, recording.paces)],
+            "paces": [*map(asdict, recording.paces)],
         }
         print_json(
             {"path": str(recording.path), **sizes, "truth": truth, **(managed if recording.db else {})}

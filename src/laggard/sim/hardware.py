@@ -6,7 +6,7 @@ from statistics import NormalDist
 import numpy as np
 import polars as pl
 
-from laggard.fabric import ClosSettings, build_fabric
+from laggard.fabric import ClosSettings, FabricSettings, build_fabric
 from laggard.fabric.railx import RailX
 from laggard.schema.errors import LaggardError
 from laggard.schema.tables import MAX_RANKS
@@ -23,8 +23,8 @@ _TEMPERATURE_CORRELATION = 0.52
 _MOST_NODES_PER_LEAF = 32
 
 
-def default_fabric(nodes: int, gpus_per_node: int) -> ClosSettings:
-    """Rail-optimised and not oversubscribed, with four or more leaves per rail, so that spines are used."""
+def default_fabric(nodes: int, gpus_per_node: int, oversubscription: float | None = None) -> ClosSettings:
+    """Rail-optimised, with four or more leaves per rail, so that spines are used."""
     rails = gpus_per_node if gpus_per_node <= 64 else 1
     per_leaf = min(max(nodes // 4, 1), _MOST_NODES_PER_LEAF)
     return ClosSettings(
@@ -33,7 +33,14 @@ def default_fabric(nodes: int, gpus_per_node: int) -> ClosSettings:
         nodes_per_leaf=per_leaf,
         nics_per_node=rails,
         rail_optimised=True,
+        oversubscription=oversubscription,
     )
+
+
+def fabric_of(scenario: Scenario) -> FabricSettings:
+    cluster = scenario.cluster
+    nodes = cluster.nodes + cluster.spares
+    return scenario.fabric or default_fabric(nodes, cluster.gpus_per_node, cluster.oversubscription)
 
 
 class Hardware:
@@ -43,7 +50,7 @@ class Hardware:
         cluster, seed = scenario.cluster, scenario.seed
         self.node_count = cluster.nodes + cluster.spares
         self.gpus_per_node = cluster.gpus_per_node
-        self.fabric = build_fabric(scenario.fabric or default_fabric(self.node_count, self.gpus_per_node))
+        self.fabric = build_fabric(fabric_of(scenario))
         self.order = np.arange(self.node_count)
         """The nodes that jobs take, and then the spares."""
         if isinstance(self.fabric, RailX):

@@ -56,6 +56,8 @@ class Cluster(Settings):
     """Sustained in training: half the dense peak of an H100."""
     nvlink_gbps: float = Field(default=2880, ge=1e-3, le=1e9)
     """Per GPU, each way: 80% of an H100's 450 GB/s."""
+    oversubscription: float | None = Field(default=None, ge=1e-3, le=1e3)
+    """Of the default fabric, which otherwise has none."""
     restart_s: Seconds = 120
     """From a job's getting its nodes to its first step, when it is managed."""
     repair_s: Seconds = 600
@@ -346,6 +348,8 @@ class Scenario(Settings):
         cluster = self.cluster
         if (gpus := (cluster.nodes + cluster.spares) * cluster.gpus_per_node) > MAX_RANKS:
             raise ValueError(f"the cluster has {gpus:,} GPUs; the limit is {MAX_RANKS:,}")
+        if self.fabric and cluster.oversubscription:
+            raise ValueError("cluster.oversubscription is for the default fabric: put it in [fabric]")
         if not self.jobs:
             raise ValueError("jobs: give at least one")
         name, uses = Counter(job.name for job in self.jobs).most_common(1)[0]

@@ -26,6 +26,12 @@ def pace(store: Database, job: str, first_attempt: int, most_points: int) -> pl.
     return store.query(sql, {"job": job, "first": first_attempt, "most": most_points})
 
 
+def latest_remedies(store: Database, most: int) -> list[Entry]:
+    """The restarts and plans of all jobs, newest first."""
+    sql = "SELECT * FROM node_log WHERE event IN ('restarted', 'replanned') ORDER BY number DESC LIMIT ?"
+    return [from_plain(Entry, row) for row in store.rows(sql, [most])]
+
+
 def actions_on(store: Database, job: str, most: int) -> list[Entry]:
     """The latest, oldest first."""
     sql = "SELECT * FROM node_log WHERE job = ? AND list_contains(?, event) ORDER BY number DESC LIMIT ?"

@@ -4,7 +4,7 @@ import polars as pl
 
 from laggard.sim import load_scenario
 
-TABLES = ["ranks", "groups", "events", "steps", "collectives", "progress", "gpus"]
+TABLES = ["ranks", "groups", "events", "steps", "collectives", "progress", "gpus", "transfers"]
 SAVING = {"checkpoint_every": 10, "checkpoint_s": 1}
 
 
@@ -20,6 +20,7 @@ def one_job(*faults, steps=50, job=None, **cluster):
 
 HOT_GPU = {"kind": "heat", "node": 1, "factor": 1.6, "start": 15}
 DEAD_NODE = {"kind": "node_down", "node": 2, "start": 25}
+SLOW_LINK = {"kind": "link", "factor": 10, "start": 15}
 
 
 def railx():

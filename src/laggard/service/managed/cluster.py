@@ -21,7 +21,7 @@ from laggard.schema.plans import Plan
 from laggard.schema.tables import Batch
 from laggard.schema.wording import listed
 from laggard.sim import Emulation, Scenario
-from laggard.sim.hardware import default_fabric
+from laggard.sim.hardware import fabric_of
 
 # Two sweeps may run at once, and each borrows two nodes.
 _SWEEP_PARTNERS = 4
@@ -50,10 +50,7 @@ class ManagedCluster(ClusterModel):
         self._nodes_of = {name: emulation.nodes_of(name) for name in emulation.jobs}
         """Where each job runs, or would."""
         self._quiet_rounds = 0
-        scenario = emulation.scenario
-        self.fabric_settings = scenario.fabric or default_fabric(
-            len(self.nodes), scenario.cluster.gpus_per_node
-        )
+        self.fabric_settings = fabric_of(emulation.scenario)
         self._reference: list[Measurement] = []
         """From before the run, for a node that is swept with no peers."""
         if circuits := self.circuits:

@@ -148,7 +148,9 @@ class _Emulator:
 def _next_start(topic: OrdersTopic, scenario: Scenario, unique_jobs: bool) -> EmulatorStart:
     """Resumes an unfinished run of this scenario. A new run's clock starts after the last one's end."""
     book, process = topic.book, uuid.uuid4().hex
-    digest = hashlib.sha256(scenario.model_dump_json().encode()).hexdigest()
+    digest = hashlib.sha256(
+        f"{scenario.model_dump_json()} {scenario.plan and scenario.plan.id}".encode()
+    ).hexdigest()
     if book.start and book.start.scenario == digest and book.report and book.report.round.seconds is not None:
         return EmulatorStart(process, digest, book.start.epoch_ns, book.start.suffix)
     epoch_ns = max(time.time_ns(), round((book.report.now_s + _MOST_AHEAD_S) * 1e9) if book.report else 0)

@@ -9,7 +9,7 @@ from laggard.health.evidence import detected_s
 from laggard.schema.findings import Finding, timestamp
 from laggard.schema.kinds import KINDS
 from laggard.schema.node_health import Entry
-from laggard.schema.wording import listed
+from laggard.schema.wording import culprits, listed
 from laggard.service.web import charts
 from laggard.service.web.charts import Figure
 from laggard.store import Store, job_history
@@ -43,7 +43,7 @@ def history_chart(
     if points.is_empty() or not timestamp(round(points["time_s"][0] * 1e9)):
         return None
     first_s = points["time_s"].to_numpy().min()
-    found = [_found(one) for one in findings if one.action != "none" and one.status != "withdrawn"]
+    found = [_found(one) for one in findings if KINDS[one.kind].blames and one.status != "withdrawn"]
     marks = sorted(mark for mark in [*found, *map(_done, actions)] if mark.time_s >= first_s)[-_MARKS:]
     last_s = max([points["time_s"].to_numpy().max(), *(mark.time_s for mark in marks)])
     margin_s = max(last_s - first_s, 60) * 0.01
@@ -78,7 +78,7 @@ def history_chart(
 
 
 def _found(finding: Finding) -> _Mark:
-    where = listed(finding.nodes or finding.links[:1], 2)
+    where = listed(finding.nodes, 2) if finding.nodes else culprits([finding])
     name = f"found: {KINDS[finding.kind].title}" + (f", {where}" if where else "")
     return _Mark(detected_s(finding), False, name, finding.summary)
 

@@ -4,7 +4,7 @@ from laggard.schema.incidents import VERDICTS, input_problems
 from laggard.service.web.incident_list import by_cost, incidents_of
 from laggard.service.web.markup import render
 from laggard.service.web.view_data import ViewData
-from laggard.store import views
+from laggard.store import job_history, views
 from laggard.store.health import load_fleet
 from laggard.store.results import Page
 
@@ -12,6 +12,7 @@ _CARDS = 4
 _CURRENT_ROWS = 100
 _PAST_ROWS = 25
 _JOB_ROWS = 100
+_REMEDY_ROWS = 5
 
 
 def overview(data: ViewData) -> str:
@@ -41,6 +42,10 @@ def overview(data: ViewData) -> str:
         jobs=jobs[:_JOB_ROWS],
         job_count=views.job_count(store),
         fleet=fleet,
+        remedies=[
+            (entry, max(data.attempts(entry.job), default=None))
+            for entry in job_history.latest_remedies(store, _REMEDY_ROWS)
+        ],
         rows_read=read.rows,
         problems=input_problems(read),
     )
