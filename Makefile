@@ -48,7 +48,11 @@ $(BIN)/pip:
 	touch $@ .venv/product
 
 KAFKA_PORT ?= 9092
-.PHONY: kafka-up kafka-down
+STACK_DATA ?= .tools/stack
+.PHONY: stack kafka-up kafka-down
+
+stack: .venv/product
+	$(BIN)/python -m scripts.stack $(STACK_DATA)
 
 kafka-up:
 	$(PYTHON) scripts/kafka/broker.py up $(KAFKA_PORT)

@@ -41,13 +41,15 @@ services:
 
   server:
     <<: *laggard
-    command: [serve, --kafka, "kafka:29092", --db, /data/laggard.duckdb, --token-file, /secrets/token]
+    command:
+      [serve, --kafka, "kafka:29092", --db, /data/laggard.duckdb, --token-file, /secrets/token, --config, /etc/laggard.toml]
     environment:
       LAGGARD_HOST: 0.0.0.0 # Inside its container. The host publishes it on loopback only.
       LAGGARD_PORT: "8400"
     ports:
       - 127.0.0.1:${LAGGARD_PORT:-8400}:8400
     volumes:
+      - ./laggard.toml:/etc/laggard.toml:ro
       - data:/data
       - secrets:/secrets
     healthcheck:
@@ -61,12 +63,13 @@ services:
     <<: *laggard
     command: [worker, --kafka, "kafka:29092"]
 
-  # Stands in for the agents, which run on the GPU nodes: see examples/laggard-agent.service and .yaml.
+  # Stands in for the cluster: its scheduler, and the agents on its nodes. For those, see examples/laggard-agent.service and .yaml.
   # An agent asks NCCL's RAS during a stall only if it is started with `--ras localhost:28028`.
   emulator:
     <<: *laggard
-    command: [simulate, "${SCENARIO:-demo}", --kafka, "kafka:29092", --speed, "${SPEED:-5}", --unique-jobs]
-    restart: "no"
+    command:
+      [simulate, "${SCENARIO:-demo}", --managed, --kafka, "kafka:29092", --speed, "${SPEED:-5}", --unique-jobs]
+    restart: on-failure:3 # It resumes its run from the orders topic.
 
   prometheus:
     image: prom/prometheus:v3.5.0

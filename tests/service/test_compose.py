@@ -14,6 +14,7 @@ import yaml
 
 from laggard.cli import build_app
 from laggard.service.client import Client
+from scripts import stack as local_stack
 from scripts.kafka.broker import free_port
 from tests.service.live import until
 from tests.support import ROOT
@@ -51,19 +52,29 @@ def test_the_agent_examples_use_options_that_exist():
 
 def test_the_stacks_commands_feed_prometheus_its_alerts_and_the_dashboard(docker_compose, prometheus, site):
     port, web = free_port(), f"127.0.0.1:{free_port()}"
-    stack = services(docker_compose, SCENARIO=str(site.folder / "small.toml"), SPEED="100")
-    small = 'steps = 50\ncluster.nodes = 2\n[[jobs]]\n[[faults]]\nkind = "gpu"\nfactor = 1.6\n[telemetry]\n'
-    (site.folder / "small.toml").write_text(small + 'tables = ["ranks", "groups", "steps", "collectives"]')
-    here = {"kafka:29092": site.address, "/data/": f"{site.folder}/", "/secrets/": f"{site.folder}/"}
-    here |= {"0.0.0.0": "127.0.0.1", "server:": "127.0.0.1:", "8400": str(port), ": 10s": ": 1s"}
+    variables = {"SCENARIO": str(site.folder / "small.toml"), "SPEED": "100", "LAGGARD_PORT": str(port)}
+    stack, read_by_make = services(docker_compose, **variables), local_stack.read_services(variables)
+    # With no spare the job stays slow, and its alert fires.
+    small = (
+        'steps = 50\ncluster = { nodes = 2, spares = 0 }\n[[jobs]]\n[[faults]]\nkind = "gpu"\nfactor = 1.6\n'
+    )
+    (site.folder / "small.toml").write_text(
+        small + '[telemetry]\ntables = ["ranks", "groups", "steps", "collectives"]'
+    )
+    here = {
+        "/secrets/": f"{site.folder}/secrets/",
+        "server:": "127.0.0.1:",
+        "8400": str(port),
+        ": 10s": ": 1s",
+    }
 
     def local(text):
         return re.sub("|".join(map(re.escape, here)), lambda found: here[found[0]], text)
 
     started = {}
-    for name in ("server", "worker", "emulator"):
-        env = os.environ | {key: local(value) for key, value in stack[name].get("environment", {}).items()}
-        started[name] = site.run([sys.executable, "-m", "laggard", *map(local, stack[name]["command"])], env)
+    for name, (command, env) in local_stack.local_commands(read_by_make, site.folder, site.address).items():
+        assert read_by_make[name]["command"] == stack[name]["command"]
+        started[name] = site.run(command, os.environ | env)
     assert started["server"].url == f"http://127.0.0.1:{port}"
     subprocess.run([sys.executable, *map(local, stack["server"]["healthcheck"]["test"][2:])], check=True)
 
