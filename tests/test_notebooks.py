@@ -11,6 +11,7 @@ SHOWS = {
     "1-compare-detectors": ["FNR by hand", "nvidia-style-tuned"],
     "2-one-incident": ["GPU 2 of node5 (rank 42)", "thermal"],
     "3-your-own-detector-and-logs": ["gpu-3", "ThreeStrikes"],
+    "4-managed-against-unmanaged": ["quarantined", "finished", "last_over_healthy"],
 }
 
 
