@@ -54,7 +54,9 @@ def test_the_demo_finds_its_faults_and_mends_them(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("laggard.api.demo.run_demo", lambda out, on_progress: result)
     said = cli("demo", "--out", tmp_path, "--json").json
     assert sum(job["ranks"] for job in said["jobs"]) >= 512
-    assert [entry["outcome"] for entry in said["injected"] if "node" in entry or "links" in entry] == ["found"] * 4
+    assert [entry["outcome"] for entry in said["injected"] if "node" in entry or "links" in entry] == [
+        "found"
+    ] * 4
     assert said["wrongly_blamed"] == []
     assert {"quarantined", "restarted", "replanned"} <= {entry["event"] for entry in said["log"]}
     for pace in said["paces"]:
