@@ -1,4 +1,4 @@
-"""Kills the server, a worker and the broker with SIGKILL, at random, while jobs come and go.
+"""Kills the server, two workers and the broker with SIGKILL, at random, while jobs come and go.
 
 python -m benchmarks.soak [KILLS] [JOBS_AT_ONCE] [SEED]
 
@@ -8,6 +8,7 @@ have been taken twice. It exits 1 if not. The default 100 kills take about half 
 
 import json
 import random
+import re
 import shutil
 import sys
 import tempfile
@@ -26,7 +27,8 @@ from laggard.service.client import Client
 from scripts.kafka.broker import LocalBroker
 from tests.service.live import Site, comparable
 
-STEPS, MEAN_PAUSE_S, PATIENCE_S = 70, 10, 900
+STEPS, LONGEST_PAUSE_S, PATIENCE_S = 70, 4, 900
+VICTIMS = {"serve": 2, "worker 1": 1.5, "worker 2": 1.5, "broker": 1}
 FAULTS = [
     None,
     {"kind": "heat", "factor": 1.4, "start": 25},
@@ -70,7 +72,7 @@ def undisturbed(template):
 class Cluster:
     def __init__(self, kafka, site):
         self._kafka, self._site = kafka, site
-        self.running = {command: site.start(command) for command in ("serve", "worker")}
+        self.running = {name: site.start(name.split()[0]) for name in VICTIMS if name != "broker"}
         self.started, self.exits = list(self.running.values()), 0
 
     def kill_and_restart(self, victim):
@@ -90,25 +92,38 @@ class Cluster:
                 self._start(command)
 
     def _start(self, command):
-        self.running[command] = self._site.start(command)
+        self.running[command] = self._site.start(command.split()[0])
         self.started.append(self.running[command])
 
+    def is_at_work(self, name):
+        return name == "broker" or "reading partitions" in self.running[name].log
+
     def rows_judged(self):
+        if not (serving := re.search(r"serving .* at (http://\S+)", self.running["serve"].log)):
+            return 0
         try:
-            return Client(self.running["serve"].url).get("/v1/findings", limit=0)["input"]["rows"]
+            return Client(serving[1]).get("/v1/findings", limit=0)["input"]["rows"]
         except LaggardError:
             return 0
 
 
 def disturb(cluster, traffic, kills, rng):
-    victims = Counter()
+    """A kill proves little unless its victim is at work, and results have come since the kill before."""
+    victims, judged = Counter(), 0
     for number in range(1, kills + 1):
-        time.sleep(rng.uniform(0, 2 * MEAN_PAUSE_S))
-        cluster.revive()
-        victim = rng.choice(["serve", "worker", "broker"])
+        [victim], deadline = rng.choices(list(VICTIMS), list(VICTIMS.values())), time.monotonic() + PATIENCE_S
+        while not (cluster.is_at_work(victim) and cluster.rows_judged() > judged):
+            assert time.monotonic() < deadline, "the cluster has stopped making progress"
+            cluster.revive()
+            time.sleep(0.5)
+        time.sleep(rng.uniform(0, LONGEST_PAUSE_S))
+        judged = cluster.rows_judged()
         cluster.kill_and_restart(victim)
-        victims[victim] += 1
-        print(f"{time.time() - traffic.began_s:5.0f} s: kill {number}, {victim}", flush=True)
+        victims[victim.split()[0]] += 1
+        at_s = time.time() - traffic.began_s
+        print(
+            f"{at_s:5.0f} s: kill {number}, {victim}; {judged:,} of {traffic.rows:,} rows judged", flush=True
+        )
     return victims
 
 
@@ -157,13 +172,11 @@ def verdict(stored, jobs, actions, rows):
     }
 
 
-def main(kills=100, at_once=30, seed=0):
+def main(kills=100, at_once=24, seed=0):
     rng = random.Random(seed)
     templates = [Template(number, STEPS, fault, timeout_s=40) for number, fault in enumerate(FAULTS)]
     every_s = STEPS / at_once
-    jobs = [
-        Job(n, rng.choice(templates), n * every_s) for n in range(int(kills * 5 * MEAN_PAUSE_S / every_s))
-    ]
+    jobs = [Job(n, rng.choice(templates), n * every_s) for n in range(int((kills + 1) * 60 / every_s))]
     scratch = Path(tempfile.mkdtemp(prefix="laggard-soak-"))
     with ExitStack() as stack:
         # A broker that was killed must not be refused as a double of itself for long.
