@@ -20,7 +20,6 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 from kafka.record.default_records import DefaultRecordBatchBuilder
 
 from laggard.kafka.broker import held_offsets
@@ -34,6 +33,7 @@ from tests.service.live import Site, report, until
 
 GPUS, STEP_S, OPS_PER_SECOND = 8, 5, 4
 SECOND = 10**9
+END_OF_STREAM = b"\xff\xff\xff\xff" + bytes(4)
 BACKLOG_STEPS, LIVE_STEPS = 20, 21
 FIRST_FAULT = 12
 JOBS = ("hot", "stuck")  # Of two partitions, each has its own.
@@ -55,7 +55,9 @@ class Job:
     def layout(self):
         placed = self.frame("ranks", node=self.node, gpu=self.rank % GPUS)
         members = [self.frame("groups", group=names, kind=kind) for kind, names in self.groups.items()]
-        return self.requests("ranks", [placed]) + self.requests("groups", members)
+        starts = self.frame("events", time_ns=self.epoch_ns, event="started", world_size=self.ranks)
+        tables = {"events": [starts], "ranks": [placed], "groups": members}
+        return b"".join(self.requests(table, frames) for table, frames in tables.items())
 
     def seconds(self, step):
         """For each second of the step, the bytes to write to the broker."""
@@ -100,7 +102,7 @@ class Job:
     def requests(self, table, frames):
         """One for each node. The frames each have a row per rank."""
         rows = pl.concat(frames)[np.arange(len(frames) * self.ranks).reshape(len(frames), -1).T.ravel()]
-        whole, per_node = read_arrow(next(arrow_parts(rows, 1 << 30))), len(frames) * GPUS
+        whole, per_node = read_arrow(next(arrow_parts(rows, 1 << 31))), len(frames) * GPUS
         topic, key, headers = self.site.topic.encode(), self.name.encode(), [*headers_for(table).items()]
         # Produce, version 3, with no answer asked for.
         head = struct.pack(
@@ -119,12 +121,10 @@ class Job:
             home_partition(key, 2),
         )
         requests = []
-        for start in range(0, rows.height, per_node):
-            sink = pa.BufferOutputStream()
-            with pa.ipc.new_stream(sink, whole.schema) as writer:
-                writer.write_table(whole.slice(start, per_node))
+        schema = whole.schema.serialize().to_pybytes()
+        for part in whole.to_batches(per_node):
             builder = DefaultRecordBatchBuilder(2, 0, False, -1, -1, -1, 1 << 20)
-            builder.append(0, None, key, sink.getvalue().to_pybytes(), headers)
+            builder.append(0, None, key, schema + part.serialize().to_pybytes() + END_OF_STREAM, headers)
             batch = builder.build()
             requests += [
                 struct.pack(">i", len(head) + 4 + len(batch)),

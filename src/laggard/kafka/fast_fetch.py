@@ -2,39 +2,57 @@
 
 Each agent's message comes in a record batch of its own, and the client's objects for a batch and a record
 took half of a worker's time. This reads plain batches directly, and leaves any other kind to the client.
+The client also reads its socket 4 kB at a time, and gives up the interpreter's lock for each read.
 """
 
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 import kafka
 from kafka.consumer.fetcher import ConsumerRecord, Fetcher
+from kafka.net.transport import KafkaTCPTransport
 from kafka.record import MemoryRecords
 from kafka.record.util import calc_crc32c, decode_varint
 
-# The hook is not public, so it is used only with the series that it was written for.
+# The hooks are not public, so they are used only with the series that they were written for.
 _CLIENT_SERIES = "3.0."
 _BATCH = struct.Struct(">qiibIh4xqq14xi")
 _LENGTH_FROM, _CHECKED_FROM = 12, 21
 _MAGIC = 2
 _APPEND_TIME = 0x08
+_READ_BYTES = 120_000
+"""A larger buffer would be mapped afresh for each read."""
+_clients_read = KafkaTCPTransport._sock_recv
 
 
 def use_fast_fetch(consumer: kafka.KafkaConsumer) -> None:
     if kafka.__version__.startswith(_CLIENT_SERIES):
         consumer._fetcher.PartitionRecords = _PartitionRecords
+        KafkaTCPTransport._sock_recv = _read_in_bulk
+
+
+def _read_in_bulk(transport: Any) -> tuple[bytes, Exception | None]:
+    """The client's own loop reads last, and so deals with a connection that has ended."""
+    parts = []
+    with suppress(OSError):
+        while part := transport._sock.recv(_READ_BYTES):
+            parts.append(part)
+    rest, error = _clients_read(transport)
+    return b"".join(filter(None, [*parts, rest])), error
 
 
 class _PartitionRecords(Fetcher.PartitionRecords):  # type: ignore[misc]
     def _unpack_records(self, part: Any, records: Any, *deserializers: Any) -> Iterator[ConsumerRecord]:
         data, start, (topic, partition) = bytes(records._buffer), 0, part
+        view = memoryview(data)
         while start + _BATCH.size <= len(data):
             base, length, epoch, magic, crc, flags, first_ms, last_ms, count = _BATCH.unpack_from(data, start)
             end = start + _LENGTH_FROM + length
             is_plain = magic == _MAGIC and not flags & ~_APPEND_TIME and count > 0 and end <= len(data)
-            if not is_plain or calc_crc32c(data[start + _CHECKED_FROM : end]) != crc:
+            if not is_plain or calc_crc32c(view[start + _CHECKED_FROM : end]) != crc:
                 break
             self.leader_epoch, at = epoch, start + _BATCH.size
             for _ in range(count):
