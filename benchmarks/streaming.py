@@ -1,6 +1,6 @@
 """Streams one large job through a real broker, in the messages that its agents would send.
 
-python -m benchmarks.streaming [headroom] [latency] [scaling] [--ranks N] [--every-second]
+python -m benchmarks.streaming [headroom] [latency] [scaling] [--ranks N] [--steps N] [--every-second]
 
 Steps take 5 s. When one ends, each node sends its 8 ranks' steps, collectives (20 rows per rank) and newest
 heartbeats (2 groups per rank), and a sample of its GPUs and NICs. With `--every-second`, it sends the
@@ -34,7 +34,7 @@ from tests.service.live import Site, report, until
 GPUS, STEP_S, OPS_PER_SECOND = 8, 5, 4
 SECOND = 10**9
 END_OF_STREAM = b"\xff\xff\xff\xff" + bytes(4)
-BACKLOG_STEPS, LIVE_STEPS = 20, 21
+LIVE_STEPS = 21
 FIRST_FAULT = 12
 JOBS = ("hot", "stuck")  # Of two partitions, each has its own.
 
@@ -42,8 +42,9 @@ JOBS = ("hot", "stuck")  # Of two partitions, each has its own.
 class Job:
     """From FIRST_FAULT on, one more rank slows in each step, so that each step brings a new finding."""
 
-    def __init__(self, site, name, ranks, every_second):
-        self.site, self.name, self.ranks, self.every_second = site, name, ranks, every_second
+    def __init__(self, site, name, ranks, backlog, every_second):
+        self.site, self.name, self.ranks = site, name, ranks
+        self.backlog, self.every_second = backlog, every_second
         self.rank, self.rng = np.arange(ranks), np.random.default_rng(0)
         self.node = pl.Series([f"gpu-{rank // GPUS:04}" for rank in self.rank])
         self.groups = {
@@ -146,7 +147,7 @@ def fill(kafka, site, jobs):
     ):
         for job in jobs:
             wire.sendall(job.layout())
-            for step in range(BACKLOG_STEPS):
+            for step in range(job.backlog):
                 wire.sendall(b"".join(job.seconds(step)))
         sent = sum(job.messages for job in jobs)
         until(lambda: sum(map(len, held_offsets(consumer, parts, 30_000).values())) == sent)
@@ -177,7 +178,7 @@ def work_off(site, jobs, count):
         wall_s, used = time.perf_counter() - start, [usage(worker) for worker in workers]
     for worker in workers:
         worker.stop()
-    data_s, cpu_s = BACKLOG_STEPS * STEP_S, sum(cpu_s for cpu_s, _ in used) - cpu_before
+    data_s, cpu_s = jobs[0].backlog * STEP_S, sum(cpu_s for cpu_s, _ in used) - cpu_before
     print(
         f"{count} worker(s), {len(jobs)} job(s) of {jobs[0].ranks:,} ranks: {data_s} s of telemetry "
         f"({sum(job.messages for job in jobs):,} messages, {rows:,} rows) "
@@ -189,7 +190,7 @@ def work_off(site, jobs, count):
 
 def latency(kafka, site, job):
     """Goes on in real time. A step is closed by the last `steps` row of the next one."""
-    steps = {step: list(job.seconds(step)) for step in range(BACKLOG_STEPS, BACKLOG_STEPS + LIVE_STEPS)}
+    steps = {step: list(job.seconds(step)) for step in range(job.backlog, job.backlog + LIVE_STEPS)}
     client, closed_at = Client(site.start("serve").url), {}
     until(lambda: report(client)["jobs"] and client.get("/healthz")["caught_up"])
     time.sleep(STEP_S)  # Its worker joins the group and loads the checkpoint.
@@ -223,6 +224,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*", default=["headroom", "latency", "scaling"])
     parser.add_argument("--ranks", type=int, default=16_384)
+    parser.add_argument("--steps", type=int, default=20, help="in the backlog")
     parser.add_argument("--every-second", action="store_true")
     args = parser.parse_args()
     parts = args.parts
@@ -233,7 +235,7 @@ def main():
         try:
             if {"headroom", "latency"} & set(parts):
                 with Site(kafka.address, Path(scratch)) as site:
-                    job = Job(site, JOBS[0], args.ranks, args.every_second)
+                    job = Job(site, JOBS[0], args.ranks, args.steps, args.every_second)
                     fill(kafka, site, [job])
                     work_off(site, [job], 1)
                     if "latency" in parts:
@@ -242,7 +244,9 @@ def main():
                 seconds = []
                 for count in (1, 2):
                     with Site(kafka.address, Path(scratch)) as site:
-                        jobs = [Job(site, name, args.ranks // 2, args.every_second) for name in JOBS]
+                        jobs = [
+                            Job(site, name, args.ranks // 2, args.steps, args.every_second) for name in JOBS
+                        ]
                         fill(kafka, site, jobs)
                         seconds.append(work_off(site, jobs, count))
                 print(
