@@ -3,7 +3,8 @@
 python -m benchmarks.soak [KILLS] [JOBS_AT_ONCE] [SEED]
 
 At the end each job must have the findings that its rows give with no broker and no crash, and no action may
-have been taken twice. It exits 1 if not. The default 100 kills take about half an hour.
+have been taken twice. It exits 1 if not. The default 100 kills take about 20 minutes, and SIGTERM
+goes to the checks early.
 """
 
 import json
@@ -24,11 +25,12 @@ from laggard.schema.errors import LaggardError
 from laggard.schema.records import findings_frame, latest_revisions
 from laggard.schema.results import Results
 from laggard.service.client import Client
+from laggard.service.tasks import stop_on_signal
 from scripts.kafka.broker import LocalBroker
 from tests.service.live import Site, comparable
 
-STEPS, LONGEST_PAUSE_S, PATIENCE_S = 70, 4, 900
-VICTIMS = {"serve": 2, "worker 1": 1.5, "worker 2": 1.5, "broker": 1}
+STEPS, LONGEST_PAUSE_S, PATIENCE_S = 70, 3, 900
+VICTIMS = {"serve": 30, "worker 1": 29, "worker 2": 29, "broker": 12}
 FAULTS = [
     None,
     {"kind": "heat", "factor": 1.4, "start": 25},
@@ -107,16 +109,17 @@ class Cluster:
             return 0
 
 
-def disturb(cluster, traffic, kills, rng):
+def disturb(cluster, traffic, kills, rng, stop):
     """A kill proves little unless its victim is at work, and results have come since the kill before."""
     victims, judged = Counter(), 0
     for number in range(1, kills + 1):
         [victim], deadline = rng.choices(list(VICTIMS), list(VICTIMS.values())), time.monotonic() + PATIENCE_S
-        while not (cluster.is_at_work(victim) and cluster.rows_judged() > judged):
+        while not (stop.is_set() or (cluster.is_at_work(victim) and cluster.rows_judged() > judged)):
             assert time.monotonic() < deadline, "the cluster has stopped making progress"
             cluster.revive()
             time.sleep(0.5)
-        time.sleep(rng.uniform(0, LONGEST_PAUSE_S))
+        if stop.wait(rng.uniform(0, LONGEST_PAUSE_S)):
+            break
         judged = cluster.rows_judged()
         cluster.kill_and_restart(victim)
         victims[victim.split()[0]] += 1
@@ -172,7 +175,7 @@ def verdict(stored, jobs, actions, rows):
     }
 
 
-def main(kills=100, at_once=24, seed=0):
+def main(kills=100, at_once=20, seed=0):
     rng = random.Random(seed)
     templates = [Template(number, STEPS, fault, timeout_s=40) for number, fault in enumerate(FAULTS)]
     every_s = STEPS / at_once
@@ -181,6 +184,7 @@ def main(kills=100, at_once=24, seed=0):
     with ExitStack() as stack:
         # A broker that was killed must not be refused as a double of itself for long.
         settings = {"broker.session.timeout.ms": 3000, "broker.heartbeat.interval.ms": 300}
+        settings["group.min.session.timeout.ms"] = 1000
         kafka, slurm = (
             LocalBroker(scratch / "kafka", settings=settings),
             StandInSlurm(scratch / "slurm", jobs),
@@ -189,11 +193,14 @@ def main(kills=100, at_once=24, seed=0):
         stack.callback(kafka.kill)
         site = stack.enter_context(Site(kafka.address, scratch))
         policy = slurm.policy | POLICY | {"restart.command": [str(slurm.program), "restart", "{job}"]}
-        write_config(site, policy=policy, kafka={"session_timeout_s": 6, "retry_s": 300})
+        write_config(
+            site, policy=policy, kafka={"session_timeout_s": 4, "snapshot_every_s": 5, "retry_s": 300}
+        )
         with to_kafka(site, jobs) as traffic:
             cluster = Cluster(kafka, site)
             traffic.start()
-            victims = disturb(cluster, traffic, kills, rng)
+            with stop_on_signal() as stop:
+                victims = disturb(cluster, traffic, kills, rng, stop)
             settle(cluster, traffic, site)
     ran, stored = [job for job in jobs if job.name in traffic.begun], laggard.open_results(site.db)
     actions = slurm.actions()
