@@ -2,7 +2,8 @@
 
     python -m benchmarks.replanning [CASES [FIRST_SEED [KIND...]]]
 
-Each case has 32 nodes, and a fault of 3x to 6x. Only those count in which the fault costs the job 5% or more.
+KIND is link, switch (a spine) or congestion. Each case has 32 nodes, and a fault of 3x to 6x.
+Only those count in which the fault costs the job 5% or more.
 """
 
 import sys
@@ -47,9 +48,9 @@ def case(kind, seed, transfers):
         return *paces, run.replans
 
 
-def main(cases=20, first_seed=1000, *kinds):
+def main(cases=12, first_seed=1000, *kinds):
     print("fault       telemetry  cases  back within 5%  plans  steps to the last  predicted off by")
-    for kind in kinds or ("link", "switch", "congestion"):
+    for kind in kinds or ("link", "switch"):
         for transfers in (False, True):
             runs = [case(kind, int(first_seed) + number, transfers) for number in range(int(cases))]
             felt = [run for run in runs if run[1] >= 1.05 * run[0]]
