@@ -8,9 +8,10 @@ connections are suspects, and the next trial avoids them.
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from statistics import fmean
 
 from laggard.schema.config.policy import Replans
-from laggard.schema.replans import Concern, Release, ReplanState
+from laggard.schema.replans import Concern, Effect, Release, Replan, ReplanState
 from laggard.schema.wording import listed
 
 _LIKE_SHARE = 1.5
@@ -71,12 +72,37 @@ def decide(
     return state, Request(" ".join(reasons), avoided, findings)
 
 
-def came_into_force(state: ReplanState, plan: str, findings: Sequence[str], moved: int | None) -> ReplanState:
+def came_into_force(
+    state: ReplanState,
+    plan: str | None,
+    findings: Sequence[str],
+    moved: int | None,
+    jobs: Sequence[Effect] = (),
+) -> ReplanState:
+    """`plan` is None for one that frees every connection."""
     state = deepcopy(state)
+    if state.in_force is None:
+        state.hashed_s = {one.key: one.before_s for one in jobs if one.before_s}
     state.in_force = plan
     for finding in state.concerns.keys() & set(findings):
         state.concerns[finding].bypassed |= moved != 0
     return state
+
+
+def withdrawn(state: ReplanState, last: Replan, config: Replans, now_s: float) -> ReplanState | None:
+    """The state after giving up, if the trials have stopped and left the jobs slower than they found them.
+
+    Those jobs get no trial for a day, since their next finding would start the same ones again.
+    """
+    tried = [one for one in last.jobs if one.measured_s and one.key in state.hashed_s]
+    ratios = {one.job: (one.measured_s or 0) / state.hashed_s[one.key] for one in tried}
+    is_trial = last.findings and not any(concern.named for concern in state.concerns.values())
+    if not (is_trial and ratios and state.in_force == last.plan and now_s - last.time_s >= config.retry_s):
+        return None
+    if fmean(ratios.values()) < config.min_slowdown:
+        return None
+    released = state.released | {f"job {job}": Release(now_s, 0) for job in ratios if ratios[job] > 1}
+    return ReplanState(released=released, planned_s=now_s, in_force=state.in_force)
 
 
 def _follow(concern: Concern, lead: Lead, config: Replans) -> None:
@@ -108,7 +134,12 @@ def _close(state: ReplanState, finding: str, config: Replans, now_s: float) -> N
 
 def _trial(state: ReplanState, finding: str, lead: Lead, config: Replans, now_s: float) -> str:
     concern = state.concerns[finding]
-    if lead.tried is None or concern.named or concern.trials >= config.trials:
+    if (
+        lead.tried is None
+        or concern.named
+        or concern.trials >= config.trials
+        or f"job {lead.job}" in state.released
+    ):
         return ""
     new = sorted(set(lead.tried) - set(concern.parts))
     if now_s - concern.seen_s < config.settle_s or (concern.trials and not new):

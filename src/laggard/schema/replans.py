@@ -24,7 +24,7 @@ class Concern:
 
 @dataclass
 class Release:
-    """When a part was last taken back, and how often it had been before."""
+    """When a part, or the trials for a job, were last taken back, and how often before."""
 
     time_s: float
     relapses: int
@@ -43,6 +43,8 @@ class ReplanState:
     retry_s: float | None = None
     """When to ask again, because that plan did not come into force."""
     in_force: str | None = None
+    hashed_s: dict[str, float] = field(default_factory=dict)
+    """By `attempt:job`, the step time just before plans took over from the switches' own routing."""
 
 
 @dataclass
@@ -57,6 +59,10 @@ class Effect:
     before_s: float | None
     predicted_s: float | None
     measured_s: float | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.attempt}:{self.job}"
 
 
 @dataclass(kw_only=True)

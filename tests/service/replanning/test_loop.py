@@ -150,6 +150,33 @@ def test_trials_find_the_way_round_a_cable_that_default_telemetry_cannot_name(st
     assert f"{second.jobs[0].measured_s:.3g}" in draw(ViewData(store), "fabric")
 
 
+def test_trials_that_leave_a_job_slower_are_withdrawn_and_not_begun_again(desk, receiver):  # noqa: F811
+    def write(table, **columns):
+        rows = pl.DataFrame(columns).with_columns(job=pl.lit(JOB), attempt=0)
+        desk.store.write(Results(frames=[(table, RESULT_TABLES[table].frame(rows))]))
+
+    def tick(after_s):
+        return desk.tick(after_s, webhook=receiver.url, trials=1)
+
+    ends = {
+        "src_rank": [0],
+        "dst_rank": [2],
+        "src": "node0",
+        "dst": "node2",
+        "exchange": "dp",
+        "weight": 12.0,
+    }
+    desk.finding = replace(desk.finding, links=[], first_step=10)
+    write("exchanges", finding="f", **ends)
+    write("step_times", step=range(20), duration_ns=[10**9] * 10 + [2 * 10**9] * 10)
+    assert tick(0) == ["applied"]
+    write("step_times", step=range(20, 40), duration_ns=[3 * 10**9] * 20)
+    assert tick(100) == ["applied"] and tick(200) == tick(400) == tick(400) == ["applied"] * 2
+    assert [len(plan["flows"]) for plan in receiver.messages] == [2, 0]
+    assert replans.read_state(desk.store).in_force is None
+    assert "left the jobs slower" in draw(ViewData(desk.store), "fabric")
+
+
 def test_names_stay_text_in_the_table_of_replans(desk):
     desk.tick(mode="observe")
     view = draw(ViewData(desk.store), "fabric")

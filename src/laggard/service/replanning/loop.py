@@ -12,16 +12,16 @@ from dataclasses import replace
 
 from laggard.fabric.clos import Clos
 from laggard.fabric.railx import RailX
-from laggard.health.draft import POLICY
+from laggard.health.draft import POLICY, stable_id
 from laggard.health.schedulers.base import Scheduler
 from laggard.planner.detours import plan_around, suspect_cables
 from laggard.planner.observed import named_parts, share_left
-from laggard.planner.replanning import Lead, Request, came_into_force, decide
+from laggard.planner.replanning import Lead, Request, came_into_force, decide, withdrawn
 from laggard.schema.config.policy import PolicyConfig
 from laggard.schema.errors import LaggardError
 from laggard.schema.findings import Finding, JobSummary, timestamp
 from laggard.schema.node_health import Decision, Entry, Fleet
-from laggard.schema.plans import Plan
+from laggard.schema.plans import Plan, Seconds
 from laggard.schema.replans import Effect, Replan, ReplanState
 from laggard.service.replanning import effects
 from laggard.service.replanning.handover import Handover
@@ -64,6 +64,8 @@ class Replanner:
             if self._hand_over():
                 return
             self._measure()
+            if self._withdraw():
+                return
             since_s = self._clock() - self._policy.max_evidence_age_s
             findings, state = replans.network_findings(self._store, since_s), self._state
             if not (findings or state.concerns or state.avoided or state.retry_s):
@@ -147,6 +149,34 @@ class Replanner:
         )
         self._commit(state, replan, plan)
 
+    def _withdraw(self) -> bool:
+        """Ends trials that did harm, with a plan that lists no connection."""
+        last, now_s, hashed_s = self._last, self._clock(), self._state.hashed_s
+        state = withdrawn(self._state, last, self._config, now_s) if last and self._acts else None
+        if last is None or state is None or (tried := self._plan(last.plan)) is None:
+            return False
+        reason = "The trials left the jobs slower, so the switches route all connections again."
+        plan = Plan(
+            id=stable_id(tried.id, "withdrawn"),
+            created_at=timestamp(round(now_s * 1e9)) or tried.created_at,
+            demand=tried.demand,
+            fabric=tried.fabric,
+            seconds=Seconds(0, 0, 0),
+            notes=[reason],
+            flows=tried.flows.clear(),
+            links=tried.links.clear(),
+        )
+        jobs = [
+            replace(one, before_s=one.measured_s, predicted_s=hashed_s.get(one.key), measured_s=None)
+            for one in last.jobs
+        ]
+        replan = Replan(
+            plan=plan.id, time_s=now_s, reason=reason, findings=[], avoided={}, moved=None, status="pending"
+        )
+        self._commit(state, replace(replan, jobs=jobs), plan)
+        self._hand_over()
+        return True
+
     def _hand_over(self) -> bool:
         """Whether a plan is still on its way."""
         replan, now_s = self._last, self._clock()
@@ -171,7 +201,9 @@ class Replanner:
             state = replace(self._state, retry_s=now_s + self._config.retry_s)
             replan = replace(replan, status="failed", detail=failure or f"gave up on the {waiting}")
         else:
-            state = came_into_force(self._state, plan.id, replan.findings, plan.moved)
+            state = came_into_force(
+                self._state, plan.id if plan.flows.height else None, replan.findings, plan.moved, replan.jobs
+            )
             jobs = [
                 replace(one, step=effects.last_step(self._store, one.job, one.attempt)) for one in replan.jobs
             ]
