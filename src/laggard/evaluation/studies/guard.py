@@ -13,7 +13,7 @@ from laggard.evaluation.studies._report import Column, Experiment, Plot, Row, St
 from laggard.schema.progress import OnProgress
 
 # The policy was developed on seeds 0 to 2, and `--quick` uses the first of them.
-_SEEDS = (101, 102, 103)
+_SEEDS = (101, 102)
 _BASELINE = Management("burn_in", "burn_in", "people")
 _FULL = Management("full", "enhanced", "detectors")
 _ORACLE = Management("oracle", "perfect", "perfect")
