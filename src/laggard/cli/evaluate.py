@@ -147,7 +147,7 @@ def _show(summary: dict[str, Any]) -> None:
     if (rate := first["false_alarms_per_1000_node_days"]) is not None:
         days = first["fault_free_node_days"]
         print(
-            f"\nFalse alarms of {first['name']} per 1,000 node-days: {rate:.3g},"
+            f"\nFalse alarms of {first['name']} per 1,000 node-days: {rate:,.1f},"
             f" over {days:g} fault-free node-days."
         )
 
