@@ -90,6 +90,16 @@ def test_partitions_are_decoded_together_unless_a_defect_must_be_counted():
     assert decode_together(gathered | {7: [message(b"c", "steps", step=[1, -1])]}) == {}
 
 
+def test_a_job_is_not_silent_while_its_rows_wait():
+    jobs = JobPipelines(Config(), None, {})
+    for chapter in Story("a").begin().finish().chapters:
+        for batch in chapter:
+            jobs.feed(batch)
+    assert jobs.take_results()[1] == jobs.take_results()[1] == ["a"]
+    jobs.detect()
+    assert jobs.take_results()[1] == []
+
+
 def owner(outbox):
     [(saved, writer)] = parse_checkpoints(outbox.on(TOPICS.state), TOPICS, [0]).values()
     return Partition(0, TOPICS, outbox, JobPipelines(Config(), None, saved.parts), saved, writer)

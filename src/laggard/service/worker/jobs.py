@@ -98,7 +98,6 @@ class JobPipelines:
         except _FAILURES as error:
             summary = f"The last rows before a checkpoint could not be loaded, and are not analysed: {error}"
             self.report_loss(f"inboxes {self.ingest.input.rows}", summary, "Detection goes on without them.")
-        self._heard.clear()
 
     @property
     def input(self) -> InputReport:
@@ -240,8 +239,9 @@ class JobPipelines:
                 log.exception("the detectors failed on job %s", job)
 
     def take_results(self) -> tuple[Results, list[str]]:
-        """What has changed, and the jobs that were heard from."""
-        taken = self._results, sorted(self._heard)
+        """What has changed, and the jobs that were heard from. Rows that still wait may tell of an end."""
+        waiting = {job for job, inbox in self.inboxes.items() if inbox.shows_life}
+        taken = self._results, sorted(self._heard | waiting)
         self._results, self._heard = Results(), set()
         return taken
 
