@@ -1,7 +1,7 @@
 """The `laggard` command.
 
-Each module here with a `register(app)` function adds its commands. Modules import what is heavy inside the
-command that needs it, so that `--help` is quick.
+Each module here with a `register(app)` function adds its commands, and `help.SECTIONS` says where
+`--help` lists them. Modules import what is heavy inside the command that needs it, so that `--help` is quick.
 """
 
 import io
@@ -14,6 +14,7 @@ import typer
 
 from laggard import __version__
 from laggard.cli.common import EXIT_BAD_INPUT, warn
+from laggard.cli.help import lay_out_help
 from laggard.schema.errors import LaggardError
 
 
@@ -30,7 +31,8 @@ def _root(
 ) -> None:
     """Name the node that slows or hangs a distributed training job.
 
-    Example: laggard replay logs/
+    Start with `laggard replay slurm-123.out` on a job's output, or with `laggard demo`.
+    `laggard COMMAND --help` gives a command's options and an example.
     """
 
 
@@ -43,6 +45,7 @@ def build_app() -> typer.Typer:
         module = import_module(f"{__name__}.{found.name}")
         if hasattr(module, "register"):
             module.register(app)
+    lay_out_help(app)
     return app
 
 
