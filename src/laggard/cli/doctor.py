@@ -19,9 +19,7 @@ from laggard.schema.errors import LaggardError
 
 
 def doctor(
-    paths: Annotated[
-        list[Path] | None, typer.Argument(metavar="[PATH...]", help="Recordings to check.")
-    ] = None,
+    paths: Annotated[list[Path] | None, typer.Argument(metavar="PATH", help="Recordings to check.")] = None,
     kafka: MaybeKafkaOption = None,
     url: UrlOption = None,
     topic: TopicOption = DEFAULT_TOPIC,

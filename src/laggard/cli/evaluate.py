@@ -18,7 +18,7 @@ from laggard.cli.common import (
 from laggard.schema.errors import LaggardError
 
 Recordings = Annotated[
-    list[Path] | None, typer.Argument(help="Folders of telemetry, each with a truth.jsonl.")
+    list[Path] | None, typer.Argument(metavar="PATH", help="Folders of telemetry, each with a truth.jsonl.")
 ]
 
 

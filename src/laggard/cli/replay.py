@@ -31,7 +31,7 @@ _RESTART_ANSWERS = {
 
 PathsArgument = Annotated[
     list[Path],
-    typer.Argument(metavar="PATH...", help="Files, folders or archives of logs; - for standard input."),
+    typer.Argument(metavar="PATH", help="Files, folders or archives of logs; - for standard input."),
 ]
 JobOption = Annotated[
     str | None, typer.Option(help="The job's name, for logs that have none. Default: the folder's name.")
@@ -69,7 +69,7 @@ def replay(
     fabric: FabricOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Read a job's logs and name what slows or hangs it.
+    """Read a job's logs, and say why it died, hung or slowed.
 
     Takes Laggard's own recordings and other tools' logs, and recognises them by content.
 

@@ -23,9 +23,7 @@ from laggard.cli.common import (
 def sweep(
     paths: Annotated[
         list[Path] | None,
-        typer.Argument(
-            metavar="[PATH]...", help="Check these nccl-tests logs or saved results; measure nothing."
-        ),
+        typer.Argument(metavar="PATH", help="Check these nccl-tests logs or saved results; measure nothing."),
     ] = None,
     seconds: Annotated[
         float | None, typer.Option(min=0.1, max=86400, help="How long to measure. Default: an hour.")
@@ -53,7 +51,9 @@ def sweep(
     config: ConfigOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Qualify idle nodes. Start one process for each GPU, on three or more nodes, with srun or torchrun.
+    """Stress-test idle nodes, and say which are slow or broken.
+
+    Start one process for each GPU, on three or more nodes, with srun or torchrun.
 
     Exit status: 0 all pass, 1 a node fails, 3 it cannot tell.
 

@@ -22,7 +22,7 @@ from laggard.schema.errors import LaggardError
 from laggard.schema.findings import Finding, InputReport
 from laggard.schema.kinds import KINDS
 from laggard.schema.progress import OnProgress, no_progress
-from laggard.schema.restarts import restart_helps
+from laggard.schema.restarts import restart_helps, with_restart_answer
 from laggard.schema.tables import TABLES, Batch
 
 _REASONS_SHOWN = 5
@@ -79,7 +79,7 @@ class Logs:
         helps = restart_helps(finding, *first_error(attempt)) if finding.status == "open" else None
         if KINDS[finding.kind].stops_job:
             helps = self._out.restart_helps.get(owner, helps)
-        return replace(finding, quotes=quotes, restart_helps=helps)
+        return with_restart_answer(replace(finding, quotes=quotes), helps)
 
 
 @contextmanager

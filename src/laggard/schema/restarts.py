@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from laggard.schema.exit_reasons import CHAIN_LINK, Reason
@@ -25,12 +25,21 @@ _BY_REASON: dict[Reason, bool] = {
     "cuda": True,
     "out_of_memory": False,
 }
+# For an error of the job's own, by whether a restart helps.
+OWN_ERROR_ADVICE = {
+    False: "Nothing points to the hardware: fix the error.",
+    True: "Nothing points to the hardware, and this kind of error often passes by itself.",
+}
 ENDINGS: dict[str | None, tuple[Answer, str]] = {
     "time_limit": ("yes", "The job reached its time limit."),
     "preempted": ("yes", "The job was preempted."),
     "cancelled": ("no", "The job was cancelled."),
     "finished": ("no", "The job finished."),
 }
+
+
+def is_transient(message: str) -> bool:
+    return bool(_TRANSIENT.search(message.partition(CHAIN_LINK)[0]))
 
 
 def restart_helps(finding: Finding, reason: Reason | None, message: str) -> bool | None:
@@ -41,7 +50,7 @@ def restart_helps(finding: Finding, reason: Reason | None, message: str) -> bool
         return False
     if finding.kind == "rank_crash":
         if reason == "software":
-            return bool(_TRANSIENT.search(message.partition(CHAIN_LINK)[0]))
+            return is_transient(message)
         return _BY_REASON.get(reason) if reason else None
     if finding.kind == "rank_hang" and finding.ranks == [0]:
         # A chore that outlasts the timeout does so again.
@@ -51,6 +60,14 @@ def restart_helps(finding: Finding, reason: Reason | None, message: str) -> bool
     if finding.kind == "hardware_warning" or finding.cause in ("workload", "software"):
         return False
     return None
+
+
+def with_restart_answer(finding: Finding, helps: bool | None) -> Finding:
+    """A site's own rule may overrule ours, and the advice must not contradict it."""
+    evidence = finding.evidence
+    if helps is not None and evidence.advice in OWN_ERROR_ADVICE.values():
+        evidence = replace(evidence, advice=OWN_ERROR_ADVICE[helps])
+    return replace(finding, restart_helps=helps, evidence=evidence)
 
 
 def restart_sentence(finding: Finding) -> str:

@@ -11,6 +11,7 @@ from laggard.detectors.failures.signs import Signs
 from laggard.schema.attribution import Observations, attribute, with_attribution
 from laggard.schema.exit_reasons import Reason, brief
 from laggard.schema.findings import Cause, Evidence, Finding, timestamp
+from laggard.schema.restarts import OWN_ERROR_ADVICE, is_transient
 from laggard.schema.wording import counted, listed
 
 _CAUSES: dict[Reason, Cause] = {"gpu_hardware": "gpu", "out_of_memory": "software", "software": "software"}
@@ -26,7 +27,6 @@ _ADVICE: dict[Reason, str] = {
     "out_of_memory": "Nothing points to the hardware: use less memory.",
 }
 _MAY_BE_HARDWARE = ("gpu_hardware", "cuda", "network", "killed", "peer_lost", "collective_timeout")
-_DEFAULT_ADVICE = "Nothing points to the hardware: fix the error."
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,8 @@ def crash_finding(death: Death, crashes: Crashes, signs: Signs) -> Finding:
         summary=f"{_what_happened(death, signs, nodes, others)}{f'; {fault.text}' if fault else ''}.",
         evidence=Evidence(
             facts=[f"{counted(others, 'other rank')} then died too."] if others else [],
-            advice=_ADVICE.get("gpu_hardware" if cause == "gpu" else death.reason, _DEFAULT_ADVICE),
+            advice=_ADVICE.get("gpu_hardware" if cause == "gpu" else death.reason)
+            or OWN_ERROR_ADVICE[is_transient(death.message)],
         ),
     )
     return with_attribution(finding, attribution, nodes[: wording.LISTED])

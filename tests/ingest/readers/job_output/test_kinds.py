@@ -30,6 +30,7 @@ def check(case, job, findings):
         assert case.says in finding.summary
         assert case.suspect is None or finding.suspects == [case.suspect]
         assert case.restart_helps is ... or finding.restart_helps is case.restart_helps
+        assert not (finding.restart_helps and "fix the error" in finding.evidence.advice)
 
 
 @pytest.mark.parametrize("name", CASES)
