@@ -1,19 +1,32 @@
 """Operators' orders. They are not subject to the caps, and are logged under the operator's name."""
 
-from laggard.health import caps, lifecycle
+from collections.abc import Sequence
+
+from laggard.health import caps, lifecycle, reviews
 from laggard.health.draft import Draft
 from laggard.schema.config.policy import PolicyConfig
 from laggard.schema.errors import LaggardError
+from laggard.schema.findings import Finding
 from laggard.schema.node_health import Decision, Fleet, Label, Node, Order
 
 _LONGEST_NAME = 253
 
 
-def apply_order(fleet: Fleet, order: Order, policy: PolicyConfig, now_s: float) -> Decision:
-    if not order.reason.strip():
+def apply_order(
+    fleet: Fleet,
+    order: Order,
+    policy: PolicyConfig,
+    now_s: float,
+    incident: Sequence[Finding] = (),
+    live: Sequence[Finding] = (),
+) -> Decision:
+    """Only a review needs findings: its own, then the others of its incident; and all that are open."""
+    if not order.reason.strip() and order.verb not in ("acknowledge", "undo"):
         raise LaggardError("--reason is empty; the log needs to say why")
     draft = Draft(fleet, policy, now_s, order.who)
-    if order.verb == "reset":
+    if order.is_review:
+        reviews.review(draft, order, incident, live)
+    elif order.verb == "reset":
         if not fleet.memory.breaker.tripped:
             raise LaggardError("the breaker is not tripped")
         caps.reset_breaker(draft, order.reason)

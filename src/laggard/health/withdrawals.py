@@ -38,7 +38,8 @@ def _undo(draft: Draft, name: str, finding: Finding, findings: Sequence[Finding]
     memory.strikes = [one for one in memory.strikes if (one.node, one.finding) != own]
     if node.finding != finding.id:
         return
-    reason = f"the finding against it was withdrawn: {finding.summary}"
+    fate = "marked wrong" if finding.review == "wrong" else "withdrawn"
+    reason = f"the finding against it was {fate}: {finding.summary}"
     if node.out:
         lifecycle.return_to_service(draft, name, reason, cleared=True)
     else:

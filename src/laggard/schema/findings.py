@@ -42,6 +42,7 @@ Cause = Literal[
     "unknown",
 ]
 Status = Literal["open", "resolved", "withdrawn"]
+Review = Literal["acknowledged", "wrong"]
 Action = Literal["none", "watch", "at_checkpoint", "restart_now"]
 Verdict = Literal["healthy", "degraded", "hung", "failed", "unknown"]
 EndReason = Literal[
@@ -168,6 +169,11 @@ class Finding:
     quotes: list[str] = field(default_factory=list)
     """The log lines behind it, each as `FILE:LINE: TEXT`."""
     restart_helps: bool | None = None
+    review: Review | None = None
+    """What a person says of it. Only a stored finding has one, and a wrong one is stored as withdrawn."""
+    reviewed_by: str | None = None
+    reviewed_at: str | None = None
+    review_reason: str | None = None
     evidence: Evidence = field(default_factory=Evidence)
 
     def public(self) -> dict[str, Any]:

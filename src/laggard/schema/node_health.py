@@ -58,6 +58,8 @@ class Label:
     source: Literal["sweep", "operator"]
     reason: str
     time_s: float
+    finding: str | None = None
+    """The wrong finding that it comes from. Without one, it is about the node's last job."""
 
 
 @dataclass(frozen=True)
@@ -258,19 +260,28 @@ class Decision:
     """Its `pending` holds the actions to carry out."""
     entries: list[Entry] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
+    reviewed: list[Finding] = field(default_factory=list)
+    """The findings whose review has changed."""
 
 
 @dataclass(frozen=True)
 class Order:
-    """An operator's command for a node or for the circuit breaker."""
+    """An operator's command for a node, a finding or the circuit breaker."""
 
-    verb: Literal["quarantine", "release", "adopt", "label", "reset"]
+    verb: Literal["quarantine", "release", "adopt", "label", "reset", "acknowledge", "wrong", "undo"]
     who: str
     reason: str
     node: str = ""
     force: bool = False
     healthy: bool | None = None
     dry_run: bool = False
+    finding: str = ""
+    """An id, or the start of one."""
+    whole_incident: bool = False
+
+    @property
+    def is_review(self) -> bool:
+        return self.verb in ("acknowledge", "wrong", "undo")
 
 
 @dataclass

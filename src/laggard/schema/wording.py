@@ -94,7 +94,7 @@ def cost(findings: Sequence[Finding]) -> str:
     parts = [f"steps take {slowdown:.2f}x as long"] if slowdown >= 1.005 else []
     if hours > 0:
         amount = f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}" if hours >= 0.01 else "under 0.01"
-        parts.append(f"{amount} GPU-hours lost")
+        parts.append(f"{amount} GPU-hour{'' if amount == '1' else 's'} lost")
     return "; ".join(parts)
 
 
@@ -148,6 +148,16 @@ def period(finding: Finding) -> str:
     if finding.detected_step is not None:
         parts.append(f"found at step {finding.detected_step}")
     return ", ".join(parts)
+
+
+def review(finding: Finding) -> str:
+    """Who acknowledged it or marked it wrong, when and why. Empty if nobody has."""
+    if finding.review is None:
+        return ""
+    said = "Marked wrong" if finding.review == "wrong" else "Acknowledged"
+    when = f" at {finding.reviewed_at.replace('T', ' ').replace('Z', ' UTC')}" if finding.reviewed_at else ""
+    why = f": {finding.review_reason}" if finding.review_reason else ""
+    return f"{said} by {finding.reviewed_by}{when}{why}"
 
 
 def next_step(findings: Sequence[Finding], job: JobSummary | None) -> str:

@@ -14,8 +14,9 @@ from laggard.schema.node_health import Action, Decision, Entry, Fleet, Measureme
 from laggard.schema.queries import NotFoundError
 from laggard.schema.records import from_plain
 from laggard.store.database import Database
-from laggard.store.labels import write_labels
+from laggard.store.labels import drop_labels, write_labels
 from laggard.store.results import note_nodes, row_ids
+from laggard.store.reviews import write_reviews
 
 _RECENT_ENTRIES = 50
 IDLE_NODE_MODEL = "idle node"
@@ -56,6 +57,9 @@ def commit(store: Database, before: Fleet, decision: Decision) -> None:
             }
             store.upsert("policy_state", pl.DataFrame(parts), ["part"])
         _append(store, decision.entries)
+        if decision.reviewed:
+            write_reviews(store, decision.reviewed)
+            drop_labels(store, [finding.id for finding in decision.reviewed])
         write_labels(store, decision.labels)
 
 

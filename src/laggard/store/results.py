@@ -15,6 +15,7 @@ from laggard.schema.queries import NotFoundError, Report, Selection, parse_since
 from laggard.schema.records import findings_frame, from_plain, jobs_frame, latest_revisions
 from laggard.schema.results import RESULT_TABLES, Results
 from laggard.store.database import Database, Parameters
+from laggard.store.reviews import keep_reviews
 
 Attempt = tuple[str, int]
 
@@ -42,8 +43,8 @@ class Store(Database):
     def write(self, results: Results) -> None:
         """Storing the same results again, or older ones, changes no finding and no verdict."""
         with self.transaction():
-            self._write_jobs(results.jobs)
-            self._write_findings(latest_revisions(results.findings))
+            jobs = self._write_jobs(results.jobs)
+            keep_reviews(self, self._write_findings(latest_revisions(results.findings)), jobs)
             for name, table in RESULT_TABLES.items():
                 if frames := [frame for of, frame in results.frames if of == name]:
                     self.upsert(name, rows := pl.concat(frames), table.key)
@@ -157,9 +158,10 @@ class Store(Database):
             total.notes += [note for note in part.notes if note not in total.notes]
         return total
 
-    def _write_jobs(self, jobs: list[JobSummary]) -> None:
+    def _write_jobs(self, jobs: list[JobSummary]) -> list[JobSummary]:
+        """Returns those that were not older than the stored ones, as `_write_findings` does."""
         if not jobs:
-            return
+            return []
         stored = {(job.job, job.attempt): job for job in self.jobs_named(job.job for job in jobs)}
         written: dict[Attempt, JobSummary] = {}
         for job in jobs:
@@ -174,15 +176,17 @@ class Store(Database):
             job for job in attempts if (key := (job.job, job.attempt)) in written or job != stored[key]
         ]
         self.upsert("jobs", jobs_frame(changed, with_accounts=True), ["job", "attempt"])
+        return list(written.values())
 
-    def _write_findings(self, findings: list[Finding]) -> None:
+    def _write_findings(self, findings: list[Finding]) -> list[Finding]:
         if not findings:
-            return
+            return []
         sql = "SELECT id, revision FROM findings WHERE list_contains(?, id)"
         revisions = {row["id"]: row["revision"] for row in self.rows(sql, [[one.id for one in findings]])}
         newer = [finding for finding in findings if finding.revision >= revisions.get(finding.id, 0)]
         evidence = pl.Series("evidence", [json.dumps(asdict(one.evidence)) for one in newer], pl.String)
         self.upsert("findings", findings_frame(newer).with_columns(evidence), ["id"])
+        return newer
 
 
 def _condition(selection: Selection) -> tuple[str, list[object]]:

@@ -14,9 +14,10 @@ from laggard.health.schedulers.base import Scheduler
 from laggard.health.sweep.judge import judge
 from laggard.health.sweep.nccl_tests import UNNAMED
 from laggard.schema.config.policy import PolicyConfig
+from laggard.schema.errors import LaggardError
 from laggard.schema.findings import Finding, JobSummary
 from laggard.schema.node_health import Decision, Entry, Fleet, Machine, Order, SweepReadings, SweepVerdict
-from laggard.store import Store, health
+from laggard.store import Store, health, views
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,8 @@ class HealthLoop(Controller):
         """Returns the lines that this adds to the log."""
         with self._lock:
             fleet, last = health.load_fleet(self._store), health.last_entry(self._store)
-            decision = orders.apply_order(fleet, order, self._policy, self.clock())
+            incident, live = self._findings_for(order) if order.is_review else ([], [])
+            decision = orders.apply_order(fleet, order, self._policy, self.clock(), incident, live)
             if order.dry_run:
                 return decision.entries
             self._commit(fleet, decision)
@@ -91,6 +93,16 @@ class HealthLoop(Controller):
             self._commit(fleet, outcomes.accept_verdicts(fleet, named, seen, self._policy, self.clock()))
             self.tick(lambda _: False)
             return verdicts
+
+    def _findings_for(self, order: Order) -> tuple[list[Finding], list[Finding]]:
+        """Those of its incident, with its own first; and all that the policy holds to be open."""
+        if not order.finding:
+            raise LaggardError("say which finding: give its id, or the start of it")
+        own = self._store.finding(order.finding)
+        others = [one for one in views.incident_findings(self._store, own) if one.id != own.id]
+        updated_s = self.clock() - self._policy.max_evidence_age_s
+        live = health.findings_to_assess(self._store, health.Cursor(time.time()), updated_s)
+        return [own, *others], [one for one in live if one.status == "open"]
 
     def _load(self) -> Fleet:
         return health.load_fleet(self._store)
