@@ -3,9 +3,10 @@
 import hashlib
 from dataclasses import dataclass, field, replace
 
-from laggard.schema.findings import Finding, timestamp
+from laggard.schema.findings import Finding, Series, timestamp
 
 _DIGITS = {"factor": 3, "job_slowdown": 3, "gpu_hours_lost": 3, "confidence": 3}
+_POINTS_AFTER_ONSET, _THINNED_POINTS = 16, 48
 
 
 @dataclass
@@ -36,6 +37,10 @@ class FindingLog:
         )
         if before and stands and revision is None:
             finding.detected_step = before.detected_step
+        earlier, latest = before and before.evidence.series, finding.evidence.series
+        if earlier and latest and latest.steps and earlier.label == latest.label:
+            series = _continued(earlier, latest, finding.first_step or 0)
+            finding.evidence = replace(finding.evidence, series=series)
         if not self.numbered:
             finding.first_step = finding.detected_step = finding.last_step = None
         for name, digits in _DIGITS.items():
@@ -64,6 +69,22 @@ class FindingLog:
     def take_changes(self) -> list[Finding]:
         changes, self.changed = list(self.changed.values()), {}
         return changes
+
+
+def _continued(earlier: Series, latest: Series, onset: int) -> Series:
+    """Detectors remember only the latest steps. This keeps the onset too, and some of those between."""
+    old = [at for at, step in enumerate(earlier.steps) if step < latest.steps[0]]
+    whole = sum(earlier.steps[at] < onset for at in old) + _POINTS_AFTER_ONSET
+    # A power of two, so that a wider spacing picks among the points that a narrower one kept.
+    spacing = 1 << (max(latest.steps[0] - onset, 0) // _THINNED_POINTS).bit_length()
+    thinned = {earlier.steps[at] // spacing: at for at in reversed(old[whole:])}
+    kept = old[:whole] + sorted(thinned.values())
+    return replace(
+        latest,
+        steps=[earlier.steps[at] for at in kept] + latest.steps,
+        values=[earlier.values[at] for at in kept] + latest.values,
+        peers=[earlier.peers[at] for at in kept] + latest.peers,
+    )
 
 
 def _blame(finding: Finding) -> tuple[bool, bool]:

@@ -57,7 +57,9 @@ class Chains:
             left = [link for link in left if link not in near]
             for link in sorted(near, key=lambda link: (len(link.waiting), link.group)):
                 if not reached.issuperset(link.waiting):
-                    chain.append(Wait(link.group, link.waiting[:LISTED], link.waits_for[:LISTED]))
+                    # The ranks through which the chain goes on must not be cut off.
+                    awaited = sorted(link.waits_for, key=lambda r: (r not in ranks, r not in reached))
+                    chain.append(Wait(link.group, link.waiting[:LISTED], sorted(awaited[:LISTED])))
                     reached.update(link.waiting)
         return chain[:12]
 
