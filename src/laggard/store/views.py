@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from laggard.schema.findings import Finding, JobSummary
+from laggard.schema.node_health import Entry
 from laggard.schema.records import from_plain
 from laggard.schema.time_use import PARTS
 from laggard.store.database import Database, Parameters
@@ -14,6 +15,15 @@ from laggard.store.results import Page, row_ids
 _FINDINGS_READ = 3000
 _INCIDENT = "coalesce(nullif(incident, ''), id)"
 _OF_STEPS = "job = $job AND attempt = $attempt AND {0} BETWEEN $first AND $last"
+# A replay stores all its jobs at once, so their own clocks order them, where those count from the Unix epoch.
+_JOBS = """(
+    SELECT jobs.rowid AS row, job, attempt, heard_s, epoch(stored_at) AS stored_s,
+        if(account.started_s > 1e9, account.started_s, NULL) AS began_s,
+        coalesce(began_s, epoch(try_cast(updated_at AS TIMESTAMP)), stored_s) AS dated_s,
+        attempt = max(attempt) OVER (PARTITION BY job) AS latest
+    FROM jobs LEFT JOIN heard USING (job)
+)"""
+_NEWEST_FIRST = "dated_s DESC, stored_s DESC, job, attempt DESC"
 
 
 @dataclass(kw_only=True)
@@ -22,7 +32,26 @@ class KnownJob(JobSummary):
     """No later attempt has started."""
     stored_s: float
     heard_s: float | None
-    """When a server last had telemetry from it. Both are Unix seconds."""
+    """When a server last had telemetry from it."""
+    began_s: float | None
+    """On the job's clock. All three are Unix seconds."""
+
+
+@dataclass(frozen=True)
+class JobFilter:
+    node: str | None = None
+    """The attempts that ran on it."""
+    part: str | None = None
+    """The latest attempt of each job that has this in its name, in any case."""
+
+    @property
+    def condition(self) -> tuple[str, list[object]]:
+        conditions = {
+            "(job, attempt) IN (SELECT (job, attempt) FROM placements WHERE node = ?)": self.node,
+            "latest AND contains(lower(job), lower(?))": self.part,
+        }
+        given: dict[str, object] = {sql: value for sql, value in conditions.items() if value is not None}
+        return " AND ".join(given) or "true", list(given.values())
 
 
 @dataclass(frozen=True)
@@ -38,9 +67,9 @@ class StepRange:
         return -((self.first - self.last - 1) // most_bins)
 
 
-def known_jobs(store: Database, page: Page) -> list[KnownJob]:
+def known_jobs(store: Database, page: Page, which: JobFilter | None = None) -> list[KnownJob]:
     """The newest first."""
-    return _known_jobs(store, "true", [], page.sql)
+    return _known_jobs(store, *(which or JobFilter()).condition, page.sql)
 
 
 def current_jobs(store: Database, since_s: float) -> list[KnownJob]:
@@ -55,21 +84,21 @@ def attempts_of(store: Database, jobs: Iterable[str]) -> list[KnownJob]:
 def _known_jobs(store: Database, condition: str, parameters: Parameters, cut: str = "") -> list[KnownJob]:
     # The narrow columns choose the rows, so that the wide ones are read only for those.
     sql = f"""
-        WITH chosen AS (
-            FROM (
-                SELECT jobs.rowid AS row, job, attempt, heard_s, epoch(stored_at) AS stored_s,
-                    attempt = max(attempt) OVER (PARTITION BY job) AS latest
-                FROM jobs LEFT JOIN heard USING (job)
-            ) WHERE {condition} ORDER BY stored_s DESC, job, attempt DESC {cut}
-        )
-        SELECT jobs.*, heard_s, stored_s, latest FROM jobs JOIN chosen ON jobs.rowid = chosen.row
-        ORDER BY stored_s DESC, jobs.job, jobs.attempt DESC
+        WITH chosen AS (FROM {_JOBS} WHERE {condition} ORDER BY {_NEWEST_FIRST} {cut})
+        SELECT jobs.*, chosen.* EXCLUDE (row, job, attempt) FROM jobs JOIN chosen ON jobs.rowid = chosen.row
+        ORDER BY {_NEWEST_FIRST}
     """
     return [from_plain(KnownJob, row) for row in store.rows(sql, parameters)]
 
 
-def job_count(store: Database) -> int:
-    return int(store.query("SELECT count(*) FROM jobs").item())
+def job_count(store: Database, which: JobFilter | None = None) -> int:
+    condition, parameters = (which or JobFilter()).condition
+    return int(store.query(f"SELECT count(*) FROM {_JOBS} WHERE {condition}", parameters).item())
+
+
+def last_heard_s(store: Database) -> float | None:
+    heard_s: float | None = store.query("SELECT max(heard_s) FROM heard").item()
+    return heard_s
 
 
 def last_news_s(store: Database) -> float:
@@ -189,10 +218,26 @@ def nodes_of_ranks(store: Database, finding: Finding, ranks: Iterable[int]) -> d
     return dict(store.query(sql, [finding.job, finding.attempt, list(ranks)]).rows())
 
 
-def attempts_on(store: Database, node: str, most: int) -> list[KnownJob]:
-    """The newest first."""
-    condition = "(job, attempt) IN (SELECT (job, attempt) FROM placements WHERE node = ?)"
-    return _known_jobs(store, condition, [node], Page(most).sql)
+def node_names(store: Database) -> list[str]:
+    """With those that only a finding names, as one from a kernel log does."""
+    sql = """
+        SELECT node FROM seen_nodes
+        UNION FROM (SELECT unnest(nodes || suspects) AS node FROM findings)
+        WHERE NOT starts_with(node, 'rank ')
+    """
+    return store.query(sql)["node"].to_list()
+
+
+def changes(store: Database, page: Page, node: str | None = None) -> list[Entry]:
+    """The log of the fleet or of one node, the newest first."""
+    sql = f"FROM node_log WHERE $1::VARCHAR IS NULL OR node = $1 ORDER BY number DESC {page.sql}"
+    return [from_plain(Entry, row) for row in store.rows(sql, [node])]
+
+
+def change_count(store: Database, node: str | None = None) -> int:
+    return int(
+        store.query("SELECT count(*) FROM node_log WHERE $1::VARCHAR IS NULL OR node = $1", [node]).item()
+    )
 
 
 def plan_list(store: Database, most: int) -> list[dict[str, object]]:

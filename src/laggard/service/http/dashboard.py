@@ -11,6 +11,7 @@ from laggard.schema.findings import FORMAT
 from laggard.service.context import Service
 from laggard.service.http.access import ServiceDep
 from laggard.service.web import page
+from laggard.service.web.header import freshness
 from laggard.service.web.markup import render
 from laggard.service.web.view_data import ViewData
 from laggard.service.web.views import draw
@@ -35,10 +36,12 @@ def plotly(request: Request) -> Response:
 @router.get("/web/view")
 def view(service: ServiceDep, address: str) -> Any:
     data = _view_data(service)
+    words, stale = freshness(data)
     return {
         "view": draw(data, address),
         "notice": render("notice", feed=data.feed, lag=data.lag),
-        "fed": bool(data.feed),
+        "freshness": words,
+        "stale": stale,
     }
 
 

@@ -1,11 +1,12 @@
 """One finding's evidence: the culprit against its peers, its counters, the wait chain, the delay matrix."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from laggard.detectors.wording import LISTED
 from laggard.schema.findings import Cell, Finding, Series
 from laggard.schema.incidents import urgency
-from laggard.schema.wording import counted, rank_list
+from laggard.schema.wording import counted, listed, rank_list
 from laggard.service.web import charts
 from laggard.service.web.charts import Figure
 from laggard.service.web.incident_list import incident_of
@@ -16,7 +17,7 @@ from laggard.store import views
 from laggard.store.health import load_fleet
 
 _SIBLINGS = 32
-_RANKS_NAMED = 8
+_RUNS_NAMED = 4
 _COUNTERS = {
     "temperature_c": "Temperature, °C",
     "sm_clock_mhz": "SM clock, MHz",
@@ -31,7 +32,9 @@ class _Party:
 
     ranks: str
     nodes: str
-    blamed: bool
+    culprit: bool = False
+    beside: str = ""
+    """The other ranks that are waited for with the culprit."""
 
 
 def incident(data: ViewData, id: str) -> str:
@@ -80,14 +83,17 @@ def _series_chart(finding: Finding, series: Series) -> Figure:
             "y1": 1,
             "line": {"color": "--muted", "width": 1, "dash": "dash"},
             "label": {
-                "text": "found",
+                "text": name,
                 "textposition": "start",
                 "textangle": 0,
-                "xanchor": "left",
+                "xanchor": side,
                 "yanchor": "bottom",
             },
         }
-        for step in [finding.detected_step]
+        for name, step, side in [
+            ("began", finding.first_step, "right"),
+            ("found", finding.detected_step, "left"),
+        ]
         if step is not None and series.steps[0] <= step <= series.steps[-1]
     ]
     y = charts.axis(
@@ -111,12 +117,21 @@ def _chain(data: ViewData, finding: Finding) -> list[tuple[_Party, str, _Party]]
 
     def party(members: list[int]) -> _Party:
         hosts = list(dict.fromkeys(nodes[rank] for rank in members if rank in nodes))
-        # A long list may have been truncated, so it is not shown as if it were complete.
-        text = rank_list(members) if len(members) <= _RANKS_NAMED else f"{rank_list(members[:3])} and others"
+        if len(members) < LISTED:
+            return _Party(rank_list(members, most=_RUNS_NAMED), listed(hosts, 2))
+        # A list this long may have been truncated, so it is not counted.
         where = ", ".join(hosts[:2]) + (" and others" if len(hosts) > 2 else "")
-        return _Party(text, where, not set(members).isdisjoint(finding.ranks))
+        return _Party(f"{rank_list(members[:3])} and others", where)
 
-    return [(party(wait.waiting), wait.group, party(wait.waits_for)) for wait in chain]
+    def awaited(members: list[int]) -> _Party:
+        culprits = sorted(set(members).intersection(finding.ranks))
+        if not culprits:
+            return party(members)
+        others = len(members) - len(culprits)
+        beside = "" if not others else counted(others, "other rank") if len(members) < LISTED else "others"
+        return replace(party(culprits), culprit=True, beside=beside)
+
+    return [(party(wait.waiting), wait.group, awaited(wait.waits_for)) for wait in chain]
 
 
 def _matrix_chart(cells: Sequence[Cell]) -> Figure:

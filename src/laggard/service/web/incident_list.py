@@ -11,6 +11,8 @@ from laggard.service.web.markup import link
 from laggard.service.web.view_data import ViewData
 from laggard.store.views import KnownJob
 
+_RESTARTS = ("restart_now", "at_checkpoint")
+_BADGES_OF_STOPPED_JOBS = {"failed": ("urgent", "Job failed"), "hung": ("urgent", "Job hung")}
 _BADGES = {
     "restart_now": ("urgent", "Act now"),
     "at_checkpoint": ("soon", "Act at a checkpoint"),
@@ -58,6 +60,14 @@ class IncidentView:
         return sorted({name for finding in self.findings for name in finding.suspects})
 
     @property
+    def suspect_nodes(self) -> list[str]:
+        return [name for name in self.suspects if not name.startswith("rank ")]
+
+    @property
+    def began(self) -> str | None:
+        return self.lead.started_at or self.lead.detected_at
+
+    @property
     def why(self) -> list[str]:
         return why(self.findings)
 
@@ -75,12 +85,31 @@ class IncidentView:
         return self.lead.evidence.advice if self.lead.status == "open" else ""
 
     @property
+    def review(self) -> str:
+        return wording.review(self.lead)
+
+    @property
+    def acknowledged(self) -> bool:
+        return self.lead.review == "acknowledged"
+
+    @property
+    def wrong(self) -> bool:
+        return self.lead.review == "wrong"
+
+    @property
+    def stops_job(self) -> bool:
+        return any(KINDS[one.kind].stops_job or one.kind == "stall" for one in self.findings)
+
+    @property
     def needs_action(self) -> bool:
-        return self.current and self.lead.action in ("restart_now", "at_checkpoint")
+        """A job that has stopped needs a person, whether or not a restart would help."""
+        return self.current and (self.stops_job or self.lead.action in _RESTARTS)
 
     @property
     def badge(self) -> tuple[str, str]:
         """The badge's CSS class and its text."""
+        if self.wrong:
+            return "wrong", "Marked wrong"
         if self.lead.status != "open":
             return "past", self.lead.status.capitalize()
         if self.just_ended:
@@ -88,6 +117,8 @@ class IncidentView:
         if not self.current:
             return "past", "Job gone" if self.job and self.job.latest else "Job restarted"
         over = self.job and (self.job.ended or self.job.verdict == "failed")
+        if self.stops_job and self.lead.action not in _RESTARTS:
+            return _BADGES_OF_STOPPED_JOBS.get(self.job.verdict if self.job else "", ("soon", "Job stalled"))
         return (_BADGES | _BADGES_AFTER_THE_END if over else _BADGES)[self.lead.action]
 
 

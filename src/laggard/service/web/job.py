@@ -21,6 +21,7 @@ _PAGE_STEPS = 2000
 _POINTS = 500
 _ROWS = 50
 _MARKED = 8
+_ATTEMPTS_EACH_WAY = 12
 _LANE_PX = 26
 # A checkpoint may take 100 steps' time, and would flatten everything else.
 _TALLEST_OVER_USUAL = 1.6
@@ -41,6 +42,7 @@ def job(data: ViewData, name: str, attempt: int = 0, until: int | None = None) -
         data=data,
         job=known,
         attempts=attempts,
+        offered_attempts=_around(attempts, attempt),
         history_chart=history_chart(data.store, name, attempts, of_job),
         incidents=incidents,
         unlisted=len(ranked) - len(incidents),
@@ -89,7 +91,7 @@ def step_chart(
     spans = [(number, one, span) for number, one in enumerate(incidents, 1) if (span := _span(one, steps))]
     # Those that blame someone matter most here.
     marked = sorted(sorted(spans, key=lambda mark: not mark[1].culprits)[:_MARKED], key=lambda mark: mark[0])
-    names = [f"{number}. " * numbered + (", ".join(one.nodes[:2]) or one.kind) for number, one, _ in marked]
+    names = [f"{number}. " * numbered + _bar_name(one) for number, one, _ in marked]
     traces += [_bar(one, span, lane) for lane, (_, one, span) in enumerate(marked)]
     plot_px, lanes_px = 190, _LANE_PX * len(marked)
     share = plot_px / (plot_px + lanes_px + 8)
@@ -110,6 +112,13 @@ def step_chart(
             for lane, (name, (_, _, span)) in enumerate(zip(names, marked, strict=True))
         ],
     )
+
+
+def _around(attempts: list[int], shown: int) -> list[int]:
+    """The first, the last and those nearest to the one shown, so that every attempt can be reached."""
+    at = attempts.index(shown)
+    near = attempts[max(at - _ATTEMPTS_EACH_WAY, 0) : at + _ATTEMPTS_EACH_WAY + 1]
+    return sorted({attempts[0], *near, attempts[-1]})
 
 
 def _page(whole: StepRange, until: int | None) -> StepRange:
@@ -153,6 +162,11 @@ def _bar(incident: IncidentView, span: tuple[int, int], lane: int) -> Figure:
         "hoverinfo": "text",
         "hovertext": charts.label(f"{incident.kind} {incident.culprits}"),
     }
+
+
+def _bar_name(incident: IncidentView) -> str:
+    remark = " (marked wrong)" if incident.wrong else " (acknowledged)" if incident.acknowledged else ""
+    return (", ".join(incident.nodes[:2]) or incident.kind) + remark
 
 
 def _bar_label(name: str, span: tuple[int, int], lane: int, middle: float) -> Figure:

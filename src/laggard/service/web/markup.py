@@ -27,7 +27,7 @@ def _utc(moment: str | float | None) -> str:
     return text.replace("T", " ").replace("Z", " UTC") if text else ""
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
@@ -51,7 +51,7 @@ def _environment() -> Environment:
     environment.globals |= {"link": link, "words": wording}
     environment.filters |= {
         "utc": _utc,
-        "duration": _duration,
+        "duration": duration,
         "percent": _percent,
         "number": number,
         "compact_json": lambda value: json.dumps(value, separators=(",", ":"), allow_nan=False),

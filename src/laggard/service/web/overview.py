@@ -19,6 +19,7 @@ def overview(data: ViewData) -> str:
     store, running = data.store, data.running
     incidents = incidents_of(data, data.open_findings)
     urgent = [one for one in incidents if one.needs_action]
+    urgent.sort(key=lambda one: (one.acknowledged, not one.stops_job))
     current = by_cost(one for one in incidents if one.current)
     earlier = views.costliest_incidents(store, Page(_PAST_ROWS), without=(one.lead for one in current))
     past = by_cost(incidents_of(data, earlier))
@@ -32,6 +33,7 @@ def overview(data: ViewData) -> str:
         data=data,
         cards=urgent[:_CARDS],
         urgent=len(urgent),
+        unclaimed=sum(not one.acknowledged for one in urgent),
         current=listed,
         open_count=len(current),
         past=past,

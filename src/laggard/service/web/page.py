@@ -2,13 +2,15 @@
 
 import base64
 import hashlib
+import heapq
 import html
+import itertools
 import json
 import re
-from collections import deque
 from functools import cache
 from importlib.resources import files
 
+from laggard.service.web.history import search_in_report
 from laggard.service.web.markup import render
 from laggard.service.web.view_data import ViewData
 from laggard.service.web.views import draw
@@ -16,6 +18,8 @@ from laggard.service.web.views import draw
 _TABS = {"overview": "Incidents", "fleet": "Fleet", "fabric": "Fabric", "evaluation": "Evaluation"}
 # Plotly's script takes 5 MB, and a report should pass a mail server's limit of 10.
 _REPORT_VIEWS_BYTES = 4_000_000
+_SCRIPTS = ("patch.js", "charts.js", "page.js")
+_LISTS = ("jobs", "incidents", "nodes", "changes")
 _LINK = re.compile(r'<a (?!rel=nofollow)[^<>]*?href="#([^"]+)"')
 
 
@@ -44,9 +48,9 @@ def report(data: ViewData, emulated: bool = False) -> str:
 
 def _page(plotly_source: str, may_ask: str, report: dict[str, object] | None) -> str:
     """The Content Security Policy lets only our two scripts run, and blocks requests to other hosts."""
-    script, style = (
-        (files(__package__) / "assets" / name).read_text(encoding="utf-8") for name in ("page.js", "page.css")
-    )
+    assets = files(__package__) / "assets"
+    script = "\n".join((assets / name).read_text(encoding="utf-8") for name in _SCRIPTS)
+    style = (assets / "page.css").read_text(encoding="utf-8")
     policy = (
         f"default-src 'none'; script-src {_hash(script)} {plotly_source}; connect-src {may_ask}; "
         "style-src 'unsafe-inline'; img-src data: blob:; base-uri 'none'; form-action 'none'"
@@ -55,11 +59,16 @@ def _page(plotly_source: str, may_ask: str, report: dict[str, object] | None) ->
 
 
 def _reachable_views(data: ViewData) -> dict[str, str]:
-    """Follows links from the tabs, breadth first, until the size limit is reached."""
-    views: dict[str, str] = {}
-    waiting, room = deque(_TABS), _REPORT_VIEWS_BYTES
+    """Follows links from the tabs, breadth first, until the size limit is reached.
+
+    A list's pages count as one view. The views of jobs are the largest, so they count as further away.
+    """
+    views = {"search": search_in_report(data)}
+    room, order = _REPORT_VIEWS_BYTES - len(_script_json(views)), itertools.count()
+    waiting = [(-1, next(order), address) for address in _TABS]
     while waiting:
-        if (address := waiting.popleft()) in views:
+        distance, _, address = heapq.heappop(waiting)
+        if address in views:
             continue
         view = draw(data, address)
         # The overview is in the file twice, so that it shows where scripts are off.
@@ -67,7 +76,10 @@ def _reachable_views(data: ViewData) -> dict[str, str]:
         if room < 0 and address not in _TABS:
             break
         views[address] = view
-        waiting += map(html.unescape, _LINK.findall(view))
+        for linked in map(html.unescape, _LINK.findall(view)):
+            kind = linked.partition("?")[0]
+            further = 0 if kind in _LISTS else 2 if kind in ("job", "compare") else 1
+            heapq.heappush(waiting, (max(distance, 0) + further, next(order), linked))
     return views
 
 

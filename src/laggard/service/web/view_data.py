@@ -48,6 +48,10 @@ class ViewData:
         """Those of every incident that may be current."""
         return views.open_incidents(self.store, self.running, self._current_since_s if self.feed else 0)
 
+    @cached_property
+    def node_names(self) -> list[str]:
+        return views.node_names(self.store)
+
     def is_current(self, job: KnownJob) -> bool:
         """A finding stays open when its job dies, so it also has to be recent to count as current."""
         return job.latest and _last_news_s(job) >= self._current_since_s

@@ -3,96 +3,71 @@
 
 const REFRESH_MS = 5000;
 const GIVE_UP_MS = 15000;
-const TABS = { incident: "overview", job: "overview", compare: "overview", node: "fleet" };
+const SCROLL_REST_MS = 100;
+const TABS = { incident: "overview", incidents: "overview", job: "overview", jobs: "overview", compare: "overview", node: "fleet", nodes: "fleet", changes: "fleet" };
 
 const main = document.querySelector("main");
 const notice = document.getElementById("notice");
 const freshness = document.getElementById("freshness");
+const search = document.getElementById("search");
 const embedded = document.getElementById("views");
 const views = embedded && new Map(Object.entries(JSON.parse(embedded.textContent)));
-const narrow = matchMedia("(max-width: 640px)");
 
 let shown = {};
-let lastAnswer, timer, request;
+// What the user has done in the view. The browser's history keeps it, for Back, Forward and a reload.
+let place;
+let lastAnswer, timer, request, scrolling;
 
 const address = () => location.hash.slice(1) || "overview";
+const viewOf = (where) => where.split("?")[0];
+const parameter = (where, name) => new URLSearchParams(where.split("?")[1]).get(name) ?? "";
 const clock = (date) => `${date.toISOString().slice(11, 19)} UTC`;
-const charts = () => [...main.querySelectorAll(".chart")];
+const summaries = (selector) => [...main.querySelectorAll(`${selector} > summary`)];
 
 function show(where, html) {
-  const moved = where !== shown.where;
-  if (!moved && html === shown.html) return;
+  if (where === shown.where && html === shown.html) return;
+  const fresh = Object.assign(document.createElement("template"), { innerHTML: html }).content;
+  const before = charts();
+  if (where === shown.where) patchChildren(main, fresh);
+  else arrive(where, fresh);
   shown = { where, html };
-  const before = new Map(charts().map((chart) => [chart.ariaLabel, chart]));
-  const focused = document.activeElement.getAttribute("href");
-  main.innerHTML = html;
-  // A chart that is only refreshed keeps its element, and so its zoom.
-  for (const chart of moved ? [] : charts()) {
-    const old = before.get(chart.ariaLabel);
-    if (!old) continue;
-    before.delete(chart.ariaLabel);
-    old.dataset.figure = chart.dataset.figure;
-    old.style.height = chart.style.height;
-    chart.replaceWith(old);
-  }
-  for (const gone of before.values()) window.Plotly?.purge(gone);
-  const view = where.split("?")[0];
-  for (const tab of document.querySelectorAll("nav a")) {
-    tab.ariaCurrent = tab.hash === `#${TABS[view] ?? view}` ? "page" : null;
-  }
+  for (const chart of before.filter((one) => !one.isConnected)) window.Plotly?.purge(chart);
   document.title = `${main.querySelector("h1").textContent.trim()} - Laggard`;
-  if (moved) scrollTo(0, 0);
-  const again = !moved && [...main.querySelectorAll("a")].find((a) => a.getAttribute("href") === focused);
-  if (moved || again) (again || main).focus({ preventScroll: true });
   drawCharts();
 }
 
-// Figures name their colours as the style sheet does.
-function themed(value, key = "") {
-  if (Array.isArray(value)) return value.map((item) => themed(item, key));
-  if (value && typeof value === "object") {
-    return Object.fromEntries(Object.entries(value).map(([name, item]) => [name, themed(item, name)]));
+function arrive(where, fresh) {
+  const view = viewOf(where);
+  if (view === "search" && views) keepMatches(fresh, parameter(where, "q").trim());
+  main.replaceChildren(fresh);
+  for (const tab of document.querySelectorAll("nav a")) {
+    tab.ariaCurrent = tab.hash === `#${TABS[view] ?? view}` ? "page" : null;
   }
-  const named = key.includes("color") && typeof value === "string" && value.startsWith("--");
-  return named ? getComputedStyle(main).getPropertyValue(value).trim() : value;
+  if (!search.contains(document.activeElement)) {
+    if (view === "search") search.q.value = parameter(where, "q");
+    main.focus({ preventScroll: true });
+  }
+  place = history.state ?? { scroll: 0, open: [], choices: {} };
+  for (const summary of summaries("details")) summary.parentNode.open = place.open.includes(summary.textContent);
+  scrollTo(0, place.scroll);
 }
 
-function defaults(aligned) {
-  const axis = {
-    gridcolor: "--line",
-    zeroline: false,
-    ticks: "",
-    automargin: true,
-    ticklabelstandoff: 4,
-    title: { standoff: 8 },
-    fixedrange: matchMedia("(pointer: coarse)").matches, // A finger must scroll the page, not zoom the chart.
-  };
-  const sides = aligned && !narrow.matches ? { l: 130, r: 70 } : { l: 8, r: 8 };
-  return {
-    font: { family: getComputedStyle(main).fontFamily, size: narrow.matches ? 11 : 12, color: "--muted" },
-    paper_bgcolor: "--surface",
-    plot_bgcolor: "--surface",
-    margin: { t: 10, b: 44, ...sides },
-    showlegend: false,
-    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", font: { color: "--text" } },
-    hoverlabel: { bgcolor: "--surface", bordercolor: "--muted", font: { color: "--text" } },
-    xaxis: axis,
-    yaxis: axis,
-  };
+function remember() {
+  if (shown.where !== address()) return; // The next view is on its way.
+  place.scroll = scrollY;
+  place.open = summaries("details[open]").map((summary) => summary.textContent);
+  history.replaceState(place, "");
 }
 
-function drawCharts() {
-  if (!window.Plotly) return;
-  for (const chart of charts()) {
-    const { data, layout } = JSON.parse(chart.dataset.figure);
-    for (const trace of data.filter((one) => one.meta?.rows)) {
-      const { rows, columns } = trace.meta;
-      trace.text = trace.z.map((row, y) => row.map((_, x) => (columns ? `${rows[y]}, ${columns[x]}` : rows[y])));
-    }
-    const template = { layout: defaults(chart.closest(".aligned")) };
-    const settings = { displayModeBar: false, responsive: true, showTips: false };
-    Plotly.react(chart, themed(data), themed({ ...layout, template, uirevision: shown.where }), settings);
+// A report has no server to search, so it holds a list of all names, and this cuts it down.
+function keepMatches(view, text) {
+  for (const link of view.querySelectorAll("td.title a")) {
+    const name = parameter(link.getAttribute("href"), "name");
+    if (!name.toLowerCase().includes(text.toLowerCase())) link.closest("tr").remove();
   }
+  for (const section of view.querySelectorAll("section")) if (!section.querySelector("td")) section.remove();
+  view.querySelector("h1 span").textContent = text && ` with “${text}” in their names`;
+  view.querySelector(".empty").hidden = Boolean(view.querySelector("section"));
 }
 
 async function refresh() {
@@ -124,13 +99,15 @@ async function refresh() {
 
 function connected(where, answer) {
   lastAnswer = new Date();
-  freshness.textContent = answer.fed ? `Live, ${clock(lastAnswer)}` : "Stored results; no telemetry is read";
+  freshness.textContent = answer.freshness;
+  freshness.className = answer.stale ? "stale" : "";
   announce(answer.notice);
   show(where, answer.view);
 }
 
 function disconnected(refusal) {
   freshness.textContent = "Disconnected";
+  freshness.className = "stale";
   const age = lastAnswer ? `What you see is from ${clock(lastAnswer)}. ` : "";
   announce(`<p class="banner urgent"><b>Disconnected.</b> The server ${refusal}. ${age}Trying again.</p>`);
 }
@@ -141,20 +118,22 @@ function announce(html) {
 }
 
 function follow() {
-  if (views) show(address(), views.get(address()) ?? document.getElementById("left-out").innerHTML);
-  else refresh();
+  if (!views) return refresh();
+  const where = address();
+  show(where, views.get(viewOf(where) === "search" ? "search" : where) ?? document.getElementById("left-out").innerHTML);
 }
 
+history.scrollRestoration = "manual"; // The browser would scroll before the view has arrived.
 addEventListener("hashchange", follow);
-main.addEventListener("submit", (event) => {
+addEventListener("scroll", () => {
+  clearTimeout(scrolling);
+  scrolling = setTimeout(remember, SCROLL_REST_MS);
+});
+for (const event of ["click", "toggle"]) addEventListener(event, remember, { capture: true });
+search.addEventListener("submit", (event) => {
   event.preventDefault();
-  // A report finds its views by address, so the name must be escaped just as the links are.
-  const name = encodeURIComponent(event.target.querySelector("input").value.trim())
-    .replace(/[!'()*]/g, (sign) => `%${sign.charCodeAt(0).toString(16).toUpperCase()}`);
-  location.hash = `${event.target.dataset.view}?name=${name}`;
+  location.hash = `search?q=${encodeURIComponent(search.q.value.trim())}`;
 });
 document.addEventListener("visibilitychange", () => document.hidden || follow());
-document.getElementById("plotly")?.addEventListener("load", drawCharts);
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawCharts);
-narrow.addEventListener("change", drawCharts);
+document.addEventListener("laggard:changed", follow);
 follow();
