@@ -34,6 +34,8 @@ class Recording:
     """Of a managed run, as are the rest: what its detectors and policy stored."""
     log: list[Entry] = field(default_factory=list)
     paces: "list[JobPace]" = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """Why a slow node was still in its job at the end."""
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -80,13 +82,15 @@ def run_managed(
     from laggard.service.managed.cluster import ManagedCluster, with_default_spares
     from laggard.service.managed.in_process import managed_batches
     from laggard.service.managed.pace import paces
+    from laggard.service.managed.unmended import unmended
     from laggard.store import Store, health
 
     cluster, db = ManagedCluster(Emulation(with_default_spares(scenario))), db or out / MANAGED_DB
     recording = _record(cluster.emulation, out, on_progress, managed_batches(cluster, config, db))
     with Store.open(db, read_only=True) as store:
         log = [entry for entry in health.entries_after(store, 0).values() if entry.event != "past"]
-        return replace(recording, db=db, log=log, paces=paces(store))
+        notes = unmended(store, scenario, config.policy)
+        return replace(recording, db=db, log=log, paces=paces(store), notes=notes)
 
 
 def _record(

@@ -116,6 +116,7 @@ def _print_recording(recording: "Recording", as_json: bool) -> None:
             "db": str(recording.db),
             "log": [*map(asdict, recording.log)],
             "paces": [*map(asdict, recording.paces)],
+            "notes": recording.notes,
         }
         print_json(
             {"path": str(recording.path), **sizes, "truth": truth, **(managed if recording.db else {})}
@@ -129,6 +130,9 @@ def _print_recording(recording: "Recording", as_json: bool) -> None:
         print_log(recording.log)
         print()
         print_paces(recording.paces)
+        if recording.notes:
+            print(plain("\n".join(["", *(f"Not mended: {note}" for note in recording.notes)])))
+            print("For a run that mends its faults: laggard demo")
         print(plain(f"\nFor its charts: {shlex.join(['laggard', 'report', '--db', str(recording.db)])}"))
         return
     print(plain(f"To diagnose it: {shlex.join(['laggard', 'replay', str(recording.path)])}"))

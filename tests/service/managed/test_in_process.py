@@ -33,7 +33,7 @@ def test_a_hot_gpu_is_swapped_for_a_spare_and_returns_after_its_repair(managed, 
     slowest, last = over_healthy(results.step_times)
     assert slowest > 1.3 and last == pytest.approx(1, abs=0.05)
     assert happened(recording, "node1", MENDED) and not (tmp_path / "ran").exists()
-    assert results.jobs["end_reason"].to_list() == ["cancelled", "finished"]
+    assert results.jobs["end_reason"].to_list() == ["cancelled", "finished"] and not recording.notes
     before, after = (results.step_times.filter(attempt=number)["step"] for number in (0, 1))
     assert after.min() == (before.max() + 1) // 10 * 10 and after.max() == 49
     assert set(results.placements.filter(attempt=1)["node"]) == {"node0", "node4", "node2", "node3"}
@@ -41,6 +41,16 @@ def test_a_hot_gpu_is_swapped_for_a_spare_and_returns_after_its_repair(managed, 
     assert not again.input.skipped_files and again.step_times["duration_ns"].equals(
         results.step_times["duration_ns"]
     )
+
+
+def test_a_run_that_leaves_no_room_to_mend_a_slow_node_says_why(managed):
+    scenario = one_job(HOT_GPU | {"factor": 1.18}, job={"checkpoint_every": 0})
+    (too_short,) = managed(scenario)[0].notes
+    assert "node1" in too_short and "waits 15 min" in too_short and "saves none" in too_short
+    recording, _ = managed(scenario, "confirm_s = 0\nsettle_s = 0")
+    assert happened(recording, "node1", ["quarantined", "advice"])
+    (no_checkpoint,) = recording.notes
+    assert "saves none" in no_checkpoint and "--steps" not in no_checkpoint
 
 
 def test_with_no_spare_a_job_waits_for_its_dead_node_to_be_repaired(managed):
