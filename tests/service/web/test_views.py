@@ -11,15 +11,18 @@ import polars as pl
 import pytest
 
 from laggard.api import plan as planning
-from laggard.schema.findings import Evidence
+from laggard.schema.config.policy import PolicyConfig
+from laggard.schema.findings import Evidence, Wait
+from laggard.schema.node_health import Decision, Entry, Fleet, Order
 from laggard.schema.results import Results
 from laggard.service.context import Service
 from laggard.service.freshness import FeedStatus
+from laggard.service.node_health.loop import HealthLoop
 from laggard.service.server import run
 from laggard.service.web import page
 from laggard.service.web.view_data import ViewData
 from laggard.service.web.views import draw
-from laggard.store import Store, stream
+from laggard.store import Store, health, stream
 from laggard.store.plans import write_plan
 from tests.service.web.clusters import add_large_job, finding, job, rows
 
@@ -57,6 +60,8 @@ def embedded_views(report):
         ("node?name=gone", "Nothing is known of a node 'gone'"),
         ("job?name=llm&attempt=x", "There is no view"),
         ("job?source=x", "There is no view"),
+        ("search?q=%25", "None was found"),
+        ("jobs?page=0", "There is no page 0"),
         ("nowhere", "There is no view"),
     ],
 )
@@ -215,3 +220,80 @@ def test_report_neither_overwrites_the_database_nor_makes_one(cli, tmp_path):
     assert cli("report", "--db", db, "--out", tmp_path).status == 2
     assert cli("report", "--db", db, "--out", out).status == 0
     assert "No job has been seen yet" in out.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("kind", "verdict", "badge"),
+    [
+        ("rank_crash", "failed", "Job failed"),
+        ("collective_mismatch", "hung", "Job hung"),
+        ("stall", "unknown", "Job stalled"),
+    ],
+)
+def test_a_stopped_job_needs_a_person_until_its_finding_is_marked_wrong(store, kind, verdict, badge):
+    store.write(Results([job(verdict=verdict)], [finding("a", kind=kind)]))
+    assert re.match(f"1 incident needs you.*{badge}.*Why Summary of a", text(store, feed=FEED))
+    review(store, "acknowledge", "a")
+    assert text(store, feed=FEED).startswith("1 incident is acknowledged, and still open")
+    review(store, "wrong", "a")
+    assert "<article" not in draw(ViewData(store, feed=FEED), "overview")
+    assert "with 0 open incidents" in text(store, feed=FEED)
+
+
+def review(store, order, id):
+    HealthLoop(store, PolicyConfig()).apply_order(Order(order, "on-call", "I <looked>", finding=id))
+
+
+@pytest.mark.parametrize(("order", "says"), [("wrong", "Marked wrong"), ("acknowledge", "Acknowledged")])
+def test_a_review_shows_wherever_its_finding_does(store, order, says):
+    found = finding("a", nodes=["n1"], first_step=1, gpu_hours_lost=7, action="restart_now")
+    store.write(Results([job()], [found], [rows("step_times", "llm", step=[1, 2], duration_ns=10**9)]))
+    review(store, order, "a")
+    for address in ("overview", "incidents", "incident?id=a", "job?name=llm", "node?name=n1"):
+        assert re.search(f"{says} by on-call at .*: I <looked>", text(store, address)), address
+    (chart,) = figures(draw(ViewData(store), "job?name=llm"))[-1:]
+    assert chart["layout"]["annotations"][0]["text"] == f"1. n1 ({says.lower()})"
+    counts = order == "acknowledge"
+    assert ("7.0 GPU-h" in text(store)) == ("Blamed: Slow rank" in text(store, "fleet")) == counts
+
+
+def test_a_nodes_long_lists_go_on_in_pages_of_their_own(store):
+    names = [f"j{n:03}" for n in range(130)]
+    jobs = [job(name, updated_at=f"2026-03-01T{n // 60:02}:{n % 60:02}:00Z") for n, name in enumerate(names)]
+    found = [finding(name, job=name, suspects=["n1"], status="resolved") for name in names]
+    frames = [rows("placements", name, rank=[0], node=["n1"]) for name in names]
+    store.write(Results([*jobs, job("elsewhere")], [*found, finding("other", nodes=["n2"])], frames))
+    lines = [Entry(n, "policy", "watched", f"line{n:03}", "n1") for n in range(130)]
+    health.commit(store, Fleet(), Decision(Fleet(), entries=lines))
+
+    later = re.findall(r'href="#([^"]*)">Next', draw(ViewData(store), "node?name=n1"))
+    first, *rest = (text(store, html.unescape(address)) for address in ("node?name=n1", *later))
+    said = " ".join([first, *rest])
+    assert sorted(re.findall(r"Summary of (\w+)", said)) == names
+    assert re.findall(r"line(\d+)", said) == [f"{n:03}" for n in reversed(range(130))]
+    assert re.findall(r"(\w+) Degraded", said) == names[::-1]
+
+
+def test_every_attempt_of_a_job_can_be_reached(store):
+    store.write(Results([job(attempt=number) for number in range(40)]))
+
+    def offered(attempt):
+        view = draw(ViewData(store), f"job?name=llm&attempt={attempt}")
+        return set(map(int, re.findall(r"attempt=\d+\"[^>]*>(\d+)<", view)))
+
+    assert 15 in offered(27) and offered(39) | offered(27) | offered(15) | offered(3) == set(range(40))
+
+
+def test_a_node_that_only_a_kernel_log_names_is_in_the_fleet_and_the_report(store):
+    store.write(Results([], [finding("a", job="", kind="hardware_warning", suspects=["idle7", "rank 3"])]))
+    views = embedded_views(page.report(ViewData(store)))
+    assert "Summary of a" in views["node?name=idle7"] and "node?name=idle7" in views["fleet"]
+    assert "0 of 1 node" in views["fleet"]
+
+
+@pytest.mark.parametrize(("nodes", "role"), [(["n5"], "blamed"), ([], "holds the job up")])
+def test_a_culprit_is_marked_apart_from_the_others_that_are_waited_for(store, nodes, role):
+    evidence = Evidence(chain=[Wait("41", [9], [0, 1, 2, 5])])
+    placed = rows("placements", "llm", rank=range(10), node=[f"n{rank}" for rank in range(10)])
+    store.write(Results([job()], [finding("a", ranks=[5], nodes=nodes, evidence=evidence)], [placed]))
+    assert f"rank 9 n9 waits in group 41 rank 5 n5 ({role}) and 3 other ranks" in text(store, "incident?id=a")
