@@ -70,9 +70,51 @@ def test_a_label_is_stored_and_leaves_the_state_alone(cli, tmp_path):
     cli("node", "label", "n5", "--unhealthy", "--reason", "loose heat sink", "--db", db)
     assert cli("nodes", "--exclude-list", "--db", db).out == "\n"
     with Store.open(db) as store:
-        assert store.query("FROM labels").drop("time").rows() == [
+        assert store.query("FROM labels").drop("time", "finding").rows() == [
             ("n5", False, "operator", "loose heat sink")
         ]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "node quarantine n5",
+        "node release n5",
+        "node adopt n5 --reason new",
+        "node label n5 --healthy --reason fine",
+        "finding acknowledge 9f",
+        "finding wrong 9f --reason no",
+        "finding wrong 9f --reason no --db named.duckdb",
+        "finding undo 9f",
+        "breaker reset",
+        "breaker status",
+        "nodes",
+        "findings",
+        "explain 9f",
+        "export out",
+        "report",
+        "node quarantine n5 --db no/such/folder.duckdb",
+    ],
+)
+def test_a_command_in_the_wrong_folder_fails_and_leaves_no_database(cli, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ran = cli(*command.split())
+    assert (ran.status, ran.out, list(tmp_path.iterdir())) == (2, "", [])
+    assert "no such database" in ran.err
+
+
+def test_an_order_for_an_unknown_node_warns_and_suggests_names(cli, target):
+    first = cli("node", "quarantine", "gpu-041", *target)
+    assert first.status == 0 and ("new database" in first.err) == ("--db" in target)
+    assert "Nothing was sent to the scheduler, because the policy only observes" in first.out
+    assert cli("node", "quarantine", "gpu-041", *target).err == ""
+    for slip in ("gpu041", "GPU-041.cluster.example"):
+        assert "did you mean gpu-041?" in cli("node", "quarantine", slip, "--dry-run", *target).err
+        for refused in (cli("node", "release", slip, *target), cli("nodes", slip, *target)):
+            assert refused.status == 2 and "did you mean gpu-041?" in refused.err
+    assert (
+        "nodes --all" in cli("node", "adopt", "login", "--reason", "x", "--json", *target).json["warnings"][0]
+    )
 
 
 def test_changes_need_the_token_even_where_reading_does_not(cli, tmp_path, monkeypatch):

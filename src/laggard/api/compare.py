@@ -12,7 +12,7 @@ from laggard.schema.errors import LaggardError
 from laggard.schema.records import from_plain
 from laggard.schema.runs import DEFAULT_THRESHOLD, RunComparison, StoredRun
 from laggard.schema.wording import listed
-from laggard.service.client import Client
+from laggard.service.client import server_for
 from laggard.store import Store
 from laggard.store.runs import find_run, read_run
 
@@ -48,8 +48,8 @@ def _load_run(name: str, db: Path, url: str | None, job: str | None) -> StoredRu
         return _replayed(Path(name), job, None)
     if path and attempt.isdecimal() and len(attempt) < 10 and Path(path).exists():
         return _replayed(Path(path), job, int(attempt))
-    if url:
-        return from_plain(StoredRun, Client(url).document("/v1/run", name=name))
+    if server := server_for(db, url):
+        return from_plain(StoredRun, server.document("/v1/run", name=name))
     if not db.exists():
         raise LaggardError(f"{name}: no such file or folder, and there is no {db} to hold a job of that name")
     with Store.open(db, read_only=True) as store:

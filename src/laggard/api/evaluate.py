@@ -21,6 +21,7 @@ from laggard.evaluation.trial import Scores, score_case
 from laggard.schema.config import load_config
 from laggard.schema.errors import LaggardError
 from laggard.schema.progress import OnProgress, no_progress
+from laggard.service.client import server_for
 from laggard.store import Store
 from laggard.store.evaluations import write_evaluation
 
@@ -96,7 +97,10 @@ def evaluate(
     cases = recorded_cases(folders) if folders else suite_cases(suite, part, jobs)
     with ExitStack() as stack:
         # Opened first, so that a locked database is not found out after minutes of work.
-        store = None if db is None else stack.enter_context(Store.open(db))
+        server = None if db is None else server_for(Path(db), None)
+        if server:
+            server.post("/web/evaluation", None)  # The same for a missing token.
+        store = None if db is None or server else stack.enter_context(Store.open(db))
         scores = Scores.joined(
             over_cases(
                 partial(score_case, named_detectors=named_detectors, config=settings),
@@ -127,4 +131,6 @@ def evaluate(
         }
         if store:
             write_evaluation(store, summary, nodes)
+        elif server:
+            server.post("/web/evaluation", summary)
     return Evaluation(summary, nodes)

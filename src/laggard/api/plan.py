@@ -28,7 +28,7 @@ from laggard.schema.findings import InputReport
 from laggard.schema.plans import Plan, load_plan
 from laggard.schema.queries import Report, Selection
 from laggard.schema.wording import listed
-from laggard.service.client import Client
+from laggard.service.client import server_for
 from laggard.store import Store
 from laggard.store.plans import read_plan, write_plan
 
@@ -200,15 +200,15 @@ class _Records:
             return source.frame("traffic")
 
     def newest_plan(self) -> Plan:
-        if self.url:
-            return Plan.from_document(Client(self.url).get("/v1/plans/latest"), self.url)
+        if server := server_for(self.db, self.url):
+            return Plan.from_document(server.get("/v1/plans/latest"), server.url)
         with Store.open(self._source(), read_only=True) as store, located(self.db):
             return read_plan(store)
 
     def keep(self, made: Plan) -> None:
-        if self.url:
+        if server := server_for(self.db, self.url):
             try:
-                Client(self.url).post("/v1/plans", made.document(with_links=True))
+                server.post("/v1/plans", made.document(with_links=True))
             except LaggardError as error:
                 made.notes.append(f"The plan was not stored: {error}.")
         elif self.db:

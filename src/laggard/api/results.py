@@ -93,10 +93,10 @@ def open_results(db: str | PathLike[str] = "laggard.duckdb", *, url: str | None 
 
 @contextmanager
 def result_source(db: Path, url: str | None) -> Iterator[ResultSource]:
-    if url:
-        from laggard.service.client import Client
+    from laggard.service.client import server_for
 
-        yield Client(url)
+    if server := server_for(db, url):
+        yield server
     else:
         from laggard.store import Store
 

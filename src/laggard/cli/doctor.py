@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from laggard.cli.common import (
+    DEFAULT_DB,
     EXIT_CANNOT_TELL,
     EXIT_WRONG,
     ConfigOption,
@@ -25,6 +26,7 @@ def doctor(
     topic: TopicOption = DEFAULT_TOPIC,
     nodelist: Annotated[str | None, typer.Option(help="Nodes that should report: 'gpu-[001-064]'.")] = None,
     config: ConfigOption = None,
+    db: Annotated[Path, typer.Option(help="Check the server that has this database open.")] = DEFAULT_DB,
     as_json: JsonFlag = False,
 ) -> None:
     """Check a rollout: who reports and who does not, clock offsets, lag, and what to turn on.
@@ -39,14 +41,17 @@ def doctor(
     from laggard.schema.config import load_config
     from laggard.schema.findings import FORMAT
     from laggard.schema.records import from_plain
-    from laggard.service.client import Client
+    from laggard.service.client import server_for
     from laggard.service.doctor.checks import DoctorReport
     from laggard.service.doctor.collect import examine_files, examine_topic
 
-    if [bool(paths), bool(kafka), bool(url)].count(True) != 1:
-        raise LaggardError("give one thing to check: a server with --url, brokers with --kafka, or a PATH")
-    if url:
-        found = from_plain(DoctorReport, Client(url).get("/v1/doctor", nodelist=nodelist))
+    server = server_for(None if paths or kafka else db, url)
+    if [bool(paths), bool(kafka), bool(server)].count(True) != 1:
+        raise LaggardError(
+            "give one thing to check: a running server with --url or --db, brokers with --kafka, or a PATH"
+        )
+    if server:
+        found = from_plain(DoctorReport, server.get("/v1/doctor", nodelist=nodelist))
     elif kafka:
         found = examine_topic(Broker(kafka, topic, load_config(config).kafka), nodelist)
     else:

@@ -16,7 +16,7 @@ SECTIONS = {
         "export",
     ),
     "Watch a cluster live": ("serve", "agent", "worker", "publish", "doctor", "alerts"),
-    "Take nodes out of service, and bring them back": ("nodes", "node", "sweep", "breaker"),
+    "Act on nodes and findings": ("nodes", "node", "finding", "sweep", "breaker"),
     "Plan the network": ("plan", "place", "railx"),
     "Try it on an emulated cluster": ("demo", "simulate", "study"),
     "Measure and train the detectors": ("evaluate", "train"),

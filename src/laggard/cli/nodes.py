@@ -1,18 +1,15 @@
-"""`laggard nodes`, `node ...` and `breaker ...`."""
+"""`laggard nodes`."""
 
-import getpass
-import os
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from laggard.cli.common import (
     DEFAULT_DB,
-    ConfigOption,
     DbOption,
     JsonFlag,
     UrlOption,
@@ -24,12 +21,8 @@ from laggard.cli.common import (
 from laggard.schema.errors import LaggardError
 from laggard.schema.findings import FORMAT, timestamp
 from laggard.schema.incidents import number
-from laggard.schema.node_health import Breaker, Entry, Node, Order, Overview
+from laggard.schema.node_health import Breaker, Entry, Node, Overview
 from laggard.schema.offenders import Offender
-
-NodeArgument = Annotated[str, typer.Argument(metavar="NODE", help="The node's name in the scheduler.")]
-Reason = Annotated[str, typer.Option("--reason", help="Why; it goes into the log.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be logged, and change nothing.")]
 
 _HOST_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _REPEATS_SHOWN = 3
@@ -37,7 +30,7 @@ _DRAINS = {"none": "no", "asked": "pending", "ours": "by us", "theirs": "by othe
 
 
 def nodes(
-    node: Annotated[str | None, typer.Argument(metavar="[NODE]", help="Show this node's history.")] = None,
+    node: Annotated[str | None, typer.Argument(metavar="NODE", help="Show this node's history.")] = None,
     exclude_list: Annotated[
         bool,
         typer.Option("--exclude-list", help="Print only the nodes out of service, for sbatch --exclude."),
@@ -75,124 +68,9 @@ def nodes(
         _print_fleet(fleet, show_all or node is not None)
         if node is not None and fleet.history:
             print()
-            _print_entries(fleet.history)
+            print_entries(fleet.history)
         in_service = {one.name for one in fleet.nodes if not one.out}
         _print_repeats([one for one in health.worst(db, url) if one.node in in_service and one.marks > 1])
-
-
-def quarantine(
-    node: NodeArgument,
-    reason: Reason,
-    dry_run: DryRun = False,
-    db: DbOption = DEFAULT_DB,
-    url: UrlOption = None,
-    config: ConfigOption = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Take a node out of service, and hold it there until you release or adopt it.
-
-    Example: laggard node quarantine gpu-041 --reason "fan alarm"
-    """
-    _order(Order("quarantine", _user(), reason, node, dry_run=dry_run), as_json, db, url, config)
-
-
-def release(
-    node: NodeArgument,
-    reason: Reason,
-    force: Annotated[
-        bool, typer.Option("--force", help="Even if it failed its sweep, or is retired.")
-    ] = False,
-    dry_run: DryRun = False,
-    db: DbOption = DEFAULT_DB,
-    url: UrlOption = None,
-    config: ConfigOption = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Return a node to service, on probation, and cancel any sweep or repair of it.
-
-    Example: laggard node release gpu-041 --reason "fan replaced"
-    """
-    _order(Order("release", _user(), reason, node, force, dry_run=dry_run), as_json, db, url, config)
-
-
-def adopt(
-    node: NodeArgument,
-    reason: Reason,
-    dry_run: DryRun = False,
-    db: DbOption = DEFAULT_DB,
-    url: UrlOption = None,
-    config: ConfigOption = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Hand over a node that is new, held, or drained by someone else. It returns if it passes a sweep.
-
-    Example: laggard node adopt gpu-041 --reason "back from the vendor"
-    """
-    _order(Order("adopt", _user(), reason, node, dry_run=dry_run), as_json, db, url, config)
-
-
-def label(
-    node: NodeArgument,
-    reason: Reason,
-    healthy: Annotated[bool | None, typer.Option("--healthy/--unhealthy", help="What you found.")] = None,
-    dry_run: DryRun = False,
-    db: DbOption = DEFAULT_DB,
-    url: UrlOption = None,
-    config: ConfigOption = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Say whether a node was really at fault, so that the model learns. Its state stays as it is.
-
-    Example: laggard node label gpu-041 --unhealthy --reason "loose heat sink"
-    """
-    _order(Order("label", _user(), reason, node, healthy=healthy, dry_run=dry_run), as_json, db, url, config)
-
-
-def status(db: DbOption = DEFAULT_DB, url: UrlOption = None, as_json: JsonFlag = False) -> None:
-    """Show whether the breaker has stopped automatic action, and why.
-
-    Example: laggard breaker status
-    """
-    from laggard.api.health import overview
-
-    breaker = overview(db, url).breaker
-    if as_json:
-        print_json({"format": FORMAT, **asdict(breaker)})
-    else:
-        print(plain(_breaker_line(breaker)))
-
-
-def reset(
-    reason: Reason = "reset by hand",
-    db: DbOption = DEFAULT_DB,
-    url: UrlOption = None,
-    config: ConfigOption = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Let automatic action go on.
-
-    Example: laggard breaker reset --reason "leaf 3 is replaced"
-    """
-    _order(Order("reset", _user(), reason), as_json, db, url, config)
-
-
-def _order(order: Order, as_json: bool, *target: Any) -> None:
-    from laggard.api.health import apply_order
-
-    entries = apply_order(order, *target)
-    if as_json:
-        print_json({"format": FORMAT, "dry_run": order.dry_run, "entries": [asdict(one) for one in entries]})
-        return
-    _print_entries(entries)
-    if order.dry_run:
-        print("A dry run: nothing has changed.")
-
-
-def _user() -> str:
-    try:
-        return os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):
-        return f"uid {os.getuid()}"
 
 
 def _print_exclude_list(known: Sequence[Node], as_json: bool) -> None:
@@ -209,7 +87,7 @@ def _print_exclude_list(known: Sequence[Node], as_json: bool) -> None:
 
 def _print_fleet(fleet: Overview, everything: bool) -> None:
     if fleet.breaker.tripped:
-        print(plain(_breaker_line(fleet.breaker)), end="\n\n")
+        print(plain(breaker_line(fleet.breaker)), end="\n\n")
     for incident in fleet.incidents:
         print(plain(f"Incident {incident.id[:8]}, since {_time(incident.since_s)}: {incident.summary}\n"))
     work = {action.node: action.kind for action in fleet.pending}
@@ -256,14 +134,14 @@ def _print_repeats(offenders: Sequence[Offender]) -> None:
         print("For all repeat offenders: laggard nodes --worst")
 
 
-def _print_entries(entries: Sequence[Entry]) -> None:
+def print_entries(entries: Sequence[Entry]) -> None:
     rows = [
         (_time(one.time_s), one.who, one.event.replace("_", " "), one.state, one.reason) for one in entries
     ]
     print_table(["time (UTC)", "who", "event", "state", "why"], rows)
 
 
-def _breaker_line(breaker: Breaker) -> str:
+def breaker_line(breaker: Breaker) -> str:
     if not breaker.tripped:
         return "The breaker is not tripped."
     return (
@@ -279,18 +157,3 @@ def _time(unix_s: float) -> str | None:
 
 def register(app: typer.Typer) -> None:
     app.command()(nodes)
-    groups = (
-        (
-            "node",
-            "Quarantine, release, adopt or label a node.",
-            "quarantine gpu-041 --reason fan",
-            (quarantine, release, adopt, label),
-        ),
-        ("breaker", "See or reset the stop on automatic action.", "status", (status, reset)),
-    )
-    for name, summary, example, commands in groups:
-        help_text = f"{summary}\n\nExample: laggard {name} {example}"
-        group = typer.Typer(help=help_text, no_args_is_help=True, rich_markup_mode=None)
-        for command in commands:
-            group.command()(command)
-        app.add_typer(group, name=name)

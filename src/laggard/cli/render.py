@@ -21,6 +21,7 @@ from laggard.schema.wording import (
     next_step,
     period,
     rank_list,
+    review,
     steps_done,
     time_use,
 )
@@ -143,7 +144,7 @@ def _print_headline(job: JobSummary) -> None:
 def _print_incidents(findings: list[Finding], job: JobSummary | None) -> None:
     incidents = defaultdict(list)
     for finding in sorted(findings, key=urgency):
-        incidents[finding.incident or finding.id, finding.status].append(finding)
+        incidents[finding.incident or finding.id, finding.status, finding.review == "wrong"].append(finding)
     past = [incident for incident in incidents.values() if incident[0].status != "open"]
     _say("")
     for incident in [one for one in incidents.values() if one[0].status == "open"] + past[:_PAST_SHOWN]:
@@ -159,14 +160,16 @@ def _print_incident(findings: Sequence[Finding], job: JobSummary | None) -> None
     is_open = lead.status == "open"
     title = KINDS[lead.kind].title.capitalize() + (f": {blamed}" if (blamed := culprits(findings)) else "")
     tags = [] if lead.cause == "unknown" else [f"cause: {lead.cause}"]
-    tags += [] if is_open else [lead.status]
+    tags += [] if is_open else ["marked wrong" if lead.review == "wrong" else lead.status]
     tags.append(", ".join(finding.id[:_ID_SHOWN] for finding in findings[:3]))
     style = f"bold {_ACTION_STYLES[lead.action]}" if is_open else "bold"
     console().print(Text.assemble("  ", (_one_line(title), style), (plain(f"  [{'; '.join(tags)}]"), "dim")))
 
     advice = lead.evidence.advice if is_open else ""
+    restart = "" if lead.review == "wrong" else restart_sentence(lead)
     _print_fields(
         [
+            ("Review", "\n".join(dict.fromkeys(review(one) for one in findings if one.review))),
             ("Why", "\n".join(why(findings))),
             ("Devices", listed([device for finding in findings for device in finding.devices])),
             ("Suspects", listed(sorted({name for finding in findings for name in finding.suspects}))),
@@ -176,7 +179,7 @@ def _print_incident(findings: Sequence[Finding], job: JobSummary | None) -> None
                 "Log",
                 "\n".join(list(dict.fromkeys(q for each in findings for q in each.quotes))[:_QUOTES_SHOWN]),
             ),
-            ("Do", "\n".join(filter(None, [next_step(findings, job), advice, restart_sentence(lead)]))),
+            ("Do", "\n".join(filter(None, [next_step(findings, job), advice, restart]))),
         ]
     )
 

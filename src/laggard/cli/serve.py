@@ -165,6 +165,7 @@ def serve(
     from laggard.fabric.clos import Clos
     from laggard.planner.topology import load_fabric
     from laggard.schema.config import load_config
+    from laggard.service.address import own_token
     from laggard.service.context import Service
     from laggard.service.http.access import token_for
     from laggard.service.server import run
@@ -178,12 +179,14 @@ def serve(
         raise LaggardError(f"--follow {follow}: no such folder")
     if until_idle is not None and (math.isnan(until_idle) or not (kafka or follow)):
         raise LaggardError("--until-idle needs a number of seconds, and --kafka or --follow")
-    settings, token = with_detectors(load_config(config), detector or ()), token_for(host, token_file)
+    settings = with_detectors(load_config(config), detector or ())
+    token, token_file = token_for(host, token_file)
     network = load_fabric(fabric) if fabric else None
     switches = network if isinstance(network, Clos) else None
     start_logging()
     with run.listen(host, port) as listener, Store.open(db) as store:
-        service = Service(store, settings, token, fabric=switches, network=network)
+        access = (token, token_file) if token else own_token(db)
+        service = Service(store, settings, *access, open_reads=not token, fabric=switches, network=network)
         feed = []
         if kafka:
             feed = kafka_feed(service, kafka, topic, model, until_idle)

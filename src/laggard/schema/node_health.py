@@ -285,6 +285,15 @@ class Order:
 
 
 @dataclass
+class OrderAnswer:
+    entries: list[Entry]
+    """The lines that it added to the log."""
+    summary: str = ""
+    """What it did, in plain words."""
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
 class Overview:
     """What `nodes` prints."""
 

@@ -1,10 +1,11 @@
-"""Asks a running server, for every command that takes `--url`."""
+"""Asks a running server, which `--url` names or which holds the database."""
 
 import io
 import json
 import os
 from dataclasses import asdict
 from http.client import HTTPException
+from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import quote, urlencode, urlsplit
@@ -16,13 +17,15 @@ from laggard.schema.errors import LaggardError
 from laggard.schema.findings import FORMAT, Finding
 from laggard.schema.queries import Report, Selection
 from laggard.schema.records import from_plain
+from laggard.service.address import find_server
 
 TOKEN_VARIABLE = "LAGGARD_TOKEN"
 _TIMEOUT_S = 60
 
 
 class Client:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, token: str | None = None) -> None:
+        self._token = token
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
         try:
             parts = urlsplit(self.url)
@@ -58,7 +61,7 @@ class Client:
     def _request(self, path: str, parameters: dict[str, object], body: bytes | None = None) -> bytes:
         query = urlencode({name: value for name, value in parameters.items() if value is not None})
         request = Request(f"{self.url}{path}?{query}", body, {"Content-Type": "application/json"})
-        if token := os.environ.get(TOKEN_VARIABLE, "").strip():
+        if token := self._token or os.environ.get(TOKEN_VARIABLE, "").strip():
             request.add_unredirected_header("Authorization", f"Bearer {token}")
         try:
             with self._opener.open(request, timeout=_TIMEOUT_S) as response:
@@ -74,6 +77,14 @@ class Client:
             return json.loads(body)
         except ValueError:
             raise LaggardError(f"{self.url}: the answer is not JSON, so this is no Laggard server") from None
+
+
+def server_for(db: Path | None, url: str | None) -> Client | None:
+    """The server at `url`, or else the one that has `db` open."""
+    if url:
+        return Client(url)
+    found = find_server(db) if db else None
+    return Client(*found) if found else None
 
 
 def _refusal(error: HTTPError) -> str:

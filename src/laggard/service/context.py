@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from laggard.detectors.model.online import Correction
@@ -33,6 +34,10 @@ class Service:
     store: Store
     config: Config = field(default_factory=Config)
     token: str | None = field(default=None, repr=False)
+    token_file: Path | None = None
+    """Where the token is kept, unless it came from the environment."""
+    open_reads: bool = False
+    """Only changes need the token, as on a loopback server that made its own."""
     status: FeedStatus = field(default_factory=FeedStatus)
     examine: "Callable[[str | None], DoctorReport] | None" = None
     """Checks the rollout, given the nodes that should report. None where the server has no feed."""

@@ -36,7 +36,7 @@ class Database:
         """Creates the file unless `read_only`. An older format is upgraded either way."""
         path = Path(path)
         if read_only and not path.exists():
-            raise LaggardError(f"{path}: no such database. `laggard replay PATH --db {path}` makes one")
+            raise missing_database(path)
         connection = _connect(path, read_only)
         try:
             if not read_only:
@@ -120,6 +120,13 @@ class Database:
                 raise LaggardError(f"{self.path}: {error}") from None
 
 
+def missing_database(path: Path) -> LaggardError:
+    return LaggardError(
+        f"{path.absolute()}: no such database. Name yours with --db, or its server with --url. "
+        "`laggard replay PATH --db FILE` makes one"
+    )
+
+
 def _connect(path: Path, read_only: bool) -> duckdb.DuckDBPyConnection:
     if path.is_dir():
         raise LaggardError(f"{path}: a folder, not a database")
@@ -129,7 +136,7 @@ def _connect(path: Path, read_only: bool) -> duckdb.DuckDBPyConnection:
     except duckdb.Error as error:
         if "Could not set lock" in str(error) or isinstance(error, duckdb.ConnectionException):
             raise LaggardError(
-                f"{path}: in use by another process. If that is `laggard serve`, ask it with --url, "
-                "as in --url http://127.0.0.1:8400"
+                f"{path}: in use by another process. If that is `laggard serve`, stop it first; "
+                "or, where this command takes --url, ask the server with that"
             ) from None
         raise LaggardError(f"{path}: cannot be opened as a database: {error}") from None

@@ -1,5 +1,6 @@
 """The node lifecycle in the database: states, the log, pending actions and sweep measurements."""
 
+import difflib
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -19,6 +20,8 @@ from laggard.store.results import note_nodes, row_ids
 from laggard.store.reviews import write_reviews
 
 _RECENT_ENTRIES = 50
+_SUGGESTIONS = 3
+_LONGEST_HOST = 63
 IDLE_NODE_MODEL = "idle node"
 """The `model` of a server's findings outside any job, which tells them from a replay's."""
 
@@ -71,7 +74,7 @@ def overview(store: Database, node: str | None = None) -> Overview:
         history = log_entries(store, node)
     nodes = {name: Node(name) for name in known} | fleet.nodes
     if node is not None and node not in nodes:
-        raise NotFoundError(f"nothing is known of a node {node!r}; `laggard nodes --all` lists the nodes")
+        raise NotFoundError(unknown_node(store, node))
     return Overview(
         [nodes[name] for name in sorted(nodes) if node in (None, name)],
         [action for action in fleet.pending.values() if node in (None, action.node)],
@@ -79,6 +82,20 @@ def overview(store: Database, node: str | None = None) -> Overview:
         fleet.memory.breaker,
         history,
     )
+
+
+def unknown_node(store: Database, name: str) -> str:
+    """A warning, with the names that may have been meant. Empty if a job or the log has named the node."""
+    known = store.query("SELECT node FROM seen_nodes UNION SELECT node FROM nodes")["node"].to_list()
+    if name in known:
+        return ""
+    # A domain or a capital letter is as likely a slip as a wrong digit.
+    by_host = {one.lower().partition(".")[0]: one for one in sorted(known)}
+    host = name.strip().lower().partition(".")[0][:_LONGEST_HOST]
+    close = [host] if host in by_host else difflib.get_close_matches(host, by_host, _SUGGESTIONS)
+    meant = " or ".join(by_host[one] for one in close)
+    hint = f"did you mean {meant}?" if close else "`laggard nodes --all` lists the nodes"
+    return f"nothing is known of a node {name!r}; {hint}"
 
 
 def node_count(store: Database) -> int:

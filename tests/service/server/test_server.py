@@ -135,11 +135,11 @@ def test_pages_add_up_to_the_whole_list(served):
 
 def test_any_address_but_loopback_needs_a_token(tmp_path, monkeypatch):
     monkeypatch.delenv("LAGGARD_TOKEN", raising=False)
-    assert token_for("::1", None) is None
+    assert token_for("::1", None) == (None, None)
     for host in ("0.0.0.0", "", "login-1"):
         with pytest.raises(LaggardError, match="needs a token"):
             token_for(host, None)
-    made = [token_for("0.0.0.0", tmp_path / name) for name in ("a", "a", "b")]
+    made = [token_for("0.0.0.0", tmp_path / name)[0] for name in ("a", "a", "b")]
     assert made[0] == made[1] != made[2]
     assert not (tmp_path / "a").stat().st_mode & 0o007
 

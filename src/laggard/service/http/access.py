@@ -24,7 +24,7 @@ ServiceDep = Annotated[Service, Depends(_service)]
 
 
 def may_read(request: Request, service: ServiceDep) -> None:
-    if service.token is None:
+    if service.token is None or service.open_reads:
         # This prevents DNS rebinding, where a web page points its own name at 127.0.0.1 to read our answers.
         if not is_loopback(request.url.hostname or ""):
             raise HTTPException(403, "a server without a token answers only as localhost or 127.0.0.1")
@@ -32,7 +32,8 @@ def may_read(request: Request, service: ServiceDep) -> None:
         raise HTTPException(
             401,
             f"this server needs its token: set {TOKEN_VARIABLE}, or in a browser give it as the password",
-            {"WWW-Authenticate": 'Basic realm="Laggard"'},
+            # A browser would answer a refused order with its own login box, which cannot help.
+            {"WWW-Authenticate": 'Basic realm="Laggard"' if request.method in ("GET", "HEAD") else "Bearer"},
         )
 
 
@@ -42,7 +43,8 @@ def may_change(request: Request, service: ServiceDep) -> None:
         raise HTTPException(403, f"changes need a token: start the server with {TOKEN_VARIABLE} set")
     # A browser would add a remembered password to another site's requests too (CSRF).
     if not _presents(request, service.token, ("bearer",)):
-        raise HTTPException(401, f"changes need the server's token: set {TOKEN_VARIABLE}")
+        kept = f" to what {service.token_file} holds" if service.token_file else ""
+        raise HTTPException(401, f"changes need the server's token: set {TOKEN_VARIABLE}{kept}")
 
 
 def is_loopback(host: str) -> bool:
@@ -52,10 +54,11 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def token_for(host: str, token_file: Path | None) -> str | None:
-    """The token from the environment or the file, which is made if it is missing."""
-    token = os.environ.get(TOKEN_VARIABLE, "").strip()
-    if token_file and not token:
+def token_for(host: str, token_file: Path | None) -> tuple[str | None, Path | None]:
+    """The token from the environment, or else from the file, which is made if missing; and its file."""
+    if token := os.environ.get(TOKEN_VARIABLE, "").strip():
+        return token, None
+    if token_file:
         if not token_file.exists():
             token_file.touch(mode=0o640)
         if not token_file.stat().st_size:
@@ -66,7 +69,7 @@ def token_for(host: str, token_file: Path | None) -> str | None:
             f"--host {host} can be reached from other machines, so it needs a token: "
             f"set {TOKEN_VARIABLE}, or give --token-file"
         )
-    return token or None
+    return token or None, token_file and token_file.absolute()
 
 
 def _presents(request: Request, token: str, schemes: tuple[str, ...]) -> bool:

@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from laggard.schema.errors import LaggardError
 from laggard.schema.queries import NotFoundError
 from laggard.service.context import Service
-from laggard.service.http import dashboard, metrics, nodes, plans, replans, results
+from laggard.service.http import dashboard, evaluations, metrics, nodes, plans, replans, results
 from laggard.service.http.access import ServiceDep, may_read
 from laggard.service.http.bodies import BodyGuard
 
@@ -18,6 +18,7 @@ ROUTERS: list[APIRouter] = [
     nodes.router,
     plans.router,
     replans.router,
+    evaluations.router,
     dashboard.router,
 ]
 

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Depends
 from laggard.schema.findings import FORMAT
 from laggard.schema.node_health import Order, SweepReadings
 from laggard.service.http.access import ServiceDep, may_change
+from laggard.service.node_health.answers import answer_order
 from laggard.store import health
 from laggard.store.offenders import worst_nodes
 
@@ -26,7 +27,8 @@ def worst(service: ServiceDep, since: str | None = None) -> Any:
 
 @router.post("/orders", dependencies=[Depends(may_change)])
 def order(service: ServiceDep, order: Order) -> Any:
-    return {"format": FORMAT, "entries": service.health.apply_order(order)}
+    answer = answer_order(service.health, service.store, service.config.policy, order)
+    return {"format": FORMAT, **asdict(answer)}
 
 
 @router.post("/sweeps", dependencies=[Depends(may_change)])

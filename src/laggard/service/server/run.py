@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import uvicorn
 
 from laggard.schema.errors import LaggardError
+from laggard.service.address import advertised, http_url
 from laggard.service.context import Service
 from laggard.service.http.app import create_app
 from laggard.service.node_health.notifier import Notifier
@@ -45,8 +46,10 @@ TASKS: list[Callable[[Service], Task]] = [_expiry, health_task, _replanning, web
 def serve(service: Service, listener: socket.socket, feed: list[Task], stop: threading.Event) -> None:
     """Runs until `stop` is set, or a task fails."""
     tasks = [*feed, *(make(service) for make in TASKS)]
-    with answering(service, listener) as url:
+    with answering(service, listener) as url, advertised(service.store.path, listener, service.token_file):
         log.info("serving %s at %s", service.store.path, url)
+        if service.open_reads:
+            log.info("changes need the token in %s", service.token_file)
         run_together(tasks, stop)
 
 
@@ -68,7 +71,7 @@ def answering(service: Service, listener: socket.socket) -> Iterator[str]:
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
     thread.start()
     try:
-        yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        yield http_url(host, port)
     finally:
         server.should_exit = True
         thread.join()
