@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TOPIC = "laggard"
 
-_KAFKA = typer.Option("--kafka", metavar="B", help="Brokers: HOST:PORT, or several joined by commas.")
+_KAFKA = typer.Option("--kafka", metavar="BROKERS", help="HOST:PORT, or several joined by commas.")
 KafkaOption = Annotated[str, _KAFKA]
 MaybeKafkaOption = Annotated[str | None, _KAFKA]
 TopicOption = Annotated[str, typer.Option("--topic", help="The telemetry topic; made if missing.")]
@@ -117,15 +117,17 @@ def worker(
     from laggard.kafka.broker import Broker
     from laggard.pipeline import load_model
     from laggard.schema.config import load_config
+    from laggard.service.reloading import hangups, reload_task
     from laggard.service.tasks import run_together, stop_on_signal
     from laggard.service.worker.consumer import worker_task
 
     settings = with_detectors(load_config(config), detector or ())
     broker = Broker(kafka, topic, settings.kafka)
     start_logging()
-    task = worker_task(broker, broker.topics(), settings, load_model(model))
-    with stop_on_signal() as stop:
-        run_together([task], stop)
+    with hangups() as hangup:
+        task = worker_task(broker, broker.topics(), settings, load_model(model))
+        with stop_on_signal() as stop:
+            run_together([task, reload_task(hangup, config, detector or (), settings, None)], stop)
 
 
 def serve(
@@ -136,13 +138,17 @@ def serve(
     topic: TopicOption = DEFAULT_TOPIC,
     db: DbOption = DEFAULT_DB,
     host: Annotated[
-        str, typer.Option(envvar="LAGGARD_HOST", help="Any address but loopback needs a token.")
+        str,
+        typer.Option(envvar="LAGGARD_HOST", help="The address to listen on. Any but loopback needs a token."),
     ] = "127.0.0.1",
     port: Annotated[
-        int, typer.Option(min=0, max=65535, envvar="LAGGARD_PORT", help="0 takes a free one.")
+        int,
+        typer.Option(
+            min=0, max=65535, envvar="LAGGARD_PORT", help="The port to listen on; 0 takes a free one."
+        ),
     ] = 8400,
     token_file: Annotated[
-        Path | None, typer.Option(help="File with the token, made if missing. LAGGARD_TOKEN goes before it.")
+        Path | None, typer.Option(help="File with the token, made if missing. LAGGARD_TOKEN overrides it.")
     ] = None,
     until_idle: Annotated[
         float | None,
@@ -155,9 +161,9 @@ def serve(
     detector: DetectorOption = None,
     fabric: FabricOption = None,
 ) -> None:
-    """Own the database, detect, and answer over HTTP.
+    """Watch running jobs, serve the dashboard, and send alerts.
 
-    With neither --kafka nor --follow, it serves what is stored.
+    With neither --kafka nor --follow, it serves what is stored. SIGHUP reloads --config.
 
     Example: laggard serve --kafka 127.0.0.1:9092
     """
@@ -168,6 +174,7 @@ def serve(
     from laggard.service.address import own_token
     from laggard.service.context import Service
     from laggard.service.http.access import token_for
+    from laggard.service.reloading import hangups, reload_task
     from laggard.service.server import run
     from laggard.service.server.feeds import folder_feed, kafka_feed
     from laggard.service.tasks import stop_on_signal
@@ -184,7 +191,7 @@ def serve(
     network = load_fabric(fabric) if fabric else None
     switches = network if isinstance(network, Clos) else None
     start_logging()
-    with run.listen(host, port) as listener, Store.open(db) as store:
+    with hangups() as hangup, run.listen(host, port) as listener, Store.open(db) as store:
         access = (token, token_file) if token else own_token(db)
         service = Service(store, settings, *access, open_reads=not token, fabric=switches, network=network)
         feed = []
@@ -192,8 +199,9 @@ def serve(
             feed = kafka_feed(service, kafka, topic, model, until_idle)
         elif follow:
             feed = folder_feed(service, follow, model, until_idle)
+        reloading = reload_task(hangup, config, detector or (), settings, service.use_config)
         with stop_on_signal() as stop:
-            run.serve(service, listener, feed, stop)
+            run.serve(service, listener, [*feed, reloading], stop)
 
 
 def register(app: typer.Typer) -> None:

@@ -16,7 +16,9 @@ from laggard.schema.text import read_text
 class Settings(BaseModel):
     """A section of a TOML file. A misspelt key is an error."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True, hide_input_in_errors=True
+    )
 
 
 S = TypeVar("S", bound=Settings)

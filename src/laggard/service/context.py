@@ -19,6 +19,7 @@ from laggard.schema.queries import Selection
 from laggard.schema.results import Results
 from laggard.service.freshness import FeedStatus
 from laggard.service.node_health.loop import HealthLoop
+from laggard.service.node_health.notifier import Notifier
 from laggard.service.replanning import Replanner
 from laggard.store import Store, stream
 
@@ -48,6 +49,8 @@ class Service:
     """What traffic is planned on. A finding can name switches only in `fabric`."""
     scheduler: Scheduler | None = None
     """An emulator's. The others follow from the config."""
+    url: str = ""
+    """Its own address, for links where `service.public_url` gives none."""
     alarm: threading.Event = field(default_factory=threading.Event)
     """Set when a finding newly calls for a restart, so that the policy does not wait for its timer."""
     _alarmed: deque[tuple[str, ...]] = field(default_factory=lambda: deque(maxlen=_ALARMS_KEPT))
@@ -78,6 +81,13 @@ class Service:
         running = (job.job for job in stream.live_jobs(self.store))
         return self.status.explain(running, self.health.deferred_nodes)
 
+    def use_config(self, config: Config) -> None:
+        """For a reload. The other parts read `config` whenever they need it."""
+        self.config = config
+        for part in (self.health, self.replanner, self.notifier):
+            if part:
+                part.use_policy(config.policy)
+
     def use_fabric(self, fabric: Clos | RailX) -> None:
         """For an emulator, which says what its fabric is."""
         self.network, self.fabric = fabric, fabric if isinstance(fabric, Clos) else None
@@ -100,6 +110,10 @@ class Service:
                     self.store, self.config.policy, self.network, loop.scheduler, loop.clock
                 )
         return self._replanner
+
+    @cached_property
+    def notifier(self) -> Notifier:
+        return Notifier(self.store, self.config.policy)
 
     @cached_property
     def health(self) -> HealthLoop:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from laggard.schema.config.alerts import AlertRoute
 from laggard.schema.config.detection import DetectionConfig
 from laggard.schema.config.kafka import KafkaConfig
 from laggard.schema.config.log_rules import LogRule
@@ -14,6 +15,7 @@ from laggard.schema.settings import Settings, load_settings
 
 
 class Config(Settings):
+    alerts: tuple[AlertRoute, ...] = ()
     detection: DetectionConfig = Field(default_factory=DetectionConfig)
     kafka: KafkaConfig = Field(default_factory=KafkaConfig)
     log_rules: tuple[LogRule, ...] = ()

@@ -1,11 +1,16 @@
 """The `[service]` section."""
 
-from pydantic import Field
+import re
+
+from pydantic import Field, field_validator
 
 from laggard.schema.settings import Settings
 
 
 class ServiceConfig(Settings):
+    # Where people reach the dashboard, for the links in alerts. By default, the server's own address.
+    public_url: str | None = None
+
     # Long enough to look back at last week's incident. Findings and placements never expire.
     keep_summaries_days: float = Field(default=14.0, gt=0)
 
@@ -27,3 +32,10 @@ class ServiceConfig(Settings):
     ended_grace_s: float = Field(default=15.0, ge=0)
     # A job that was killed never says that it ended. Its state is freed after this much silence.
     abandon_after_s: float = Field(default=6 * 3600.0, gt=0)
+
+    @field_validator("public_url")
+    @classmethod
+    def _is_an_address(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s?#]*)?", url):
+            raise ValueError("give http:// or https://, a host and perhaps a path, with no password or query")
+        return url

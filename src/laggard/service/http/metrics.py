@@ -14,9 +14,10 @@ from laggard.schema.findings import Kind, Verdict
 from laggard.schema.kinds import KINDS
 from laggard.schema.node_health import State
 from laggard.schema.time_use import Breakdown, LostTime
+from laggard.service.alerts.sending import destination_id
 from laggard.service.context import Service
 from laggard.service.http.access import ServiceDep
-from laggard.store import health, stream
+from laggard.store import alerts, health, stream
 
 router = APIRouter()
 
@@ -156,7 +157,14 @@ def _health(service: Service) -> Iterator[Metric]:
     )
 
 
-SOURCES: list[Callable[[Service], Iterable[Metric]]] = [_findings, _jobs, _time_use, _feed, _health]
+def _alerts(service: Service) -> Iterator[Metric]:
+    waiting = alerts.undelivered(service.store, map(destination_id, service.config.alerts))
+    yield GaugeMetricFamily(
+        "laggard_alerts_undelivered", "Messages that a destination has not accepted.", waiting
+    )
+
+
+SOURCES: list[Callable[[Service], Iterable[Metric]]] = [_findings, _jobs, _time_use, _feed, _health, _alerts]
 
 
 @dataclass

@@ -45,6 +45,11 @@ class HealthLoop(Controller):
         self._cursor = health.read_cursor(store)
         self._deferred: list[Finding] = []
 
+    def use_policy(self, policy: PolicyConfig) -> None:
+        """It keeps its scheduler."""
+        with self._lock:
+            self._policy, self._actuator = policy, replace(self._actuator, policy=policy)
+
     def tick(self, is_fresh: Callable[[str], bool] = lambda _: True) -> None:
         """A finding is deferred until its job has caught up: until then an open one may be long over."""
         with self._lock:

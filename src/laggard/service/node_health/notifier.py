@@ -19,11 +19,15 @@ class Notifier:
     """The log is the queue, and a cursor in the store says how far each webhook has got."""
 
     def __init__(self, store: Store, policy: PolicyConfig, clock: Callable[[], float] = time.time) -> None:
-        self._store, self._mode, self._clock = store, policy.mode, clock
-        self._urls = [url.get_secret_value() for url in policy.webhooks]
+        self._store, self._clock = store, clock
         self._backoff: dict[str, tuple[float, float]] = {}
-        for url in self._urls:
-            health.webhook_cursor(store, stable_id(url))
+        self.use_policy(policy)
+
+    def use_policy(self, policy: PolicyConfig) -> None:
+        urls = [url.get_secret_value() for url in policy.webhooks]
+        for url in urls:
+            health.webhook_cursor(self._store, stable_id(url))
+        self._mode, self._urls = policy.mode, urls
 
     def tick(self) -> None:
         for position, url in enumerate(self._urls, 1):

@@ -43,20 +43,26 @@ class Replanner:
         scheduler: Scheduler | None = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self._store, self._policy, self._config, self._clock = store, policy, policy.replan, clock
+        self._store, self._scheduler, self._clock = store, scheduler, clock
         self.fabric = fabric
         """It is only read. Set another when the circuits change."""
-        self._handover = Handover(self._config, scheduler, store.path.with_name(f"{store.path.name}.plans"))
-        self._acts = policy.acts and bool(self._handover.receivers)
         self._lock = threading.Lock()
         self._plans: dict[str, Plan] = {}
         self._problem = ""
         self._state = replans.read_state(store)
         self._last = next(iter(replans.replans(store, 1)), None)
-        if self._acts and self._last and self._last.status == "observed" and self._state.concerns:
-            # What was only proposed is now wanted, and its trials were never made.
-            concerns = {name: replace(one, trials=0) for name, one in self._state.concerns.items()}
-            self._state = replace(self._state, concerns=concerns, avoided={}, planned_s=None)
+        self.use_policy(policy)
+
+    def use_policy(self, policy: PolicyConfig) -> None:
+        folder = self._store.path.with_name(f"{self._store.path.name}.plans")
+        with self._lock:
+            self._policy, self._config = policy, policy.replan
+            self._handover = Handover(self._config, self._scheduler, folder)
+            self._acts = policy.acts and bool(self._handover.receivers)
+            if self._acts and self._last and self._last.status == "observed" and self._state.concerns:
+                # What was only proposed is now wanted, and its trials were never made.
+                concerns = {name: replace(one, trials=0) for name, one in self._state.concerns.items()}
+                self._state = replace(self._state, concerns=concerns, avoided={}, planned_s=None)
 
     def tick(self, is_fresh: Callable[[str], bool] = lambda _: True) -> None:
         """Nothing is decided while a job that matters is behind: its findings may be long over."""

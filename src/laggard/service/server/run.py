@@ -10,9 +10,9 @@ import uvicorn
 
 from laggard.schema.errors import LaggardError
 from laggard.service.address import advertised, http_url
+from laggard.service.alerts.task import alerts_task
 from laggard.service.context import Service
 from laggard.service.http.app import create_app
-from laggard.service.node_health.notifier import Notifier
 from laggard.service.server.health import health_task
 from laggard.service.tasks import Task, every, run_together
 
@@ -26,7 +26,7 @@ def _expiry(service: Service) -> Task:
 
 
 def webhook_task(service: Service) -> Task:
-    return every(_NOTIFY_EVERY_S, Notifier(service.store, service.config.policy).tick)
+    return every(_NOTIFY_EVERY_S, service.notifier.tick)
 
 
 def _replanning(service: Service) -> Task:
@@ -39,12 +39,14 @@ def _replanning(service: Service) -> Task:
     return every(service.config.policy.tick_s, tick)
 
 
-TASKS: list[Callable[[Service], Task]] = [_expiry, health_task, _replanning, webhook_task]
+TASKS: list[Callable[[Service], Task]] = [_expiry, health_task, _replanning, webhook_task, alerts_task]
 """What every server runs beside its feed, each in a thread of its own."""
 
 
 def serve(service: Service, listener: socket.socket, feed: list[Task], stop: threading.Event) -> None:
     """Runs until `stop` is set, or a task fails."""
+    host, port = listener.getsockname()[:2]
+    service.url = http_url(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
     tasks = [*feed, *(make(service) for make in TASKS)]
     with answering(service, listener) as url, advertised(service.store.path, listener, service.token_file):
         log.info("serving %s at %s", service.store.path, url)
