@@ -1,6 +1,9 @@
 """The dashboard's routes. Only `/` is public: the others serve the page's own script, and `report --url`."""
 
 import gzip
+import shlex
+import socket
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -21,7 +24,9 @@ router = APIRouter()
 
 @router.get("/")
 def dashboard() -> Response:
-    return HTMLResponse(page.dashboard())
+    """In another site's frame, its buttons could be pressed by a trick."""
+    unframed = {"Content-Security-Policy": "frame-ancestors 'none'", "X-Frame-Options": "DENY"}
+    return HTMLResponse(page.dashboard(), headers=unframed)
 
 
 @router.get("/web/plotly.js")
@@ -35,13 +40,23 @@ def plotly(request: Request) -> Response:
 
 @router.get("/web/view")
 def view(service: ServiceDep, address: str) -> Any:
-    data = _view_data(service)
+    data = replace(_view_data(service), takes_orders=True)
     words, stale = freshness(data)
     return {
         "view": draw(data, address),
         "notice": render("notice", feed=data.feed, lag=data.lag),
         "freshness": words,
         "stale": stale,
+    }
+
+
+@router.get("/web/policy")
+def policy(service: ServiceDep) -> Any:
+    """What the page says before it gives an order."""
+    return {
+        "acts": service.config.policy.acts,
+        "machine": socket.gethostname(),
+        "print_token": shlex.join(["cat", str(service.token_file)]) if service.token_file else "",
     }
 
 

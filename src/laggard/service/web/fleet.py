@@ -1,6 +1,5 @@
 """The states of all nodes, and one node's history."""
 
-import shlex
 from collections import Counter
 from typing import get_args
 
@@ -10,7 +9,7 @@ from laggard.service.web import history
 from laggard.service.web.markup import render
 from laggard.service.web.node_list import node_rows
 from laggard.service.web.view_data import ViewData
-from laggard.store.health import load_fleet
+from laggard.store.health import load_fleet, unknown_node
 from laggard.store.offenders import worst_nodes
 
 _ROWS = 200
@@ -43,7 +42,7 @@ def node(data: ViewData, name: str) -> str:
     known = load_fleet(data.store)
     row = node_rows(data, known).get(name)
     if row is None:
-        raise NotFoundError(f"nothing is known of a node {name!r}; the search takes part of a name")
+        raise NotFoundError(unknown_node(data.store, name))
     return render(
         "node",
         data=data,
@@ -52,7 +51,6 @@ def node(data: ViewData, name: str) -> str:
         pending=[action.kind for action in known.pending.values() if action.node == name],
         row=row,
         node=row.node,
-        quoted=shlex.quote(name),
         incidents=history.incident_listing(data, node=name),
         history=history.change_listing(data, node=name),
         jobs=history.job_listing(data, node=name),

@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from laggard.schema import wording
 from laggard.schema.findings import timestamp
 from laggard.schema.incidents import number
+from laggard.service.web.commands import command, takes_orders, with_commands
 
 
 def render(template: str, **values: Any) -> str:
@@ -48,9 +49,10 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         finalize=lambda value: "" if value is None else value,
     )
-    environment.globals |= {"link": link, "words": wording}
+    environment.globals |= {"link": link, "words": wording, "command": command, "takes_orders": takes_orders}
     environment.filters |= {
         "utc": _utc,
+        "with_commands": with_commands,
         "duration": duration,
         "percent": _percent,
         "number": number,

@@ -10,6 +10,7 @@ import re
 from functools import cache
 from importlib.resources import files
 
+from laggard.service.web.commands import drawing_for
 from laggard.service.web.history import search_in_report
 from laggard.service.web.markup import render
 from laggard.service.web.view_data import ViewData
@@ -19,6 +20,7 @@ _TABS = {"overview": "Incidents", "fleet": "Fleet", "fabric": "Fabric", "evaluat
 # Plotly's script takes 5 MB, and a report should pass a mail server's limit of 10.
 _REPORT_VIEWS_BYTES = 4_000_000
 _SCRIPTS = ("patch.js", "charts.js", "page.js")
+_STYLES = ("page.css", "actions.css")
 _LISTS = ("jobs", "incidents", "nodes", "changes")
 _LINK = re.compile(r'<a (?!rel=nofollow)[^<>]*?href="#([^"]+)"')
 
@@ -49,8 +51,11 @@ def report(data: ViewData, emulated: bool = False) -> str:
 def _page(plotly_source: str, may_ask: str, report: dict[str, object] | None) -> str:
     """The Content Security Policy lets only our two scripts run, and blocks requests to other hosts."""
     assets = files(__package__) / "assets"
-    script = "\n".join((assets / name).read_text(encoding="utf-8") for name in _SCRIPTS)
-    style = (assets / "page.css").read_text(encoding="utf-8")
+    scripts = _SCRIPTS if report else (*_SCRIPTS, "actions.js")
+    script, style = (
+        "\n".join((assets / name).read_text(encoding="utf-8") for name in names)
+        for names in (scripts, _STYLES)
+    )
     policy = (
         f"default-src 'none'; script-src {_hash(script)} {plotly_source}; connect-src {may_ask}; "
         "style-src 'unsafe-inline'; img-src data: blob:; base-uri 'none'; form-action 'none'"
@@ -63,7 +68,8 @@ def _reachable_views(data: ViewData) -> dict[str, str]:
 
     A list's pages count as one view. The views of jobs are the largest, so they count as further away.
     """
-    views = {"search": search_in_report(data)}
+    with drawing_for(data.store.path, takes_orders=False):
+        views = {"search": search_in_report(data)}
     room, order = _REPORT_VIEWS_BYTES - len(_script_json(views)), itertools.count()
     waiting = [(-1, next(order), address) for address in _TABS]
     while waiting:

@@ -24,6 +24,8 @@ class ViewData:
     now_s: float = field(default_factory=time.time)
     lag: str = ""
     """What the policy cannot act on for lag."""
+    takes_orders: bool = False
+    """Whether the views have buttons, which a report has not."""
 
     _attempts: dict[str, dict[int, KnownJob]] = field(default_factory=dict, init=False)
 

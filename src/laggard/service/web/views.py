@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl
 from laggard.schema.errors import LaggardError
 from laggard.schema.queries import NotFoundError
 from laggard.service.web import compare, evaluation, fabric, fleet, history, incident, job, overview
+from laggard.service.web.commands import drawing_for
 from laggard.service.web.markup import render
 from laggard.service.web.view_data import ViewData
 
@@ -30,11 +31,12 @@ _NUMBERS = ("attempt", "base_attempt", "until", "page")
 
 def draw(data: ViewData, address: str) -> str:
     """An address that leads nowhere gives a view that says so."""
-    try:
-        view, parameters = _parse(address)
-        return view(data, **parameters)
-    except LaggardError as error:
-        return render("missing", reason=str(error))
+    with drawing_for(data.store.path, data.takes_orders):
+        try:
+            view, parameters = _parse(address)
+            return view(data, **parameters)
+        except LaggardError as error:
+            return render("missing", reason=str(error))
 
 
 def _parse(address: str) -> tuple[Callable[..., str], dict[str, object]]:
