@@ -50,19 +50,24 @@ def destinations(routes: Sequence[AlertRoute]) -> list[Destination]:
 
 def send(destination: Destination, letter: Letter, folder: Path | None = None) -> None:
     """`folder` keeps the ids by which Opsgenie and Jira close their alerts."""
-    from apprise import Apprise, AppriseAsset, NotifyFormat, PersistentStoreMode
+    from apprise import Apprise, AppriseAsset, NotifyFormat, OverflowMode, PersistentStoreMode
 
-    parameters = {"rto": str(_ANSWER_WITHIN_S), "overflow": "truncate"}
-    arguments = apprise_service(destination.url).template_args
-    closes = "map" in arguments.get("action", {}).get("values", ())
-    if closes and (key := next((name for name in _KEY_PARAMETERS if name in arguments), None)):
-        parameters |= {"action": "map", key: letter.key}
-    asset = AppriseAsset(
-        storage_path=str(folder) if folder and "alias" in parameters else None,
-        storage_mode=PersistentStoreMode.FLUSH,
-    )
+    url, parameters = destination.url, {}
+    given = {name.lower() for name in parse_qs(url.partition("?")[2])}
+    arguments = apprise_service(url).template_args
+    key = next((name for name in _KEY_PARAMETERS if name in arguments), None)
+    if key and "map" in arguments.get("action", {}).get("values", ()):
+        parameters = {"action": "map", key: letter.key}
+    if missing := {name: value for name, value in parameters.items() if name not in given}:
+        url += f"{'&' if '?' in url else '?'}{urlencode(missing)}"
+    storage = str(folder) if folder and "alias" in parameters else None
+    asset = AppriseAsset(storage_path=storage, storage_mode=PersistentStoreMode.FLUSH)
     asset.app_id = asset.app_desc = "Laggard"
-    service = apprise_service(_with_defaults(destination.url, parameters), asset)
+    service = apprise_service(url, asset)
+    if "rto" not in given:
+        service.socket_read_timeout = _ANSWER_WITHIN_S
+    if "overflow" not in given:
+        service.overflow_mode = OverflowMode.TRUNCATE
 
     title = _UNSAFE_IN_TITLE.sub("_", letter.title)[:_LONGEST_TITLE]
     body = _STARTS_MARKUP.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", letter.body)
@@ -73,12 +78,6 @@ def send(destination: Destination, letter: Letter, folder: Path | None = None) -
     with Apprise(service).notify(body, title, letter.level, NotifyFormat.TEXT) as result:
         if not result:
             raise LaggardError(_cause(" ".join(entry.message for entry in result.logs())))
-
-
-def _with_defaults(url: str, parameters: dict[str, str]) -> str:
-    given = {name.lower() for name in parse_qs(url.partition("?")[2])}
-    missing = urlencode({name: value for name, value in parameters.items() if name not in given})
-    return f"{url}{'&' if '?' in url else '?'}{missing}" if missing else url
 
 
 def _cause(logged: str) -> str:

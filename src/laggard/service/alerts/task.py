@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _EVERY_S = 0.5
 _LONGEST_WAIT_S = 60.0
+_AFTER_ERROR_S = 5
 _MOST_DESTINATIONS = 256
 
 
@@ -108,3 +109,4 @@ def _tick(channel: Channel, is_last: bool) -> None:
         channel.tick(is_last)
     except Exception:
         log.exception("%s: the alerts could not be brought up to date", channel.destination.name)
+        time.sleep(0 if is_last else _AFTER_ERROR_S)
