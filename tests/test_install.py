@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from importlib.metadata import Distribution, distribution, distributions
 import pytest
 from packaging.requirements import Requirement
 
+from tests.readme import EXAMPLES, assert_prints
 from tests.support import ROOT
 
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir")
@@ -55,28 +57,38 @@ def install(source, site):
     run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, source)
 
 
-def test_an_install_from_a_git_url_has_every_file(git, checkout, tmp_path):
+def installed_command(site, folder):
+    """Runs a `laggard ...` line in `folder`, which has the checkout's examples and nothing else of it."""
+    (installed,) = distributions(path=[str(site)])
+    link_dependencies(installed, site)
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    # Without `site`, Python sees neither the checkout nor the packages for development.
+    program, env = (sys.executable, "-S", site / "bin" / "laggard"), os.environ | {"PYTHONPATH": str(site)}
+    return lambda line: run(*program, *shlex.split(line)[1:], cwd=folder, env=env)
+
+
+def test_an_install_from_a_git_url_has_every_file_and_runs(git, checkout, tmp_path):
     """A file that git ignores would be missing."""
     settings = ("-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "Test"]):
         run(git, *settings, *command)
     install(f"git+{checkout.as_uri()}", tmp_path / "site")
     assert files_in(tmp_path / "site" / "laggard") == files_in(checkout / "src" / "laggard")
+    first = next(iter(EXAMPLES))
+    assert_prints(first, installed_command(tmp_path / "site", tmp_path)(first))
 
 
-def test_the_demo_runs_from_an_installed_wheel(checkout, tmp_path):
+def test_the_readmes_commands_run_from_an_installed_wheel(checkout, tmp_path):
     run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, checkout)
     (wheel,) = tmp_path.glob("laggard-*.whl")
     install(wheel, site := tmp_path / "site")
     assert files_in(site / "laggard") == files_in(checkout / "src" / "laggard")
 
-    (installed,) = distributions(path=[str(site)])
-    link_dependencies(installed, site)
-    # Without `site`, Python sees neither the checkout nor the packages for development.
-    laggard = (sys.executable, "-S", site / "bin" / "laggard")
-    said = json.loads(
-        run(*laggard, "demo", "--json", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
-    )
+    laggard = installed_command(site, tmp_path)
+    *examples, demo = EXAMPLES
+    for command in examples:
+        assert_prints(command, laggard(command))
+    said = json.loads(laggard(f"{demo} --json"))
 
     report = (tmp_path / said["report"]).read_text(encoding="utf-8")
     blamed = {node for finding in said["findings"] for node in finding["nodes"]}

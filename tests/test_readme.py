@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-import laggard
+from tests.readme import TEXT, assert_prints
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def commands(program):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", TEXT, re.DOTALL)
     lines = (line.split("#")[0].strip() for block in blocks for line in block.splitlines())
     return [line for line in lines if line.startswith(f"{program} ")]
 
@@ -32,16 +32,12 @@ def test_the_make_commands(tmp_path):
     demo, *tests = commands("make")
     assert tests
     # With -o, make does not reinstall the environment that the tests are running in.
-    assert "with 0 wrong blames" in shell(f"{demo} -o .venv/product", ROOT, DEMO_OUT=str(tmp_path))
+    said = shell(f"{demo} -o .venv/product", ROOT, DEMO_OUT=str(tmp_path))
+    assert "with 0 wrong blames" in said
+    assert_prints("laggard demo", said)
     assert (tmp_path / "report.html").is_file()
     # They cannot be run from inside themselves.
     assert all(f"{test} ARGS=" in (ROOT / ".ci" / "run").read_text() for test in tests)
-
-
-def test_the_laggard_commands(tmp_path):
-    recording = laggard.simulate("heat", tmp_path / "logs", nodes=8, steps=60)
-    said = "".join(shell(command, tmp_path) for command in commands("laggard"))
-    assert f"Slow rank: {recording.truth[0].node}" in said
 
 
 def anchors(page):
