@@ -3,7 +3,7 @@
 python -m benchmarks.many_jobs kafka|folder [JOBS]
 
 Three jobs have a hot GPU, and in three a node dies. The first 60 s, in which the jobs' turns spread out, are
-left out of the CPU time.
+left out of the CPU time. The cap on drains is raised, since six faults in three minutes pass the default.
 """
 
 import os
@@ -18,8 +18,8 @@ from laggard.service.client import Client
 from scripts.kafka.broker import LocalBroker
 from tests.service.live import Site, until
 
-WARM_UP_S, RUN_S = 60, 130
-DEATHS = (65, 85, 105)
+WARM_UP_S, RUN_S = 60, 160
+DEATHS = (70, 97, 124)
 
 
 def cluster(count):
@@ -61,7 +61,7 @@ def watch(server, traffic):
 
 def main(source, count=200):
     jobs = cluster(int(count))
-    print(f"{len(jobs)} jobs with steps of {jobs[0].template.step_s:.2f} s, from {source}")
+    print(f"{len(jobs)} jobs with steps of {jobs[-1].template.step_s:.2f} s, from {source}")
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         kafka, slurm = LocalBroker(scratch / "kafka"), StandInSlurm(scratch / "slurm", jobs)
@@ -69,7 +69,7 @@ def main(source, count=200):
             kafka.start()
             stack.callback(kafka.kill)
         site = stack.enter_context(Site(kafka.address, scratch))
-        write_config(site, policy=slurm.policy)
+        write_config(site, policy=slurm.policy | {"caps.drains_per_hour": 6})
         if source == "kafka":
             server, traffic = site.start("serve"), stack.enter_context(to_kafka(site, jobs))
             server.says("reading partitions")
@@ -90,7 +90,7 @@ def main(source, count=200):
         named = {one["job"] for one in findings if one["kind"] == "rank_slow" and one["nodes"]}
         hot = {job.name for job in jobs if job.template.kind == "heat"}
         print(f"Hot GPUs named: {len(named & hot)} of {len(hot)}. Blamed in other jobs: {len(named - hot)}")
-        print(f"Other drains: {len(drained)}")
+        print(f"Healthy nodes drained: {len(drained.keys() - {f'{job}-1' for job in hot})}")
         print(*(line for line in server.log.splitlines() if "WARNING" in line or "ERROR" in line), sep="\n")
 
 

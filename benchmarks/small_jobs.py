@@ -48,12 +48,11 @@ class Template:
             "seed": seed,
             "steps": seconds,
             "cluster": {"nodes": 2, "gpus_per_node": GPUS},
-            "jobs": [{"name": NAME, "parameters_b": 3, "microbatches": 27, "timeout_s": timeout_s}],
+            "jobs": [{"name": NAME, "parameters_b": 3, "microbatches": 19, "timeout_s": timeout_s}],
             "telemetry": {"tables": TABLES, "heartbeat_s": 1, "counters_s": 5, "clock_offset_s": 0},
             "faults": [fault | {"node": 1}] if fault else [],
         }
         emulation, written = Emulation(load_scenario(scenario), epoch_ns), []
-        self.step_s = emulation.jobs[NAME].step_s
         names = {node: f"{NAME}-{number}" for number, node in enumerate(emulation.nodes)}
         for batch in emulation.batches(every_s=1):
             rows = batch.rows
@@ -66,7 +65,8 @@ class Template:
             )
             second = int(emulation.now_s - 1e-6)
             written += [(second, n, Batch(batch.table, rows.filter(node == n))) for n in node.unique()]
-        self.died_s = None
+        steps = pl.concat(batch.rows for _, _, batch in written if batch.table == "steps")
+        self.step_s, self.died_s = (steps["end_ns"] - steps["start_ns"]).median() / 1e9, None
         if self.kind == "node_down":
             last = max(second for second, node, _ in written if node == 1)
             beats = (b.rows["time_ns"].max() for _, node, b in written if node == 1 and b.table == "progress")
