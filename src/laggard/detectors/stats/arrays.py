@@ -63,11 +63,16 @@ def median_of_list(values: list[float]) -> float:
 
 
 def mean(values: Floats) -> float:
+    if values.size <= _FEW:
+        few = list(filter(isfinite, values.ravel().tolist()))
+        return sum(few) / len(few) if few else nan
     known = values[np.isfinite(values)]
     return float(known.mean()) if known.size else np.nan
 
 
 def largest(values: Floats) -> float:
+    if values.size <= _FEW:
+        return float(max(filter(isfinite, values.ravel().tolist()), default=nan))
     known = values[np.isfinite(values)]
     return float(known.max()) if known.size else np.nan
 

@@ -101,7 +101,7 @@ class TimedSteps:
         self.length += 1
         self.steps[slot], self.step_ns[slot], self.exposed_ns[slot] = sample.step, step_ns, step_ns
         spanned_ns = np.array([*self.untimed_ns, step_ns])
-        self.spanned_ns[slot], self.untimed_ns = spanned_ns[not_long(spanned_ns)].mean(), []
+        self.spanned_ns[slot], self.untimed_ns = mean(spanned_ns[not_long(spanned_ns)]), []
         if not timed:
             return None
         grid, on_host = self.grid(layout), _host_time(sample, own, layout)
@@ -114,7 +114,7 @@ class TimedSteps:
         layer_wire_ns = np.fmax(median(waits.layer_wire), 0.0)
         own_blocks = fill_unknown(grid.by_block(own_ns))
         blocks = own_blocks + layer_wire_ns
-        replayed, without_wire = pipeline_times(np.stack([blocks, own_blocks]), microbatches)
+        replayed, without_wire = pipeline_times(np.array([blocks, own_blocks]), microbatches)
 
         # The first stage begins a pipeline's work and ends it, so its time is the pipeline's.
         busy_ns = own_ns + np.where(np.isnan(waits.layer_wire), layer_wire_ns, waits.layer_wire)

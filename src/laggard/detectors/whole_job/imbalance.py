@@ -73,7 +73,7 @@ class ImbalanceDetector(JobDetector):
         layout = context.layout
         step_ns = sample.duration if sample.duration > 0 else largest(actual)
         stages = medians_by(actual, layout.role)
-        heaviest = int(np.nanargmax(stages))
+        heaviest = int(np.fmax(stages, -np.inf).argmax())
         usual = stages[layout.role]
 
         high = (excess > max(_PAUSE_SIGMAS * noise, MIN_PAUSE)) & ~culprits
@@ -81,15 +81,15 @@ class ImbalanceDetector(JobDetector):
         self.high_before = high.astype(np.float16)
         paused = high & (before == 0) & ~(own.load > 1 + _MIN_LOSS)
         over = zeroed(actual - usual)
-        worst = int(np.argmax(np.where(paused, 0, over)))
+        worst = int(np.where(paused, 0, over).argmax())
         # Inferred own times of different stages differ by whatever waits went unrecorded.
         comparable = own.measured or "pp" in layout.kinds
         is_known = usual[worst] > 0 and not np.isnan(actual[worst])
         load = StepLoad(
             step=sample.step,
             step_ns=step_ns,
-            stage_factor=stages[heaviest] / median(np.delete(stages, heaviest)) if comparable else np.nan,
-            stage_rank=int(np.argmax(layout.role == heaviest)),
+            stage_factor=stages[heaviest] / median(np.sort(stages[np.isfinite(stages)])[:-1]) if comparable else np.nan,
+            stage_rank=int((layout.role == heaviest).argmax()),
             uneven_ns=0.0 if paused[worst] else float(over[worst]),
             uneven_factor=float(actual[worst] / usual[worst]) if is_known else 1.0,
             by_tokens=bool(own.load[worst] > 1 + _MIN_LOSS),

@@ -7,7 +7,7 @@ import numpy as np
 from laggard.detectors import wording
 from laggard.detectors.context import Context
 from laggard.detectors.contract import JobDetector, Step
-from laggard.detectors.stats.arrays import Floats, grown, mean, median, medians_by, no_floats
+from laggard.detectors.stats.arrays import Floats, grown, mean, median, median_of_list, medians_by, no_floats
 from laggard.detectors.whatif.prices import Loss
 from laggard.schema.findings import Evidence, Finding, Series
 
@@ -52,7 +52,7 @@ class InputBoundDetector(JobDetector):
         known = np.isfinite(sample.input)
         if not (sample.training and sample.period > 0 and known.any()):
             return
-        usual_ns = median(np.array([one.step_ns for one in self.latest] or [sample.period]))
+        usual_ns = median_of_list([one.step_ns for one in self.latest] or [sample.period])
         weight = min(_LONGEST_WAIT * usual_ns / sample.period, 1)
         waited, stepped = (grown(sums, known.size, 0) for sums in (self.waited_ns, self.stepped_ns))
         self.waited_ns = _MEMORY * waited + weight * np.where(known, sample.input, 0)

@@ -45,10 +45,10 @@ class RunProfile(JobDetector):
         if step.sample.duration >= LONG_STEP * context.detector(StepTimeDetector).step_ns:
             return
         if context.compared.excess.size:
-            values = np.stack([step.own.actual, context.compared.excess])
+            values = np.array([step.own.actual, context.compared.excess])
             known = np.isfinite(values)
             self.rank_sums = grown(self.rank_sums, values.shape[1], 0)
-            self.rank_sums += np.stack([np.where(known, values, 0), known])
+            self.rank_sums += np.array([np.where(known, values, 0), known])
         for stack, samples in self._by_step.get(step.sample.step, ()):
             function = _function_of(stack)
             if function in self.samples or len(self.samples) < _MOST_FUNCTIONS:

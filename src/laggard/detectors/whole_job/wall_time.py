@@ -7,7 +7,7 @@ import polars as pl
 
 from laggard.detectors.context import Context
 from laggard.detectors.contract import ClosedSteps, JobDetector, Step
-from laggard.detectors.stats.arrays import Floats, floats, grown, mean, median, no_floats
+from laggard.detectors.stats.arrays import Floats, floats, grown, mean, median, median_of_list, no_floats
 from laggard.detectors.whatif.steps import LONG_STEP
 from laggard.detectors.whole_job.imbalance import ImbalanceDetector
 from laggard.detectors.whole_job.input_bound import InputBoundDetector
@@ -68,7 +68,7 @@ class WallTimeDetector(JobDetector):
         seconds, phase = sample.period / 1e9, context.detector(StepPartsDetector).phase(sample.step)
         end_s = None if sample.end_ns is None else sample.end_ns / 1e9
         count = 1 if self.last_step is None else max(sample.step - self.last_step, 1)
-        usual = median(np.array(self.usual_s))
+        usual = median_of_list(self.usual_s)
         elapsed_s = np.nan if end_s is None or self.last_end_s is None else end_s - self.last_end_s
         # The clock shows what steps with no rows took, unless it leaves no room for them, as in a trace.
         if count > 1 and elapsed_s - seconds > usual / 2:
@@ -84,12 +84,12 @@ class WallTimeDetector(JobDetector):
         if phase is None and sample.step - self.first_step < _WARM_UP_STEPS:
             phase = "warmup"
 
-        without_input = seconds - np.nan_to_num(mean(sample.input)) / 1e9
+        without_input = seconds - max(0.0, mean(sample.input)) / 1e9
         if phase not in (None, "train") or without_input >= LONG_STEP * usual:
             self._hold(HeldStep(phase, seconds, count))
             return
         self.usual_s = [*self.usual_s[1 - _USUAL_STEPS :], seconds]
-        self._settle(median(np.array(self.usual_s)))
+        self._settle(median_of_list(self.usual_s))
         self.stepping_s += seconds * count
 
     def _hold(self, step: HeldStep) -> None:
@@ -129,7 +129,7 @@ class WallTimeDetector(JobDetector):
             saved_at_s=self.saved_at_s,
             held=self.held,
         )
-        now._settle(median(np.array(self.usual_s or [one.seconds for one in self.held[-1:]])))
+        now._settle(median_of_list(self.usual_s or [one.seconds for one in self.held[-1:]]))
         lost = now.paused
 
         slowed = {
