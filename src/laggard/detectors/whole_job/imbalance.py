@@ -88,7 +88,9 @@ class ImbalanceDetector(JobDetector):
         load = StepLoad(
             step=sample.step,
             step_ns=step_ns,
-            stage_factor=stages[heaviest] / median(np.sort(stages[np.isfinite(stages)])[:-1]) if comparable else np.nan,
+            stage_factor=stages[heaviest] / median(np.sort(stages[np.isfinite(stages)])[:-1])
+            if comparable
+            else np.nan,
             stage_rank=int((layout.role == heaviest).argmax()),
             uneven_ns=0.0 if paused[worst] else float(over[worst]),
             uneven_factor=float(actual[worst] / usual[worst]) if is_known else 1.0,

@@ -13,6 +13,7 @@ from laggard.ingest import read_logs
 from laggard.ingest.live.rows import LiveRows
 from laggard.kafka.broker import Broker, held_offsets, read_to_end
 from laggard.kafka.telemetry import decode
+from laggard.schema.errors import LaggardError
 from laggard.schema.tables import Batch
 from laggard.schema.wording import counted
 from laggard.service.doctor.checks import Check, DoctorReport, RollCall
@@ -37,6 +38,15 @@ def examine_files(paths: Sequence[Path], nodelist: str | None) -> DoctorReport:
         Check("problem", "input", f"Skipped {file.path}: {file.reason}") for file in report.skipped_files
     ]
     return DoctorReport(roll.checks(nodelist) + checks + _rejected(report.rejected_rows, report.notes))
+
+
+def examine_followed(folder: Path, nodelist: str | None) -> DoctorReport:
+    """A server's folder may hold nothing yet. That is a finding about the rollout, and no bad input."""
+    silence = RollCall().checks(nodelist)
+    try:
+        return examine_files([folder], nodelist)
+    except LaggardError as error:
+        return DoctorReport([*silence, Check("unknown", "input", " ".join(str(error).split()))])
 
 
 def examine_topic(broker: Broker, nodelist: str | None, store: Store | None = None) -> DoctorReport:

@@ -5,7 +5,7 @@ from pathlib import Path
 from laggard.kafka.broker import Broker
 from laggard.pipeline import load_model
 from laggard.service.context import Service
-from laggard.service.doctor.collect import examine_files, examine_topic
+from laggard.service.doctor.collect import examine_followed, examine_topic
 from laggard.service.managed.server_side import emulator_task
 from laggard.service.server.folder_feed import FolderFeed
 from laggard.service.server.kafka_feed import results_task
@@ -29,6 +29,6 @@ def kafka_feed(
 
 
 def folder_feed(service: Service, folder: Path, model: Path | None, until_idle_s: float | None) -> list[Task]:
-    service.examine = lambda nodelist: examine_files([folder], nodelist)
+    service.examine = lambda nodelist: examine_followed(folder, nodelist)
     loaded = load_model(model)
     return [FolderFeed(folder, service, loaded, until_idle_s).run, learning_task(service, loaded)]
