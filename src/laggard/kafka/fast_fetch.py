@@ -58,8 +58,11 @@ class _PartitionRecords(Fetcher.PartitionRecords):  # type: ignore[misc]
             for _ in range(count):
                 size, at = decode_varint(data, at)
                 record_end = at + size
-                delta_ms, at = decode_varint(data, at + 1)
-                delta, at = decode_varint(data, at)
+                if data[at + 1] or data[at + 2]:
+                    delta_ms, at = decode_varint(data, at + 1)
+                    delta, at = decode_varint(data, at)
+                else:  # The first record of a batch, and mostly its only one.
+                    delta_ms, delta, at = 0, 0, at + 3
                 key_size, at = decode_varint(data, at)
                 key = None if key_size < 0 else data[at : (at := at + key_size)]
                 size, at = decode_varint(data, at)

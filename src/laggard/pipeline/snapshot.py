@@ -72,13 +72,18 @@ def _encode(value: Any, data: io.BytesIO) -> Any:
         fields = {name: _encode(getattr(value, name), data) for name in _saved_fields(kind)}
         return {"class": _TAGS[kind], "fields": fields}
     if isinstance(value, dict):
-        return {"items": [[_encode(key, data), _encode(item, data)] for key, item in value.items()]}
+        keys, items = _encode_each(list(value), data), _encode_each(list(value.values()), data)
+        return {"items": list(zip(keys, items, strict=True))}
     if not isinstance(value, list):
         return value
-    if all(type(item) is str for item in value) and sum(map(len, value)) >= _LONG_TEXT:
+    if set(map(type, value)) == {str} and sum(map(len, value)) >= _LONG_TEXT:
         size, packed = _compressed_json(tuple(value))
         return {"json": _append(data, packed), "bytes": size}
-    return [_encode(item, data) for item in value]
+    return _encode_each(value, data)
+
+
+def _encode_each(values: list[Any], data: io.BytesIO) -> list[Any]:
+    return values if _SCALARS.issuperset(map(type, values)) else [_encode(item, data) for item in values]
 
 
 @cache
