@@ -67,7 +67,7 @@ def _encode(value: Any, data: io.BytesIO) -> Any:
     if isinstance(value, np.ndarray):
         return {"array": _append(data, value.tobytes()), "dtype": value.dtype.str, "shape": value.shape}
     if isinstance(value, pl.DataFrame):
-        return {"frame": _append(data, value.write_ipc(None).getvalue())}
+        return {"frame": _append(data, value.write_ipc_stream(None).getvalue())}
     if dataclasses.is_dataclass(value):
         fields = {name: _encode(getattr(value, name), data) for name in _saved_fields(kind)}
         return {"class": _TAGS[kind], "fields": fields}
@@ -110,8 +110,9 @@ def _decode(value: Any, archive: zipfile.ZipFile, data: bytes) -> Any:
     if not isinstance(value, dict):
         return value
     if "frame" in value:
-        place = value["frame"]
-        return pl.read_ipc(archive.read(place) if isinstance(place, str) else data[slice(*place)])
+        if isinstance(place := value["frame"], str):
+            return pl.read_ipc(archive.read(place))
+        return pl.read_ipc_stream(data[slice(*place)])
     if "array" in value:
         if isinstance(place := value["array"], str):
             raw = pl.read_ipc(archive.read(place))["bytes"].to_numpy().tobytes()

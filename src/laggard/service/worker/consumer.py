@@ -32,9 +32,12 @@ from laggard.service.worker.turns import Turns
 
 log = logging.getLogger(__name__)
 
-# Decoding has a fixed cost, so messages are gathered for at least this long.
-_GATHER_S = 0.25
+# Decoding has a fixed cost, so a round lasts at least this long.
+_ROUND_S = 0.25
 _GATHER_BYTES = 64 << 20
+# A fetch this large has probably left messages behind.
+_FULL_FETCH_BYTES = 4 << 20
+_FETCH_WAIT_MS = 100
 _POLL_ENDS_EVERY_S = 1.0
 _JOIN_POLL_MS = 500
 
@@ -47,7 +50,7 @@ def worker_task(broker: Broker, topics: Topics, config: Config, model: Model | N
             session_timeout_ms=timeout_ms,
             heartbeat_interval_ms=min(1000, timeout_ms // 3),
             partition_assignment_strategy=[StickyPartitionAssignor],
-            fetch_max_wait_ms=100,
+            fetch_max_wait_ms=_FETCH_WAIT_MS,
             fetch_min_bytes=1 << 20,
         )
         try:
@@ -127,7 +130,7 @@ class Worker:
 
     def _give_turns(self) -> None:
         owners = {job: owned for owned in self._owned.values() for job in owned.inboxes}
-        self._next_round_s = time.monotonic() + self._turns.round_s(len(owners))
+        self._next_round_s = time.monotonic() + max(_ROUND_S, self._turns.round_s(len(owners)))
         for job in self._turns.due({job: owned.inboxes[job] for job, owned in owners.items()}):
             owners[job].run(job)
         for owned in self._owned.values():
@@ -148,16 +151,20 @@ class Worker:
         self._take_assignment()
 
     def _gather(self) -> dict[int, list[Record]]:
+        """Until the next round is due. The first fetch was made before the last round, so there are two."""
         gathered: dict[int, list[Record]] = defaultdict(list)
-        size, deadline = 0, max(time.monotonic() + _GATHER_S, self._next_round_s)
-        while size < _GATHER_BYTES and (left_s := deadline - time.monotonic()) > 0:
-            polled = self._consumer.poll(left_s * 1000)
+        sizes: list[int] = []
+        while sum(sizes) < _GATHER_BYTES:
+            left_s = self._next_round_s - time.monotonic()
+            if left_s <= 0 and len(sizes) > 1 and sizes[-1] < _FULL_FETCH_BYTES:
+                break
+            polled = self._consumer.poll(max(left_s * 1000, 2 * _FETCH_WAIT_MS))
             if self._rebalances.joining or self._rebalances.assignments:
                 return {}  # What was gathered is read again, by whoever then has the partition.
             for part, records in polled.items():
                 if part.partition in self._owned:
                     gathered[part.partition] += records
-                    size += sum(record.serialized_value_size for record in records)
+            sizes.append(sum(one.serialized_value_size for records in polled.values() for one in records))
         return gathered
 
     def _take_assignment(self) -> None:

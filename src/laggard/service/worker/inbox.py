@@ -1,7 +1,6 @@
 """Rows that have been read, and wait for their job's turn at the detectors."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -20,7 +19,7 @@ SAMPLE_TABLES = ("gpus", "nics")
 class Inbox:
     """One job's. Times are on the monotonic clock, and decide only when its turn comes."""
 
-    batches: list[Batch] = field(default_factory=list)
+    tables: dict[str, pl.DataFrame] = field(default_factory=dict)
     rows: int = 0
     since_s: float = 0.0
     """When the oldest of these rows was read."""
@@ -35,12 +34,12 @@ class Inbox:
 
     @property
     def shows_life(self) -> bool:
-        return any(batch.table not in SAMPLE_TABLES for batch in self.batches)
+        return any(table not in SAMPLE_TABLES for table in self.tables)
 
     def add(self, batch: Batch) -> None:
-        if not self.batches:
+        if not self.tables:
             self.since_s = time.monotonic()
-        self.batches.append(batch)
+        _append(self.tables, batch.table, batch.rows)
         self.rows += batch.rows.height
         if batch.table == "steps":
             self.stepped_s, self.urgent = time.monotonic(), self.urgent or self.stands
@@ -52,9 +51,9 @@ class Inbox:
     def take(self) -> list[Batch]:
         """As if all had come in one poll."""
         live = LiveRows()
-        for table, rows in _by_table(self.batches).items():
+        for table, rows in _compacted(self.tables).items():
             live.add(table, Conformed(rows, []))
-        self.batches, self.rows, self.urgent = [], 0, False
+        self.tables, self.rows, self.urgent = {}, 0, False
         return live.batches()
 
 
@@ -63,7 +62,12 @@ def has_xid(gpus: pl.DataFrame) -> bool:
 
 
 def dump_inboxes(inboxes: Iterable[Inbox]) -> bytes:
-    return snapshot.dump(_by_table(batch for inbox in inboxes for batch in inbox.batches))
+    tables: dict[str, pl.DataFrame] = {}
+    for inbox in inboxes:
+        inbox.tables = _compacted(inbox.tables)  # So that the next checkpoint finds few pieces.
+        for table, rows in inbox.tables.items():
+            _append(tables, table, rows)
+    return snapshot.dump(_compacted(tables))
 
 
 def load_inboxes(data: bytes) -> Iterator[Batch]:
@@ -71,9 +75,13 @@ def load_inboxes(data: bytes) -> Iterator[Batch]:
         yield Batch(table, TABLES[table].frame(rows))
 
 
-def _by_table(batches: Iterable[Batch]) -> dict[str, pl.DataFrame]:
-    frames = defaultdict(list)
-    for batch in batches:
-        frames[batch.table].append(batch.rows)
+def _append(tables: dict[str, pl.DataFrame], table: str, rows: pl.DataFrame) -> None:
+    if table in tables:
+        tables[table].vstack(rows, in_place=True)
+    else:
+        tables[table] = rows.clone()
+
+
+def _compacted(tables: dict[str, pl.DataFrame]) -> dict[str, pl.DataFrame]:
     # A fixed order, because the order of arrival differs when messages are read again.
-    return {table: pl.concat(frames[table], rechunk=True) for table in TABLES if table in frames}
+    return {table: tables[table].rechunk() for table in TABLES if table in tables}
