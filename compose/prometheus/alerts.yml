@@ -37,6 +37,11 @@ groups:
         for: 5m
         labels: {severity: ticket}
         annotations: {summary: "Verdicts are late; add a worker"}
+      - alert: LaggardCannotSendAlerts
+        expr: laggard_alerts_undelivered > 0
+        for: 5m
+        labels: {severity: ticket}
+        annotations: {summary: "A destination of [[alerts]] accepts no messages; see the server's log"}
       - alert: TelemetryStale
         expr: laggard_data_age_seconds > 300
         labels: {severity: ticket}

@@ -10,7 +10,7 @@ from laggard.schema.node_health import Order
 from laggard.schema.results import Results
 from laggard.service.alerts.sending import destinations
 from laggard.service.alerts.task import Channel, alerts_task
-from laggard.service.alerts.tracker import DAY_S, SETTLE_S
+from laggard.service.alerts.tracker import DAY_S, RELAPSE_S, SETTLE_S
 from laggard.service.context import Service
 from laggard.service.freshness import FeedStatus
 from laggard.store import Store, stream
@@ -95,7 +95,11 @@ def test_a_slowdown_is_told_once_with_all_that_a_person_needs_and_then_ended(des
     d.restart()
     assert d.settles() == []
     d.find("b", incident="a", status="resolved", last_step=300)
-    ((level, title),) = d.settles()
+    assert d.settles() == []
+    d.find("relapse")
+    assert d.hears(RELAPSE_S) == []
+    d.find("relapse", status="resolved", last_step=300)
+    ((level, title),) = d.hears() + d.hears(RELAPSE_S)
     assert (level, title[:21]) == ("success", "Ended: Job llm slowed") and "steps 118 to 300" in d.said
     d.restart()
     assert d.settles() == []
@@ -109,6 +113,7 @@ def test_a_second_slow_node_is_an_incident_but_a_better_explanation_is_not(desk)
     assert d.hears() == []
     d.find("a")
     assert d.settles() == []
+    d.find("a", status="resolved")
     d.find("b", nodes=["gpu-007"], ranks=[56])
     assert d.hears() == [("warning", "Job llm slowed 1.21x: gpu-007 (rank 56)")]
     d.find("b", of_job={"ended": True, "end_reason": "time_limit"})
@@ -191,6 +196,7 @@ def test_filters(desk):
     d.find("other job", job="dev")
     d.find("cheap", job="prod-1", job_slowdown=1.02)
     d.find("only a suspect", job="prod-1", nodes=[], ranks=[], suspects=["gpu-041"])
+    d.find("heavy stage", job="prod-1", kind="stage_imbalance")
     d.find("gap", job="prod-1", kind="data_gap")
     d.find("short", job="prod-2", started_at=began(20), **STALL)
     d.find("unwanted", job="dev", started_at=began(90), **STALL)

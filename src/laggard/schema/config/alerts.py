@@ -20,7 +20,7 @@ class AlertRoute(Settings):
     jobs: tuple[str, ...] = Field(default=("*",), min_length=1)
     """Shell patterns for the job's name."""
     kinds: tuple[Kind, ...] | None = Field(default=None, min_length=1)
-    """By default, those that stop or slow a job."""
+    """By default, the faults that stop or slow a job."""
     # From here on the detectors ask for a restart at the next checkpoint.
     min_slowdown: float = Field(default=1.05, ge=1)
     # A stall is already several step times long. Set this above your checkpoints' length to pass over them.

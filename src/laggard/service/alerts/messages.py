@@ -39,7 +39,9 @@ class Composer:
             "Blamed": wording.listed(nodes),
             "Suspects": wording.listed(sorted({name for finding in findings for name in finding.suspects})),
             "Cost": "; ".join(
-                filter(None, [idle and f"{wording.counted(idle, 'rank')} stopped", wording.cost(findings)])
+                filter(
+                    None, [f"{wording.counted(idle, 'rank')} stopped" if idle else "", wording.cost(findings)]
+                )
             ),
             "When": wording.period(lead),
             "Do": " ".join(filter(None, [wording.next_step(findings, job), lead.evidence.advice])),
@@ -59,7 +61,8 @@ class Composer:
 def headline(findings: Sequence[Finding], died: bool = False) -> str:
     """`Job llm hung: node5 (rank 41)`."""
     lead = findings[0]
-    verbs = {"stall": "stalled", "rank_crash": "failed", "collective_mismatch": f"has {wording.title(lead)}"}
+    mismatch = f"{'died of' if died else 'has'} {wording.title(lead)}"
+    verbs = {"stall": "stalled", "rank_crash": "failed", "collective_mismatch": mismatch}
     verb = verbs.get(lead.kind) or {STOPPED: "hung", SLOWED: "slowed"}.get(topic_of(lead))
     if verb == "slowed" and (slowdown := max(finding.job_slowdown or 0 for finding in findings)):
         verb = f"slowed {slowdown:.2f}x"

@@ -9,6 +9,8 @@ from laggard.schema.kinds import KINDS
 
 STOPPED, SLOWED = "stopped", "slowed"
 _NOTICES = ("hardware_warning", "user_alarm", "data_gap")
+# These are how a job runs, and nobody on call can change that.
+_ON_REQUEST = (*_NOTICES, "stage_imbalance", "work_imbalance", "pauses")
 
 
 def topic_of(finding: Finding) -> str:
@@ -19,7 +21,7 @@ def topic_of(finding: Finding) -> str:
 
 
 def wants(route: AlertRoute, finding: Finding) -> bool:
-    is_asked_for = finding.kind in route.kinds if route.kinds else finding.kind not in _NOTICES
+    is_asked_for = finding.kind in route.kinds if route.kinds else finding.kind not in _ON_REQUEST
     if not (is_asked_for and any(fnmatchcase(finding.job, pattern) for pattern in route.jobs)):
         return False
     if finding.kind == "stall" and finding.started_at:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from urllib.parse import parse_qs, urlencode
 
 from laggard.schema.alerts import Letter
@@ -54,7 +55,7 @@ def send(destination: Destination, letter: Letter, folder: Path | None = None) -
 
     url, parameters = destination.url, {}
     given = {name.lower() for name in parse_qs(url.partition("?")[2])}
-    arguments = apprise_service(url).template_args
+    arguments: dict[str, Any] = apprise_service(url).template_args
     key = next((name for name in _KEY_PARAMETERS if name in arguments), None)
     if key and "map" in arguments.get("action", {}).get("values", ()):
         parameters = {"action": "map", key: letter.key}

@@ -17,7 +17,7 @@ from laggard.schema.findings import Finding, JobSummary
 from laggard.schema.incidents import by_incident, urgency
 from laggard.schema.kinds import KINDS
 from laggard.service.alerts.messages import Composer, headline
-from laggard.service.alerts.routing import STOPPED, topic_of, wants
+from laggard.service.alerts.routing import SLOWED, STOPPED, topic_of, wants
 from laggard.service.context import Service
 from laggard.store import alerts
 
@@ -29,6 +29,8 @@ _KEPT_S = 7 * DAY_S
 _OVERLAP_S = 60
 # A finding and the one that replaces it may be stored a moment apart.
 SETTLE_S = 3.0
+# A fault that comes and goes is one incident.
+RELAPSE_S = 120.0
 # What happened this long before a destination was configured is still news to it.
 _RECENT_S = 600
 # Old dates that arrive live come from an emulator or a wrong clock, but may also be a whole archive.
@@ -77,7 +79,7 @@ class Tracker:
                 for alert in own:
                     if alert.state != "closed" or run.ending:
                         self._take_in(alert, findings, wanted, own)
-                    self._follow(alert, findings, run, 0 if is_last else SETTLE_S)
+                    self._follow(alert, findings, run, is_last)
                 told = {one for alert in own for one in alert.findings}
                 for incident in _incidents([one for one in wanted if one.id not in told]):
                     if run.ending and not _stopped_it(incident, run):
@@ -140,15 +142,19 @@ class Tracker:
         told = {one for each in own for one in each.findings}
         members = [findings[one] for one in alert.findings if one in findings]
         incidents = {one.incident or one.id for one in members}
-        is_vacant = alert.state == "open" and not any(one.status == "open" or one.review for one in members)
+        is_vacant = alert.state == "open" and not any(
+            one.status == "open" or one.review == "wrong" for one in members
+        )
+        ranks = {rank for one in members for rank in one.ranks}
         for one in findings.values():
             if one.status != "open" or one.id in told or topic_of(one) != alert.topic:
                 continue
+            succeeds = is_vacant and one in wanted and (not ranks or not ranks.isdisjoint(one.ranks))
             # A job stops only once at a time, but it can be slow for several reasons.
-            if alert.topic == STOPPED or one.incident in incidents or (is_vacant and one in wanted):
+            if alert.topic == STOPPED or one.incident in incidents or succeeds:
                 alert.findings.append(one.id)
 
-    def _follow(self, alert: Alert, findings: dict[str, Finding], run: _Run, settle_s: float) -> None:
+    def _follow(self, alert: Alert, findings: dict[str, Finding], run: _Run, is_last: bool) -> None:
         members = [findings[one] for one in alert.findings if one in findings]
         standing = _ordered([one for one in members if one.status == "open"])
         if standing:
@@ -162,7 +168,9 @@ class Tracker:
             self._over_since_s.pop(alert.key, None)
             return
         wrong = None if standing else next((one for one in members if one.review == "wrong"), None)
-        if not wrong and self._now_s - self._over_since_s.setdefault(alert.key, self._now_s) < settle_s:
+        over_s = self._now_s - self._over_since_s.setdefault(alert.key, self._now_s)
+        settle_s = RELAPSE_S if alert.topic == SLOWED and not run.ending else SETTLE_S
+        if over_s < settle_s and not (wrong or is_last):
             return
         self._over_since_s.pop(alert.key, None)
         if not (wrong and self._drop_unsent(alert)):
@@ -243,7 +251,7 @@ def _outcome(members: list[Finding], run: _Run) -> str:
     """Why none of an alert's findings is open any more."""
     # Whatever stopped a job is withdrawn as a stall when the job goes on, and says so.
     if went_on := [one.summary for one in members if one.kind == "stall"]:
-        return run.ending or went_on[-1]
+        return f"{went_on[-1]} {run.ending}".strip()
     if passed := [one for one in members if one.status == "resolved"]:
         return f"It has passed ({when})." if (when := wording.period(passed[-1])) else "It has passed."
     return "The finding was withdrawn: later telemetry does not bear it out."
