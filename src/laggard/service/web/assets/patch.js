@@ -4,10 +4,12 @@
 
 // What tells an element from its siblings from one refresh to the next.
 function identity(node) {
-  const link = node.matches?.("tr, li, article") && node.querySelector(".button[href], a");
-  const heading = node.matches?.("section") && node.querySelector("h2");
-  const name = link ? link.getAttribute("href") : heading ? heading.textContent : node.className;
-  return `${node.nodeName} ${name} ${node.ariaLabel ?? node.hash}`;
+  if (node.nodeType !== Node.ELEMENT_NODE) return node.nodeName;
+  const link = node.matches("tr, li, article") && node.querySelector(".button[href], a");
+  const heading = node.matches("section") && node.querySelector("h2");
+  const chart = node.matches(".plot") && node.firstElementChild;
+  // Any further class is a state, such as a badge's tone.
+  return `${node.nodeName} ${link ? link.hash : heading ? heading.textContent : chart ? chart.ariaLabel : node.classList[0]}`;
 }
 
 const inUse = (node) => node.contains(document.activeElement) || node.contains(getSelection().anchorNode);
@@ -21,8 +23,8 @@ function patchChildren(parent, fresh) {
   const kept = wanted.map((node) => alike.get(identity(node))?.pop());
   for (const node of kept) unused.delete(node);
   const children = wanted.map((node, at) => {
-    // These are the same whatever their heading or their tone now is.
-    const old = kept[at] ?? (node.matches?.("section, span") && [...unused].find((one) => one.nodeName === node.nodeName));
+    // A heading may hold a figure, which changes.
+    const old = kept[at] ?? (node.nodeName === "SECTION" && [...unused].find((one) => one.nodeName === "SECTION"));
     if (!old) return node;
     unused.delete(old);
     patch(old, node);
