@@ -9,13 +9,15 @@ from laggard.schema.config.policy import PolicyConfig
 from laggard.schema.findings import Cell, Counter, Evidence, Finding, JobSummary, Series, Wait
 from laggard.schema.node_health import Order
 from laggard.schema.results import RESULT_TABLES, Results
+from laggard.schema.time_use import LostTime, TimeAccount
 from laggard.service.node_health.loop import HealthLoop
 from laggard.sim import Scenario
 from laggard.store import Store
 from laggard.store.evaluations import write_evaluation
 from laggard.store.results import note_nodes
 
-JOB = "<script>"
+JOB, ONSET = "<script>", 25
+BUSY_JOBS = [*(f"run-{n:03}" for n in range(109)), "Über_50%", "deadlock", "bug"]
 # Would end the embedded data, an attribute of either kind, or make a link in a chart.
 MARKUP = """</script><!--<img src=x>'"<a href="#">b</a>&amp;"""
 
@@ -35,11 +37,16 @@ def rows(table, name, **columns):
 
 
 def small_cluster(folder):
-    """A job called `<script>` with a hot GPU, from the real pipeline; and one with markup in every name."""
-    faults = [{"kind": "heat", "node": "node2", "factor": 1.5, "start": 25}]
-    scenario = Scenario.of(
-        {"steps": 60, "cluster": {"nodes": 4}, "jobs": [{"name": JOB, "tp": 2}], "faults": faults}
-    )
+    """From the real pipeline, a job called `<script>` with a hot GPU and one whose NIC goes down.
+
+    A third has markup in every name.
+    """
+    faults = [
+        {"kind": "heat", "job": JOB, "node": "node2", "factor": 1.5, "start": ONSET},
+        {"kind": "network_hang", "job": "stuck", "node": "node5", "start": 20},
+    ]
+    jobs = [{"name": JOB, "tp": 2, "nodes": 4}, {"name": "stuck", "tp": 4, "pp": 2, "nodes": 4}]
+    scenario = Scenario.of({"steps": 110, "cluster": {"nodes": 8}, "jobs": jobs, "faults": faults})
     db = folder / "small.duckdb"
     diagnose([run_scenario(scenario, folder / "recording").path], db=db)
     flows = pl.DataFrame(
@@ -60,6 +67,32 @@ def small_cluster(folder):
             {"suite": MARKUP, "emulated": True, **counts, "detectors": [detector, blind]},
             pl.DataFrame(),
         )
+    return db
+
+
+def busy_cluster(folder):
+    """A job a day from 2026-01-01, all stored at once. 32 ran on gpu-0, and the last on 200 nodes."""
+    days = {name: 1_767_225_600 + 86400 * day for day, name in enumerate(BUSY_JOBS)}
+    spent = {"training": 60, "lost": LostTime(), "first_step": 0, "last_step": 9, "unsaved": 0}
+    verdicts = {"bug": "failed", "deadlock": "hung", "Über_50%": "degraded"}
+    jobs = [
+        job(
+            name,
+            verdict=verdicts.get(name, "healthy"),
+            account=TimeAccount(started_s=began_s, ended_s=began_s + 60, **spent),
+        )
+        for name, began_s in days.items()
+    ]
+    findings = [
+        finding("slow", job="Über_50%", nodes=["gpu-0"], job_slowdown=1.15, action="at_checkpoint"),
+        finding("error", job="bug", kind="rank_crash", cause="software", ranks=[3]),
+        finding("mismatch", job="deadlock", kind="collective_mismatch", cause="software"),
+        finding("warm", job="bug", kind="hardware_warning", suspects=["gpu-199"], action="watch"),
+    ]
+    frames = [rows("placements", name, rank=[0], node=["gpu-0"]) for name in BUSY_JOBS[:32]]
+    frames.append(rows("placements", "bug", rank=range(200), node=[f"gpu-{n}" for n in range(1, 201)]))
+    with Store.open(db := folder / "busy.duckdb") as store:
+        store.write(Results(jobs, findings, frames))
     return db
 
 
