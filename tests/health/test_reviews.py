@@ -115,6 +115,16 @@ def test_a_node_that_a_person_holds_stays_out_and_the_answer_says_so(bench):
     assert b.out() == ["n5"]
 
 
+def test_a_node_that_has_since_failed_its_sweep_stays_out_and_keeps_that_label(bench):
+    b = bench()
+    b.sweeps_show("n5", slow=True)
+    found = b.report("n5")
+    b.until(lambda: b.fleet.nodes and b.node("n5").sweep == "fail")
+    assert "failed its sweep" in b.say("wrong", finding=found.id)[-1].reason
+    assert b.out() == ["n5"]
+    assert b.store.query("SELECT healthy FROM labels WHERE node = 'n5'").rows() == [(False,)]
+
+
 def test_what_cannot_be_reviewed_is_refused_and_a_dry_run_changes_nothing(bench):
     b = bench()
     found, over = b.report("n5"), b.report("n6", status="resolved")

@@ -50,6 +50,7 @@ def _mark_wrong(draft: Draft, order: Order, incident: Sequence[Finding], live: S
         draft.decision.labels += [
             Label(name, True, "operator", order.reason, draft.now_s, finding.id)
             for name in _labelled(finding)
+            if draft.node(name).sweep != "fail"  # A measurement outweighs an opinion.
         ]
     withdrawals.undo(draft, [*wrong, *others])
     _cancel_restart(draft, wrong[0], others)

@@ -47,7 +47,7 @@ def own_token(db: Path) -> tuple[str, Path]:
 @contextmanager
 def advertised(db: Path, listener: socket.socket, token_file: Path | None) -> Iterator[None]:
     host, port = listener.getsockname()[:2]
-    address = Address(socket.gethostname(), host, port, token_file and str(token_file.absolute()))
+    address = Address(socket.gethostname(), host, port, str(token_file.absolute()) if token_file else None)
     path = _beside(db, "server")
     with _publish(path, json.dumps(asdict(address)), 0o644):
         try:

@@ -92,8 +92,10 @@ def unknown_node(store: Database, name: str) -> str:
     # A domain or a capital letter is as likely a slip as a wrong digit.
     by_host = {one.lower().partition(".")[0]: one for one in sorted(known)}
     host = name.strip().lower().partition(".")[0][:_LONGEST_HOST]
-    close = [host] if host in by_host else difflib.get_close_matches(host, by_host, _SUGGESTIONS)
-    meant = " or ".join(by_host[one] for one in close)
+    close = difflib.get_close_matches(host, by_host, _SUGGESTIONS)
+    # A cluster's names are all much alike, so only the best are worth showing.
+    likeness = {one: difflib.SequenceMatcher(None, one, host).ratio() for one in close}
+    meant = " or ".join(by_host[one] for one in sorted(close) if likeness[one] == likeness[close[0]])
     hint = f"did you mean {meant}?" if close else "`laggard nodes --all` lists the nodes"
     return f"nothing is known of a node {name!r}; {hint}"
 

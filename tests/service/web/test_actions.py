@@ -144,7 +144,7 @@ def test_a_finding_is_acknowledged_marked_wrong_and_restored(browser, acting):  
             expect(main.locator(".badge", has_text="Marked wrong")).to_be_visible()
             expect(main).to_contain_text("UTC: a profiler ran")
         send(dialog := press(page, "Undo: it was right"))
-        finish(dialog, "again as the detectors report")
+        finish(dialog, "back as the detectors left it")
         expect(main.locator("article")).to_contain_text("Act now")
         assert alerts() == (True, True)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from laggard.schema.config.policy import PolicyConfig
 from laggard.schema.node_health import Entry, Node, Order, OrderAnswer
 from laggard.schema.queries import NotFoundError
-from laggard.schema.wording import counted, listed
+from laggard.schema.wording import listed
 from laggard.service.node_health.loop import HealthLoop
 from laggard.store import Store, health
 
@@ -52,13 +52,13 @@ def _sentences(
 
 def _of_review(order: Order, entries: list[Entry]) -> Iterator[str]:
     ids = {one.finding for one in entries if one.event in ("acknowledged", "marked_wrong", "undone")}
-    findings = "The finding is" if len(ids) == 1 else f"{counted(len(ids), 'finding')} are"
+    findings, them = ("The finding is", "it") if len(ids) == 1 else (f"{len(ids):,} findings are", "them")
     if order.verb == "acknowledge":
         yield f"{order.who} has this incident. It stays open, and the policy goes on as before."
     elif order.verb == "undo":
-        yield f"{findings} again as the detectors report. If open and recent, the policy acts on that."
+        yield f"{findings} back as the detectors left {them}, and the policy may act on {them}."
     else:
-        yield f"{findings} marked wrong: no more alerts, drains or restarts come of that."
+        yield f"{findings} marked wrong. Nothing more is alerted, drained or restarted for {them}."
         if any(one.event == "cancelled" and one.job for one in entries):
             yield "The job's restart is cancelled."
 
