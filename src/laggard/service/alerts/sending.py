@@ -21,7 +21,7 @@ _KEY_PARAMETERS = ("dedup", "entity_id", "alias")
 _STARTS_MARKUP = re.compile(r"@(?=[\w&])|<(?=[!#]|\w+:)|\](?=\()")
 _ZERO_WIDTH_SPACE = "\u200b"
 # Each service treats a title in its own way, and in mail it is a header.
-_UNSAFE_IN_TITLE = re.compile(r"[^\w .,:;()/+=%'-]")
+_UNSAFE_IN_TITLE = re.compile(r"[^\w .,:;()/+=%'>-]")
 _LONGEST_TITLE = 120
 
 

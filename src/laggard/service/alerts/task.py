@@ -10,7 +10,7 @@ from dataclasses import asdict
 from laggard.schema.alerts import Ledger
 from laggard.schema.errors import LaggardError
 from laggard.service.alerts.sending import Destination, destinations, send
-from laggard.service.alerts.tracker import DAY_S, Tracker
+from laggard.service.alerts.tracker import DAY_S, AlertTracker
 from laggard.service.context import Service
 from laggard.service.tasks import Task, every
 from laggard.store import alerts
@@ -36,7 +36,7 @@ class Channel:
         stored = alerts.read_ledger(service.store, destination.id)
         self._saved = asdict(stored) if stored else None
         self._ledger = stored or Ledger(clock())
-        self._tracker = Tracker(service, self._ledger, clock())
+        self._tracker = AlertTracker(service, self._ledger, clock())
         self._wait_s, self._retry_s = 0.0, 0.0
 
     def tick(self, is_last: bool = False) -> None:

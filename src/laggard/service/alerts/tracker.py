@@ -49,7 +49,7 @@ class _Run:
     died: bool
 
 
-class Tracker:
+class AlertTracker:
     def __init__(self, service: Service, ledger: Ledger, now_s: float) -> None:
         self._service, self.ledger, self._started_s = service, ledger, now_s
         self._cursor_s = now_s - DAY_S
