@@ -18,6 +18,14 @@ def test_a_series_keeps_its_onset_however_long_the_finding_lasts():
     assert max(after - before for before, after in zip(kept.steps, kept.steps[1:], strict=False)) < 250
 
 
+def test_a_series_keeps_the_slow_steps_that_its_detector_has_forgotten():
+    log = FindingLog("llm", 0)
+    for steps, values in (([1, 2, 3], [1.0, 6.0, 6.0]), ([2, 3, 4], [None, None, 1.0])):
+        evidence = Evidence(series=Series("time per byte", "x", steps, values, [1.0] * 3))
+        log.post("slow", Finding(kind="network_slow", summary="", first_step=2, evidence=evidence), None)
+    assert log.open["slow"].evidence.series.values == [1, 6, 6, 1]
+
+
 def test_a_wait_chain_keeps_the_culprit_of_a_large_group():
     (link,) = Chains(links=[Wait("dp", [2000], list(range(1000)))]).leading_to([900])
     assert 900 in link.waits_for and len(link.waits_for) < 100

@@ -73,17 +73,19 @@ class FindingLog:
 
 def _continued(earlier: Series, latest: Series, onset: int) -> Series:
     """Detectors remember only the latest steps. This keeps the onset too, and some of those between."""
-    old = [at for at, step in enumerate(earlier.steps) if step < latest.steps[0]]
+    # A connection that has moved to another path has no values before the move.
+    start = next((at for at, value in enumerate(latest.values) if value is not None), -1)
+    old = [at for at, step in enumerate(earlier.steps) if step < latest.steps[start]]
     whole = sum(earlier.steps[at] < onset for at in old) + _POINTS_AFTER_ONSET
     # A power of two, so that a wider spacing picks among the points that a narrower one kept.
-    spacing = 1 << (max(latest.steps[0] - onset, 0) // _THINNED_POINTS).bit_length()
+    spacing = 1 << (max(latest.steps[start] - onset, 0) // _THINNED_POINTS).bit_length()
     thinned = {earlier.steps[at] // spacing: at for at in reversed(old[whole:])}
     kept = old[:whole] + sorted(thinned.values())
     return replace(
         latest,
-        steps=[earlier.steps[at] for at in kept] + latest.steps,
-        values=[earlier.values[at] for at in kept] + latest.values,
-        peers=[earlier.peers[at] for at in kept] + latest.peers,
+        steps=[earlier.steps[at] for at in kept] + latest.steps[start:],
+        values=[earlier.values[at] for at in kept] + latest.values[start:],
+        peers=[earlier.peers[at] for at in kept] + latest.peers[start:],
     )
 
 
