@@ -56,4 +56,11 @@ def with_commands(text: str) -> Markup:
         command(words) if words in _COMPLETE else Markup("Laggard's <code>{}</code> command").format(words)
         for words in parts[1::2]
     ]
+    parts[::2] = [_with_code(part) for part in parts[::2]]
+    return Markup().join(parts)
+
+
+def _with_code(text: str) -> Markup:
+    parts = re.split("`([^`]+)`", text)
+    parts[1::2] = [Markup("<code>{}</code>").format(part) for part in parts[1::2]]
     return Markup().join(parts)

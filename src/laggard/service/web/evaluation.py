@@ -14,7 +14,7 @@ from laggard.store.evaluations import latest_evaluation
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "star")
 _COLOURS = ("--peers", "--series-3", "--series-4", "--series-5", "--muted")
-_TICKS_PERCENT = (0, 1, 5, 10, 25, 50, 100)
+_TICKS_PERCENT = (0, 1, 10, 25, 50, 100)
 
 
 def evaluation(data: ViewData) -> str:

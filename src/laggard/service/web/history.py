@@ -4,9 +4,9 @@ from typing import Any
 
 from laggard.schema.node_health import Entry
 from laggard.service.web.incident_list import IncidentView, by_cost, incidents_of
-from laggard.service.web.listing import ROWS, Listing, pages_of
 from laggard.service.web.markup import render
 from laggard.service.web.node_list import NodeRow, node_rows
+from laggard.service.web.paging import ROWS, PagedList, pages_of
 from laggard.service.web.view_data import ViewData
 from laggard.store import views
 from laggard.store.health import load_fleet
@@ -55,40 +55,44 @@ def search_in_report(data: ViewData) -> str:
 
 def incident_listing(
     data: ViewData, page: int = 1, node: str | None = None, job: str | None = None, attempt: int | None = None
-) -> Listing[IncidentView]:
+) -> PagedList[IncidentView]:
     def costliest(rows: Page) -> list[IncidentView]:
         return by_cost(incidents_of(data, views.costliest_incidents(data.store, rows)))
 
     if node is None and job is None:
-        return Listing("incidents", {}, views.incident_count(data.store), costliest, page)
+        return PagedList("incidents", {}, views.incident_count(data.store), costliest, page)
     findings = views.brief_findings(data.store, job=job, node=node)
     found = by_cost(incidents_of(data, (one for one in findings if attempt in (None, one.attempt))))
     filters: dict[str, object] = {"node": node, "job": job, "attempt": attempt}
-    return Listing("incidents", filters, len(found), pages_of(found), page)
+    return PagedList("incidents", filters, len(found), pages_of(found), page)
 
 
 def job_listing(
     data: ViewData, page: int = 1, node: str | None = None, q: str | None = None, size: int = ROWS
-) -> Listing[KnownJob]:
+) -> PagedList[KnownJob]:
     store, which = data.store, JobFilter(node, q)
     total = views.job_count(store, which)
-    return Listing(
+    return PagedList(
         "jobs", {"node": node, "q": q}, total, lambda rows: views.known_jobs(store, rows, which), page, size
     )
 
 
-def change_listing(data: ViewData, page: int = 1, node: str | None = None) -> Listing[Entry]:
+def change_listing(data: ViewData, page: int = 1, node: str | None = None) -> PagedList[Entry]:
     total = views.change_count(data.store, node)
-    return Listing("changes", {"node": node}, total, lambda rows: views.changes(data.store, rows, node), page)
+    return PagedList(
+        "changes", {"node": node}, total, lambda rows: views.changes(data.store, rows, node), page
+    )
 
 
-def _node_listing(data: ViewData, page: int = 1, q: str | None = None, size: int = ROWS) -> Listing[NodeRow]:
+def _node_listing(
+    data: ViewData, page: int = 1, q: str | None = None, size: int = ROWS
+) -> PagedList[NodeRow]:
     rows = node_rows(data, load_fleet(data.store))
     found = [row for name, row in rows.items() if (q or "").lower() in name.lower()]
     # Else node1 would be lost among node10 to node199.
     found.sort(key=lambda row: (row.node.name.lower() != (q or "").lower(), row.mark == "healthy"))
-    return Listing("nodes", {"q": q}, len(found), pages_of(found), page, size)
+    return PagedList("nodes", {"q": q}, len(found), pages_of(found), page, size)
 
 
-def _render(data: ViewData, title: str, listing: Listing[Any]) -> str:
+def _render(data: ViewData, title: str, listing: PagedList[Any]) -> str:
     return render("history", data=data, title=title, listing=listing)

@@ -65,7 +65,8 @@ def incident(data: ViewData, id: str) -> str:
 
 
 def _series_chart(finding: Finding, series: Series) -> Figure:
-    names = finding.devices if len(finding.devices) == 1 else finding.nodes
+    # A link's or a switch's series is that of the connections which were slow, wherever they now go.
+    names = finding.devices if len(finding.devices) == 1 and not finding.links else finding.nodes
     own = names[0] if len(names) == 1 else rank_list(finding.ranks) if finding.ranks else "measured"
     count = finding.evidence.peer_count
     peers = f"median of {counted(count, 'peer')}" if count else "normal"

@@ -71,7 +71,7 @@ def history_chart(
         ),
         shapes=[_rule(mark, top) for mark, top in zip(marks, heights, strict=True)],
         annotations=[
-            _label(mark, top, rightwards=mark.time_s < first_s + 0.75 * (last_s - first_s))
+            _label(mark, top, (mark.time_s - first_s) / max(last_s - first_s, 1))
             for mark, top in zip(marks, heights, strict=True)
         ],
     )
@@ -101,13 +101,15 @@ def _rule(mark: _Mark, top: float) -> Figure:
     return {"type": "line", "x0": at, "x1": at, "y0": 0, "y1": top, "yref": "paper", "line": line}
 
 
-def _label(mark: _Mark, top: float, rightwards: bool) -> Figure:
+def _label(mark: _Mark, top: float, across: float) -> Figure:
+    """`across` is its share of the axis. On a phone a label is most of the chart wide."""
+    anchor, shift_px = ("left", 2) if across < 0.3 else ("center", 0) if across < 0.65 else ("right", -2)
     return {
         "text": charts.label(mark.name),
         "hovertext": "<br>".join(map(charts.label, textwrap.wrap(mark.detail, 70))) or None,
         "x": _date(mark.time_s),
-        "xanchor": "left" if rightwards else "right",
-        "xshift": 2 if rightwards else -2,
+        "xanchor": anchor,
+        "xshift": shift_px,
         "y": top,
         "yref": "paper",
         "yanchor": "top",

@@ -31,7 +31,8 @@ class NodeRow:
 
 def node_rows(data: ViewData, fleet: Fleet) -> dict[str, NodeRow]:
     """Every known node by its name, in natural order."""
-    current = [one for one in reversed(incidents_of(data, data.open_findings)) if one.current]
+    incidents = reversed(incidents_of(data, data.open_findings))
+    current = [one for one in incidents if one.current or one.just_ended]
     named = {name: one for one in current for name in one.suspect_nodes}
     named |= {name: one for one in current for name in one.nodes}
     nodes = {name: Node(name) for name in data.node_names} | fleet.nodes

@@ -12,6 +12,7 @@ _CARDS = 4
 _CURRENT_ROWS = 100
 _PAST_ROWS = 25
 _JOB_ROWS = 100
+_PAST_JOB_ROWS = 10
 _REMEDY_ROWS = 5
 
 
@@ -26,7 +27,8 @@ def overview(data: ViewData) -> str:
     # An incident that needs a person is always listed, however little it costs.
     listed = current[:_CURRENT_ROWS] + [one for one in current[_CURRENT_ROWS:] if one.needs_action]
     jobs = sorted(running, key=lambda job: VERDICTS.index(job.verdict))
-    jobs += [job for job in views.known_jobs(store, Page(_JOB_ROWS)) if not data.is_current(job)]
+    newest = views.known_jobs(store, Page(_JOB_ROWS))
+    jobs += [job for job in newest if not data.is_current(job)][:_PAST_JOB_ROWS]
     read, fleet = store.input(), load_fleet(store)
     return render(
         "overview",

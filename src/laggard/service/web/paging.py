@@ -13,7 +13,7 @@ Row = TypeVar("Row")
 
 
 @dataclass
-class Listing(Generic[Row]):
+class PagedList(Generic[Row]):
     """`view` with `filters` is the address of the whole list."""
 
     IN_REPORT: ClassVar[int] = 10
