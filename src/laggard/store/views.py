@@ -19,10 +19,11 @@ _OF_STEPS = "job = $job AND attempt = $attempt AND {0} BETWEEN $first AND $last"
 _JOBS = """(
     SELECT jobs.rowid AS row, job, attempt, heard_s, epoch(stored_at) AS stored_s,
         if(account.started_s > 1e9, account.started_s, NULL) AS began_s,
-        coalesce(began_s, epoch(try_cast(updated_at AS TIMESTAMP)), stored_s) AS dated_s,
-        attempt = max(attempt) OVER (PARTITION BY job) AS latest
+        coalesce(began_s, epoch(try_cast(updated_at AS TIMESTAMP)), stored_s) AS dated_s
     FROM jobs LEFT JOIN heard USING (job)
-)"""
+) AS chosen"""
+# Not a window function, which would sort every job that has ever run.
+_LATEST = "NOT EXISTS (FROM jobs AS later WHERE later.job = chosen.job AND later.attempt > chosen.attempt)"
 _NEWEST_FIRST = "dated_s DESC, stored_s DESC, job, attempt DESC"
 
 
@@ -48,7 +49,7 @@ class JobFilter:
     def condition(self) -> tuple[str, list[object]]:
         conditions = {
             "(job, attempt) IN (SELECT (job, attempt) FROM placements WHERE node = ?)": self.node,
-            "latest AND contains(lower(job), lower(?))": self.part,
+            f"{_LATEST} AND contains(lower(job), lower(?))": self.part,
         }
         given: dict[str, object] = {sql: value for sql, value in conditions.items() if value is not None}
         return " AND ".join(given) or "true", list(given.values())
@@ -74,7 +75,7 @@ def known_jobs(store: Database, page: Page, which: JobFilter | None = None) -> l
 
 def current_jobs(store: Database, since_s: float) -> list[KnownJob]:
     """The latest attempts of which there is news since then."""
-    return _known_jobs(store, "latest AND greatest(stored_s, heard_s) >= ?", [since_s])
+    return _known_jobs(store, f"{_LATEST} AND greatest(stored_s, heard_s) >= ?", [since_s])
 
 
 def attempts_of(store: Database, jobs: Iterable[str]) -> list[KnownJob]:
@@ -85,8 +86,8 @@ def _known_jobs(store: Database, condition: str, parameters: Parameters, cut: st
     # The narrow columns choose the rows, so that the wide ones are read only for those.
     sql = f"""
         WITH chosen AS (FROM {_JOBS} WHERE {condition} ORDER BY {_NEWEST_FIRST} {cut})
-        SELECT jobs.*, chosen.* EXCLUDE (row, job, attempt) FROM jobs JOIN chosen ON jobs.rowid = chosen.row
-        ORDER BY {_NEWEST_FIRST}
+        SELECT jobs.*, chosen.* EXCLUDE (row, job, attempt), {_LATEST} AS latest
+        FROM jobs JOIN chosen ON jobs.rowid = chosen.row ORDER BY {_NEWEST_FIRST}
     """
     return [from_plain(KnownJob, row) for row in store.rows(sql, parameters)]
 
