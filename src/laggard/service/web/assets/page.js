@@ -22,7 +22,6 @@ const address = () => location.hash.slice(1) || "overview";
 const viewOf = (where) => where.split("?")[0];
 const parameter = (where, name) => new URLSearchParams(where.split("?")[1]).get(name) ?? "";
 const clock = (date) => `${date.toISOString().slice(11, 19)} UTC`;
-const summaries = (selector) => [...main.querySelectorAll(`${selector} > summary`)];
 
 function show(where, html) {
   if (where === shown.where && html === shown.html) return;
@@ -47,15 +46,13 @@ function arrive(where, fresh) {
     if (view === "search") search.q.value = parameter(where, "q");
     main.focus({ preventScroll: true });
   }
-  place = history.state ?? { scroll: 0, open: [], choices: {} };
-  for (const summary of summaries("details")) summary.parentNode.open = place.open.includes(summary.textContent);
+  place = history.state ?? { scroll: 0, choices: {} };
   scrollTo(0, place.scroll);
 }
 
 function remember() {
   if (shown.where !== address()) return; // The next view is on its way.
   place.scroll = scrollY;
-  place.open = summaries("details[open]").map((summary) => summary.textContent);
   history.replaceState(place, "");
 }
 
@@ -129,7 +126,7 @@ addEventListener("scroll", () => {
   clearTimeout(scrolling);
   scrolling = setTimeout(remember, SCROLL_REST_MS);
 });
-for (const event of ["click", "toggle"]) addEventListener(event, remember, { capture: true });
+addEventListener("click", remember, { capture: true });
 search.addEventListener("submit", (event) => {
   event.preventDefault();
   location.hash = `search?q=${encodeURIComponent(search.q.value.trim())}`;
