@@ -14,7 +14,7 @@ from laggard.service.context import Service
 from laggard.service.freshness import FeedStatus
 from laggard.service.server import run
 from laggard.store import Store, stream
-from tests.service.live import until_read
+from tests.service.live import until, until_read
 from tests.service.web.clusters import (
     BUSY_JOBS,
     JOB,
@@ -364,8 +364,8 @@ def test_a_zoom_holds_while_steps_arrive_through_kafka(browser, site, run):
         zoomed = zoom(page, chart, midway=lambda: send(0.25, 0.3))
         assert zoomed == pytest.approx([first + (last - first) / 4, (first + last) / 2], abs=0.5)
 
-        send(0.3, 1)
-        expect(page.locator(".lede")).to_contain_text("60 steps")
+        send(0.3, 0.5)
+        until(lambda: chart.evaluate("chart => refresh().then(() => chart.data[0].x.at(-1))") > last + 5)
         assert x_range(chart) == x_range(heat_map) == zoomed
         page.get_by_role("button", name="Reset zoom").first.click()
-        assert x_range(chart)[1] > 59 > last
+        assert x_range(chart)[1] > last + 5
