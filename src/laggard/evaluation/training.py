@@ -26,20 +26,20 @@ _FOR_FAULT = (
     *("margin", "z", "unexplained_z", "own_z", "scatter_z"),
     *("host_z", "level_z", "lately_z", "bounded_z", "excess"),
     *(f"{view}_{name}" for view in ("peers", "replica") for name in ("change", "host_change", "level")),
-    *("length", "span", "slow_span", "current_run", "current_span", "longest_run"),
-    *("duty", "latest", "lately", "median", "quartile", "own_rise", "over_peers", "over_replica"),
-    *("outside_burst", "outside_burst_z", "outside_turn", "outside_turn_z"),
+    *("length", "span", "slow_span", "current_span"),
+    *("duty", "latest", "median", "quartile", "own_rise", "over_peers"),
+    *("outside_burst_z", "outside_turn_z"),
     *("tokens", "throttled", "power", "clock_rise", "heat_rise", "power_rise"),
 )
 _AGAINST_FAULT = (
     *("end_rank", "replica_far", "replica_shaped", "input_elsewhere"),
-    *("precedents", "precedent_share", "handover", "rival_16", "rival_32"),
+    *("precedents", "precedent_share", "handover", "rival_16"),
 )
 # Every training job without roles has a heavy stage, so trees would doubt any fault in such a job.
 _ONLY_IN_PATTERNS = ("knows_roles",)
 _HARMLESS_FEATURES = (
     *("z", "excess", "height", "own_z", "scatter_z", "lately_z", "bounded_z", "length", "span", "duty"),
-    *("current_run", "current_span", "chronic", "replica_shaped", "end_rank", "crowd", "input", "precedents"),
+    *("current_span", "chronic", "replica_shaped", "end_rank", "crowd", "input", "precedents"),
 )
 _CAUSE_FEATURES = ("heat", "clock", "power", "idle", "whole_node", "height")
 

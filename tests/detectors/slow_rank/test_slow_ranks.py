@@ -113,6 +113,17 @@ def test_a_fault_that_is_blamed_in_its_first_burst_is_still_said_to_come_in_burs
     assert "on average, in bursts of" in diagnose(job).only("rank_slow").summary
 
 
+@pytest.mark.parametrize("factor", [1.04, 1.2])
+def test_a_fault_late_in_a_long_job_is_blamed_as_soon_as_an_early_one(factor):
+    def delay(onset):
+        job = Job(steps=onset + 60)
+        job.own[onset:, 3] *= factor
+        (finding,) = (one for one in diagnose(job).findings if one.nodes)
+        return finding.detected_step - onset
+
+    assert delay(600) <= delay(60) + 4
+
+
 def test_a_relapse_is_a_second_episode():
     job = Job(steps=200)
     job.own[30:60, 3] *= 1.2

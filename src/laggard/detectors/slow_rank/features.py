@@ -16,7 +16,7 @@ from laggard.detectors.stats.arrays import (
     column_medians,
     zeroed,
 )
-from laggard.detectors.stats.history import COARSE, FINE, History
+from laggard.detectors.stats.history import FINE, History
 
 Features = dict[str, Floats]
 """By name, a value for each candidate."""
@@ -55,11 +55,14 @@ def _mean_where(values: Floats | Mask, chosen: Mask) -> Floats:
 
 
 def _strength(context: Context, scan: Scan, found: Candidates) -> Features:
-    """How large it is, and how far out of the noise."""
+    """How large it is, and how far out of the noise.
+
+    Nothing here may tell how old the job is: the training jobs are short, and real ones fail at any time.
+    """
     past = np.where(found.chronic, np.inf, np.maximum(found.past, 1))
     error = found.noise * np.sqrt(1 / found.length + 1 / past)
     before = np.where(found.during, np.nan, found.series)
-    level, seen = scan.peers.centre[found.ranks], scan.peers.seen[found.ranks]
+    level, seen = scan.peers.centre[found.ranks] * found.chronic, scan.peers.seen[found.ranks]
     sigma = scan.views[PEERS].sigmas(context.layout.host)[-1, FINE]
     own_noise = np.sqrt(column_means(before**2))
     return {
@@ -76,7 +79,7 @@ def _strength(context: Context, scan: Scan, found: Candidates) -> Features:
         "pooled": found.pooled.astype(float),
         "length": _log(found.length, 4, 64, 8),
         "span": _log(context.step - found.first_step + 1, 4, 128, 16),
-        "past": _log(found.past, 2, 128, 16),
+        "past": _log(found.past, 2, 32, 16),
     }
 
 
@@ -85,8 +88,6 @@ def _shape(scan: Scan, found: Candidates) -> Features:
     series, during, steps = found.series, found.during, scan.peers.latest_steps()
     slow = np.where(np.isnan(series), np.roll(series, 1, axis=0), series) > found.height / 2
     starts = slow & ~np.vstack([slow[1:], np.zeros_like(slow[:1])])
-    ages = np.arange(1, len(slow) + 1)[:, None]
-    run_lengths = ages - np.maximum.accumulate(np.where(slow, 0, ages), axis=0)
     # The current run ends, looking back, at the second step that is not slow.
     current = np.maximum(((~slow).cumsum(axis=0) < 2).sum(axis=0), 1)
     duty = (slow & during).sum(axis=0) / found.length
@@ -99,34 +100,28 @@ def _shape(scan: Scan, found: Candidates) -> Features:
     return {
         "duty": duty,
         "runs": _log(starts.sum(axis=0), 1, 16),
-        "runs_during": _log((starts & during).sum(axis=0), 1, 16),
         "intermittent": ((duty < 0.8) & (starts.sum(axis=0) >= 3)).astype(float),
-        "longest_run": _log(run_lengths.max(axis=0), 1, 64, 8),
-        "current_run": _log(current, 1, 64, 8),
         "current_span": _log(steps[0] - steps[current - 1] + 1, 1, 128, 16),
         "slow_before": (slow & ~during).sum(axis=0) / np.maximum(len(slow) - found.length, 8),
         "latest": _ratio(column_means(series[:2]), found.excess),
-        "lately": _ratio(lately, found.excess),
         "lately_z": _log(lately / found.noise, 0.2, 20),
         "median": _ratio(column_medians(inside), found.excess),
         "quartile": _ratio(lower_quartile, found.excess),
         "bounded_z": _log(bounded, 1, 16, 4),
         "slow_span": _log(slow.sum(axis=0) * gap, 4, 128, 16),
         "gap": _log(np.full(duty.size, gap), 1, 16),
-        **_without_worst("burst", found, _BURST_STEPS),
-        **_without_worst("turn", found, math.ceil(_TURN_STEPS / max(gap, 1))),
+        "outside_burst_z": _z_without_worst(found, _BURST_STEPS),
+        "outside_turn_z": _z_without_worst(found, math.ceil(_TURN_STEPS / max(gap, 1))),
     }
 
 
-def _without_worst(name: str, found: Candidates, steps: int) -> Features:
+def _z_without_worst(found: Candidates, steps: int) -> Floats:
     """What is left of the slowdown once its worst run of so many timed steps is taken out."""
     sums = np.nancumsum(np.where(found.during, found.series, 0), axis=0)
     earlier = np.vstack([np.zeros((steps, found.ranks.size)), sums])[: len(sums)]
     left, count = sums[-1] - (sums - earlier).max(axis=0), np.maximum(found.length - steps, 1)
-    return {
-        f"outside_{name}": _ratio(left / count, found.excess),
-        f"outside_{name}_z": np.arcsinh(left / np.sqrt(count) / found.noise).clip(-1, 4),
-    }
+    z: Floats = np.arcsinh(left / np.sqrt(count) / found.noise).clip(-1, 4)
+    return z
 
 
 def _compared_ranks(context: Context, ranks: Ints) -> Ints:
@@ -183,33 +178,26 @@ def _spread(context: Context, scan: Scan, found: Candidates, others: Ints) -> Fe
     scatter = MAD_TO_SIGMA * column_medians(np.where(elsewhere, np.abs(rises), np.nan).T)
     mates = known & on_host & ~itself
     over_mates = (own - _mean_where(rises, mates)) * mates.any(axis=1)
-    over_replica: Floats = np.zeros(ranks.size)
-    if REPLICA in scan.views:
-        over_replica = _rises(scan.views[REPLICA].history, found, ranks)[0].diagonal()
     crowd = alike & ~on_host
     similar = crowd & (relative < 1.6)
-    first, last = alike.argmax(axis=1), others.size - 1 - alike[:, ::-1].argmax(axis=1)
     peaks = _peaks(table)
     was_slow = (peaks >= found.height[:, None] / 2) & ~alike & ~itself
     beside = (others[:, None] == _ranks_beside(context, ranks)[:, None]).any(axis=2) & ~on_host & known
     host_rise, host_size = _mean_where(rises, on_host), on_host.sum(axis=1)
     scatter = np.fmax(scatter, scan.peers.noise / np.sqrt(found.length))
-    for steps in (16, 32):
-        # A rank that was as slow for as long, and is no more, shows what the job's habits can do.
-        rival = np.where(alike | itself, 0, _passed_rise(table, steps)).max(axis=1)
-        features[f"rival_{steps}"] = _log(rival / excess, 0.1, 3)
+    # A rank that was as slow for as long, and is no more, shows what the job's habits can do.
+    rival = np.where(alike | itself, 0, _passed_rise(table, 16)).max(axis=1)
     return features | {
+        "rival_16": _log(rival / excess, 0.1, 3),
         "beside": np.where(beside, relative, -1).max(axis=1).clip(0, 1.5),
         "host_z": _log(host_rise * np.sqrt(host_size) / scatter, 0.5, 40, 5),
         "over_peers": _ratio(own, excess),
-        "over_replica": _ratio(over_replica, excess),
         "over_host": _ratio(over_mates, excess),
         "scatter_z": _log(own / scatter, 0.5, 40, 5),
         "whole_node": _mean_where(alike, mates),
         "crowd": _mean_where(similar, elsewhere),
         "crowd_size": _log(1 + similar.sum(axis=1) / np.maximum(on_host.sum(axis=1), 1), 1, 8),
         "faster": _mean_where(relative < -0.5, elsewhere),
-        "block": (alike.sum(axis=1) >= 0.9 * (last - first + 1)).astype(float),
         "touches_end": (alike[:, 0] | alike[:, -1]).astype(float),
         "end_rank": ((ranks == 0) | (ranks == layout.size - 1)).astype(float),
         "precedents": _log(1 + was_slow.sum(axis=1) / np.maximum(alike.sum(axis=1), 1), 1, 8),
@@ -261,16 +249,10 @@ def _timers(context: Context, found: Candidates, others: Ints) -> Features:
 
 def _job(context: Context, scan: Scan, found: Candidates) -> Features:
     """How noisy and how large the job is, and what its telemetry can show."""
-    layout, view = context.layout, scan.views[PEERS]
-    sigmas, noise = view.sigmas(layout.host), scan.peers.noise
-    hosts = int(layout.host.max()) + 1
+    layout, view, noise = context.layout, scan.views[PEERS], scan.peers.noise
     about = {
         "noise": _log(noise, 0.002, 0.4, 0.02),
-        "drift": _log(sigmas[-2, FINE] / noise, 1, 6),
-        "host_drift": _log(sigmas[-2, -1] / noise, 0.3, 6),
-        "heavy_tails": _log(sigmas[0, COARSE] / sigmas[0, FINE], 1, 4),
         "replica_noise": _log(scan.views.get(REPLICA, view).history.noise / noise, 0.1, 2),
-        "ranks_per_host": _log(layout.size / hosts, 1, 8),
         "knows_roles": float(layout.knows_roles),
     }
     features = {name: np.full(found.ranks.size, value) for name, value in about.items()}
