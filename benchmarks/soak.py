@@ -3,7 +3,7 @@
 python -m benchmarks.soak [KILLS] [JOBS_AT_ONCE] [SEED]
 
 At the end each job must have the findings that its rows give with no broker and no crash, and no action may
-have been taken twice. It exits 1 if not. The default 100 kills take about 20 minutes, and SIGTERM
+have been taken twice. It exits 1 if not. The default 100 kills take up to 30 minutes, and SIGTERM
 goes to the checks early.
 """
 

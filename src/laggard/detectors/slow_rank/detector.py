@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from itertools import product
 from typing import get_args
 
 import numpy as np
@@ -165,17 +166,13 @@ class SlowRankDetector(JobDetector):
                 context.findings.withdraw(episode.key, context.now_ns)
                 continue
             context.findings.resolve(episode.key, episode.watch.last_slow_step, context.now_ns)
-            if episode.lead.standing == "fault":
-                for view in scan.views.values():
-                    for rank in episode.ranks:
-                        view.history.restart(rank, episode.watch.calm_needed)
-            elif episode.waits_for_shared_storage:
-                # Left in the history, the waits would hide a fault that begins during them or soon after.
-                for view in scan.views.values():
-                    length = np.count_nonzero(view.history.latest_steps() >= episode.first_step)
-                    for rank in episode.ranks:
-                        view.history.unlearn(rank, int(length))
-                        view.history.restart(rank, RECOVERY_STEPS)
+            for history, rank in product((view.history for view in scan.views.values()), episode.ranks):
+                if episode.lead.standing == "fault":
+                    history.restart(rank, episode.watch.calm_needed)
+                elif episode.waits_for_shared_storage:
+                    # Left in the history, the waits would hide a fault that begins during them or soon after.
+                    history.unlearn(rank, int(np.sum(history.latest_steps() >= episode.first_step)))
+                    history.restart(rank, RECOVERY_STEPS)
 
 
 def _rule_out_chores(context: Context, found: Candidates, features: Features) -> None:
