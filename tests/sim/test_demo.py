@@ -58,6 +58,8 @@ def test_the_demo_finds_its_faults_and_mends_them(cli, tmp_path, monkeypatch):
         "found"
     ] * 4
     assert said["wrongly_blamed"] == []
+    (switch,) = (one for one in said["findings"] if one["kind"] == "network_slow")
+    assert (switch["status"], switch["factor"]) == ("resolved", pytest.approx(6, rel=0.05))
     assert {"quarantined", "restarted", "replanned"} <= {entry["event"] for entry in said["log"]}
     for pace in said["paces"]:
         assert pace["last_seconds"] == pytest.approx(pace["first_seconds"], rel=0.05), pace

@@ -29,7 +29,8 @@ class Watch:
     @classmethod
     def begin(cls, history: History, shape: Shape, base: float, chronic: bool) -> "Watch":
         height, noise = shape.height, history.noise
-        line = height / 2 if shape.intermittent else min(height / 2, max(1.5 * noise, 0.02))
+        # After a large fault, noise must not pass for what is left of it.
+        line = height / 2 if shape.intermittent else min(height / 2, max(1.5 * noise, 0.02, height / 16))
         return cls(
             base=base,
             line=max(line, min(HEALTHY_MOST, 0.8 * height)) if chronic else line,
