@@ -13,6 +13,7 @@ from laggard.schema.records import latest_revisions
 from laggard.schema.tables import Batch
 
 RELEASE_1 = Path(__file__).parent / "1"
+FORMAT_2 = Path(__file__).parent / "2"
 
 _LASTING = ("job", "attempt", "kind", "status", "ranks", "first_step")
 
@@ -70,9 +71,9 @@ def kafka_records(topic):
     return records
 
 
-def unpacked_database(folder):
+def unpacked_database(folder, release=RELEASE_1):
     db = folder / "results.duckdb"
-    db.write_bytes(gzip.decompress((RELEASE_1 / "database" / "whole.duckdb.gz").read_bytes()))
+    db.write_bytes(gzip.decompress((release / "database" / "whole.duckdb.gz").read_bytes()))
     return db
 
 

@@ -1,5 +1,6 @@
-"""A database of release 1 with rows in every table."""
+"""A database of release 1 with rows in every table, and one of format 2."""
 
+import hashlib
 import json
 import shutil
 from dataclasses import asdict
@@ -8,10 +9,11 @@ import duckdb
 import pytest
 
 import laggard
-from laggard.store import Store, health, stream
+from laggard.store import Store, alerts, health, stream
 from laggard.store.evaluations import latest_evaluation
 from laggard.store.plans import read_plan
 from tests.stored.released import (
+    FORMAT_2,
     RELEASE_1,
     assert_holds,
     lasting,
@@ -42,6 +44,23 @@ def test_every_row_is_kept(store):
         rows = [list(row.values()) for row in store.rows(f"SELECT {columns} FROM {table}")]
         assert rows, table
         assert sorted(rows, key=str) == sorted(stored["rows"], key=str), table
+
+
+def digests(store, table, columns):
+    listed = ", ".join(f'"{name}"::VARCHAR AS "{name}"' for name in columns)
+    rows = sorted(json.dumps(row) for row in store.rows(f"SELECT {listed} FROM {table}"))
+    return {"rows": len(rows), "sha256": hashlib.sha256("".join(rows).encode()).hexdigest()}
+
+
+def test_format_2_keeps_every_row_and_its_json_is_read_whole(tmp_path):
+    with Store.open(unpacked_database(tmp_path, FORMAT_2)) as store:
+        for table, stored in read_json(FORMAT_2 / "database" / "tables.json").items():
+            columns = stored.pop("columns")
+            assert digests(store, table, columns) == stored, table
+        for row in store.rows("SELECT id, evidence FROM findings"):
+            assert_holds(as_json(store.finding(row["id"]).evidence), json.loads(row["evidence"]))
+        (row,) = store.rows("FROM alerts")
+        assert_holds(as_json(alerts.read_ledger(store, row["destination"])), json.loads(row["ledger"]))
 
 
 def test_findings_that_each_hold_their_incidents_whole_cost_get_shares_of_it(tmp_path):

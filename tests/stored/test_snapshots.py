@@ -1,4 +1,4 @@
-"""A job's saved state, taken in mid-run by release 1, loads whole and carries on."""
+"""A job's saved state, taken in mid-run in each format, loads whole and carries on."""
 
 import json
 import subprocess
@@ -15,10 +15,20 @@ from laggard.pipeline.upgrades import Saved
 from laggard.schema.findings import Finding
 from laggard.schema.records import from_plain
 from laggard.schema.results import Results
-from tests.stored.released import RELEASE_1, assert_holds, following_batches, lasting, latest, read_json
+from tests.stored.released import (
+    FORMAT_2,
+    RELEASE_1,
+    assert_holds,
+    following_batches,
+    lasting,
+    latest,
+    read_json,
+)
 
 CASES = sorted((RELEASE_1 / "snapshots").iterdir())
-each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+each_case = pytest.mark.parametrize(
+    "case", [*CASES, *sorted((FORMAT_2 / "snapshots").iterdir())], ids=lambda case: case.name
+)
 
 # Release 1 also reported these, and they match no injected fault. A later release need not repeat them.
 DOUBTFUL = {"no-steps": "pauses", "slow-nic-recovers": "hardware_warning"}
