@@ -104,7 +104,7 @@ def test_a_ring_enters_each_leaf_once_even_if_names_alternate(write):
 
 def test_quarantined_nodes_and_nodes_with_a_bad_link_are_skipped(cli, write):
     write("slow.toml", Path("fabric.toml").read_text(), 'slow = {"node5>leaf1" = 0.5}')
-    assert cli("node", "quarantine", "node2", "--reason", "fan").status == 0
+    assert cli("node", "quarantine", "node2", "--db", "laggard.duckdb").status == 0
     placed = cli("place", "slow.toml", "--nodes", 14, "--json").json
     assert placed["skipped"] == ["node2", "node5"] and not {"node2", "node5"} & set(placed["nodes"])
     ran = cli("place", "slow.toml", "--nodes", 15)
