@@ -125,7 +125,8 @@ class SlowRankDetector(JobDetector):
             if standing is None and if_harmless["workload"][index] >= _SURE:
                 ranks = lead.slow_ranks(context, self.proposer.scan.peers, lead.shape.length)
                 self.heavy |= dict.fromkeys(ranks, self.compared_steps)
-        return list(dict.fromkeys(changed))
+        # A node's episode may have replaced that of its first or last rank in this very step.
+        return [name for name in dict.fromkeys(changed) if name in self.episodes]
 
     def _keep_score(self, context: Context, lead: Slowdown) -> None:
         place = context.layout.place(lead.rank)
