@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+from laggard.evaluation.cases import SuiteCase
 from tests.detectors.toy import SECOND, Job, batches, diagnose, where
 
 
@@ -133,3 +134,10 @@ def test_sampled_steps_and_few_reporting_ranks_are_enough():
         batches(tables | {name: tables[name].filter(kept) for name in ("steps", "collectives")})
     )
     assert (outcome.kinds, outcome.blamed) == ({"rank_slow"}, {8})
+
+
+def test_a_node_that_slows_as_its_first_rank_is_suspected_gets_one_finding():
+    """In this job, both happen in step 76."""
+    findings = diagnose(SuiteCase(2, "test", 1_300_080).batches()).findings
+    standing = [one for one in findings if one.status == "open" and "node0" in (*one.nodes, *one.suspects)]
+    assert [(one.kind, one.nodes) for one in standing] == [("rank_slow", ["node0"])]
