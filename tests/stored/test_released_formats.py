@@ -1,4 +1,4 @@
-"""Files as each release wrote them, for one emulated job whose node2 overheats. They are never made again."""
+"""Files as a release wrote them, for one emulated job whose node2 overheats. They are never made again."""
 
 import gzip
 from pathlib import Path
@@ -9,7 +9,7 @@ import laggard
 from laggard.pipeline import Pipeline
 
 pytestmark = pytest.mark.parametrize(
-    "stored", sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda p: p.name
+    "stored", sorted(one.parent for one in Path(__file__).parent.glob("*/recording")), ids=lambda p: p.name
 )
 
 
