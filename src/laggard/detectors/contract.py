@@ -37,6 +37,7 @@ class Step:
     sample: StepSample
     own: OwnTime
     waits: CollectiveTimes
+    ends_window: bool
     replayed: ReplayedStep | None = None
     """For a training step that has own times."""
 

@@ -106,7 +106,7 @@ class DetectorRunner:
             self.steps_seen = context.steps_seen = self.steps_seen + 1
             self.step, self.now_ns = context.step, context.now_ns = sample.step, sample.end_ns or self.now_ns
             own = self.token_cost.own_time(sample, context.layout)
-            step = Step(index, sample, own, closed.waits.in_step(index))
+            step = Step(index, sample, own, closed.waits.in_step(index), sample is closed.samples[-1])
             if sample.training:
                 self.recent.append(sample, step.own)
                 step.replayed = self.what_if.timed.append(sample, step.own, step.waits, context.layout)

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from laggard.detectors.context import Context
-from laggard.detectors.contract import ClosedSteps, JobDetector, Step
+from laggard.detectors.contract import JobDetector, Step
 from laggard.detectors.stats.arrays import Floats, grown
 
 
@@ -17,14 +17,10 @@ class Summaries(JobDetector):
     """Sums and counts of own time, wait and factor, by rank."""
     _closed: list[tuple[int, int, Floats]] = field(default_factory=list, init=False)
     """First step, last step and sums. They are stored together, since a frame has a fixed cost."""
-    _last_index: int = field(default=0, init=False)
-
-    def read(self, context: Context, closed: ClosedSteps) -> None:
-        self._last_index = len(closed.samples) - 1
 
     def update(self, context: Context, step: Step) -> None:
         self._add(context, step)
-        if step.index == self._last_index:
+        if step.ends_window:
             self._store(context)
 
     def finish(self, context: Context) -> None:

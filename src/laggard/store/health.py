@@ -20,6 +20,8 @@ from laggard.store.results import note_nodes, row_ids
 from laggard.store.reviews import write_reviews
 
 _RECENT_ENTRIES = 50
+# A finding is stamped when its transaction begins, and is seen only when that ends.
+OVERLAP_S = 60
 _SUGGESTIONS = 3
 _LONGEST_HOST = 63
 IDLE_NODE_MODEL = "idle node"

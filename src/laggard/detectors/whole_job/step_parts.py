@@ -34,10 +34,9 @@ class StepPartsDetector(JobDetector):
     """The step at which the step time last changed. Earlier ones do not describe the job as it runs."""
     _phases: dict[int, str] = field(default_factory=dict, init=False)
     _rows: list[tuple[object, ...]] = field(default_factory=list, init=False)
-    _window_steps: int = field(default=0, init=False)
 
     def read(self, context: Context, closed: ClosedSteps) -> None:
-        self._phases, self._window_steps = _phases(closed.window.steps), len(closed.samples)
+        self._phases = _phases(closed.window.steps)
 
     def phase(self, step: int) -> str | None:
         """Of a step in the present window."""
@@ -58,7 +57,7 @@ class StepPartsDetector(JobDetector):
             self._rows.append(
                 (sample.step, int(sample.duration), sample.end_ns, *values, self.phase(sample.step))
             )
-        if self._rows and step.index == self._window_steps - 1:
+        if self._rows and step.ends_window:
             context.store(
                 "step_times", pl.DataFrame(self._rows, {**_STORED, "phase": pl.String}, orient="row")
             )

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 
+from laggard.health.draft import DAY_S
 from laggard.schema.alerts import Ledger
 from laggard.schema.errors import LaggardError
 from laggard.service.alerts.sending import Destination, destinations, send
-from laggard.service.alerts.tracker import DAY_S, AlertTracker
+from laggard.service.alerts.tracker import AlertTracker
 from laggard.service.context import Service
 from laggard.service.tasks import Task, every
 from laggard.store import alerts

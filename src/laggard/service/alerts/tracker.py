@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from laggard.health.draft import DAY_S
 from laggard.health.evidence import unix_s
 from laggard.schema import wording
 from laggard.schema.alerts import Alert, Ledger, Letter
@@ -20,13 +21,11 @@ from laggard.service.alerts.messages import Composer, headline
 from laggard.service.alerts.routing import SLOWED, STOPPED, topic_of, wants
 from laggard.service.context import Service
 from laggard.store import alerts
+from laggard.store.health import OVERLAP_S
 
 log = logging.getLogger(__name__)
 
-DAY_S = 86400
 _KEPT_S = 7 * DAY_S
-# A finding is stamped when its transaction begins, and is seen only when that ends.
-_OVERLAP_S = 60
 # A finding and the one that replaces it may be stored a moment apart.
 SETTLE_S = 3.0
 # A fault that comes and goes is one incident.
@@ -93,7 +92,7 @@ class AlertTracker:
             one for one in ledger.alerts if one.state == "open" or one.changed_s > now_s - _KEPT_S
         ]
         if not waits:
-            self._cursor_s = now_s - _OVERLAP_S
+            self._cursor_s = now_s - OVERLAP_S
         if has_caught_up and self._live_since_s is None:
             self._live_since_s = now_s
 
@@ -130,7 +129,7 @@ class AlertTracker:
                 ending = f"The job has ended{f' ({job.end_reason})' if job.end_reason else ''}.".replace(
                     "_", " "
                 )
-            elif job and service.status.processed_until_s - heard_s > max(limit_s, _OVERLAP_S):
+            elif job and service.status.processed_until_s - heard_s > max(limit_s, OVERLAP_S):
                 ending = "The job has stopped sending telemetry."
             died = bool(job and job.ended and job.end_reason in _FAILURES)
             runs[name, attempt] = _Run(job, heard_s, ending, died)

@@ -21,9 +21,6 @@ from laggard.store import Store, health, views
 
 log = logging.getLogger(__name__)
 
-# A finding is stamped when its transaction begins, and is seen only when that ends.
-_OVERLAP_S = 60
-
 
 class HealthLoop(Controller):
     def __init__(
@@ -64,7 +61,7 @@ class HealthLoop(Controller):
                 (findings if is_history or one.id in joined or is_fresh(_key(one)) else deferred).append(one)
             self._deferred = deferred
             self._decide(fleet, findings)
-            self._cursor = health.Cursor(polled_s - _OVERLAP_S, [one.id for one in deferred])
+            self._cursor = health.Cursor(polled_s - health.OVERLAP_S, [one.id for one in deferred])
             if findings or deferred:
                 health.write_cursor(self._store, self._cursor)
             self._act()
